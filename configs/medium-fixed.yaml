@@ -1,0 +1,7 @@
+extends: small-fixed
+model:
+  layers: 24
+  width: 1024
+  heads: 16
+train:
+  micro_batch_tokens: 16384

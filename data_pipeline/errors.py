@@ -1,0 +1,11 @@
+"""The error for mistakes that a user can fix."""
+
+
+class InputError(ValueError):
+    """A bad file, key or set-up. Commands print its message and no stack."""
+
+
+def describe(error: InputError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -1,0 +1,19 @@
+"""Deletion-Insertion Diffusion language models. The public names are `n_ratio` and `load`."""
+
+import importlib
+from typing import Any
+
+__all__ = ["load", "n_ratio"]
+
+# Imported on first use: torch and Megatron take seconds, and `did --help` needs neither.
+_HOMES = {"load": "did_megatron.generation.pretrained", "n_ratio": "did_megatron.ops.n_ratio"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,20 @@
+"""How commands speak: results on standard output, progress and errors on standard error."""
+
+import re
+import sys
+
+from data_pipeline.errors import InputError, describe
+
+INPUT_ERROR_STATUS = 2
+INTERRUPTED_STATUS = 130
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a model or a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+
+
+def print_error(error: InputError | OSError) -> None:
+    print(f"error: {printable(describe(error))}", file=sys.stderr, flush=True)

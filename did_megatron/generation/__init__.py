@@ -1,0 +1,1 @@
+"""Samplers, and the model that `did_megatron.load` returns."""

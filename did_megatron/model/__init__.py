@@ -1,0 +1,1 @@
+"""The transformer and its heads, on megatron-core layers."""

@@ -1,0 +1,1 @@
+"""Kernels: the N-ratio, packed attention and the output head."""

@@ -1,0 +1,84 @@
+"""Chooses the code that a run uses. What was asked for and is missing is an error."""
+
+import importlib
+from dataclasses import dataclass
+
+import torch
+
+from data_pipeline.errors import InputError
+from did_megatron.ops.n_ratio_library import find_nvcc
+from did_megatron.recipes.schema import KernelSettings
+
+HOW_TO_GET = {
+    "nvcc": "install the CUDA toolkit, or point CUDA_HOME at it",
+    "flash-attn": "pip install flash-attn --no-build-isolation",
+    "apex": "build github.com/NVIDIA/apex with its CUDA extensions (the `apex` on PyPI is an unrelated package)",
+}
+_MODULES = {"flash-attn": ["flash_attn"], "apex": ["apex.optimizers", "amp_C", "fused_layer_norm_cuda"]}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: str = "sdpa"
+    n_ratio: str = "cpp"
+    norm: str = "torch"
+    optimizer: str = "torch"
+    compile: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"attention {self.attention}, N-ratio {self.n_ratio}, norm {self.norm}, "
+            f"optimizer {self.optimizer} fused AdamW, torch.compile {'on' if self.compile else 'off'}"
+        )
+
+
+def import_problem(package: str) -> str | None:
+    """Why an optional package cannot be used, or None if it can."""
+    try:
+        for module in _MODULES[package]:
+            importlib.import_module(module)
+    except ModuleNotFoundError:
+        return "not installed"
+    except ImportError as error:
+        return f"installed, but fails to import ({error})"
+    return None
+
+
+def choose_device(name: str, index: int = 0) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if index >= gpus:
+        raise InputError(f"GPU {index} is needed but torch sees {gpus}; `did doctor` shows what was found")
+    return torch.device("cuda", index)
+
+
+def supports_bf16(device: torch.device) -> bool:
+    """Native bf16 and FlashAttention both start with Ampere."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str, head_size: int) -> Kernels:
+    on_gpu = device.type == "cuda"
+    if on_gpu and precision == "bf16" and not supports_bf16(device):
+        raise InputError("train.precision=bf16 needs an Ampere GPU or newer: set train.precision=fp32")
+    for key, value in wanted:
+        if value in ("cuda", "apex", "flash-attn", "torch-flash") and not on_gpu:
+            raise InputError(f"kernels.{key}={value} needs a GPU, and this run is on the CPU")
+        if value in _MODULES and (problem := import_problem(value)):
+            raise InputError(f"kernels.{key}={value}, but {value} is {problem}. To get it: {HOW_TO_GET[value]}")
+    if wanted.n_ratio == "cuda" and not find_nvcc():
+        raise InputError(f"kernels.n_ratio=cuda needs nvcc: {HOW_TO_GET['nvcc']}")
+
+    flash_fits = on_gpu and precision == "bf16" and head_size % 8 == 0 and head_size <= 256
+    attention: str = wanted.attention
+    if attention == "auto":
+        attention = "sdpa" if not flash_fits else "torch-flash" if import_problem("flash-attn") else "flash-attn"
+    if attention != "sdpa" and not flash_fits:
+        raise InputError(
+            f"kernels.attention={attention} needs train.precision=bf16 and a head size that is a multiple of 8, "
+            f"up to 256; this run has {precision} and {head_size}"
+        )
+    n_ratio = wanted.n_ratio if wanted.n_ratio != "auto" else "cuda" if on_gpu and find_nvcc() else "cpp"
+    compiled = on_gpu if wanted.compile is None else wanted.compile
+    return Kernels(attention, n_ratio, wanted.norm, wanted.optimizer, compiled)

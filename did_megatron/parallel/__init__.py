@@ -1,0 +1,1 @@
+"""Process groups, the DeepSpeed engine, and every workaround for Megatron or DeepSpeed."""

@@ -1,0 +1,114 @@
+"""Reads a recipe and its `key=value` overrides.
+
+Values stay text until the schema gives them a type, so `1e-4` is a number and a folder called `0012` keeps its name.
+"""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from data_pipeline.errors import InputError
+from did_megatron.recipes.schema import KEYS, Recipe
+
+# Found by path: a user's own module called `configs` would shadow an import.
+SHIPPED = Path(__file__).parents[2] / "configs"
+MAX_RECIPE_BYTES = 2**16
+_NULLS = ("null", "none", "~", "")
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = _find(name, Path())
+    values = {"run.dir": f"runs/{path.stem}", **_read(path, ())}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=100")
+        values[_known(key, "")] = value
+
+    sections: dict[str, dict[str, str | None]] = {section: {} for section in Recipe.model_fields}
+    for key, value in values.items():
+        section, leaf = key.split(".")
+        nullable = type(None) in get_args(KEYS[key].annotation)
+        sections[section][leaf] = None if nullable and value.lower() in _NULLS else value
+    try:
+        return Recipe.model_validate(sections)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _find(name: str, beside: Path) -> Path:
+    if name in shipped_names():
+        return SHIPPED / f"{name}.yaml"
+    path = beside / Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(shipped_names())}")
+    return path
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
+    if path.resolve() in extended_by:
+        raise InputError(f"{path} extends itself")
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is not a recipe: it is over the limit of {MAX_RECIPE_BYTES:,} bytes")
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
+
+    inherited: dict[str, str] = {}
+    values: dict[str, str] = {}
+    seen = set()
+    for key, node, line in _leaves(root):
+        place = f"{path}, line {line}: "
+        if key != "extends":
+            _known(key, place)
+        if key in seen:
+            raise InputError(f"{place}{key} is set twice")
+        if not isinstance(node, yaml.ScalarNode):
+            raise InputError(f"{place}{key} takes a single value")
+        seen.add(key)
+        if key == "extends":
+            inherited = _read(_find(node.value, path.parent), (*extended_by, path.resolve()))
+        else:
+            values[key] = node.value
+    return inherited | values
+
+
+def _leaves(root: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node, int]]:
+    for name, node in root.value:
+        if isinstance(node, yaml.MappingNode):
+            yield from ((f"{name.value}.{leaf.value}", value, leaf.start_mark.line + 1) for leaf, value in node.value)
+        elif not (str(name.value) in Recipe.model_fields and node.value == ""):  # an empty section is harmless
+            yield str(name.value), node, name.start_mark.line + 1
+
+
+def _known(key: str, place: str) -> str:
+    if key in KEYS:
+        return key
+
+    def likeness(known: str) -> float:
+        """The name within the section counts too, so that `train.lr` finds `optimizer.lr`."""
+        pairs = ((key, known), (key.rpartition(".")[2], known.rpartition(".")[2]))
+        return sum(difflib.SequenceMatcher(None, typed.lower(), real).ratio() ** 2 for typed, real in pairs)
+
+    raise InputError(f"{place}unknown key {key}; the nearest is {max(KEYS, key=likeness)}")
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "missing":
+        return f"{key} is required. {KEYS[key].description}"
+    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Input ')}. {KEYS[key].description}"

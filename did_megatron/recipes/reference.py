@@ -1,0 +1,47 @@
+"""Prints the page of recipe keys: `python -m did_megatron.recipes.reference`."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from did_megatron.recipes.schema import KEYS, Recipe
+
+_INTRODUCTION = """# Recipe keys
+
+<!-- Generated from did_megatron/recipes/schema.py by `make docs`. -->
+
+Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
+The defaults below apply where the recipe is silent.
+"""
+_TYPES = {int: "integer", float: "number", str: "text", bool: "`true`, `false`", type(None): "`null`"}
+_LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+
+
+def _values(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+    first, *others = (_TYPES[kind] for kind in get_args(field.annotation) or [field.annotation])
+    limits = [
+        f"{sign} {getattr(rule, name)}"
+        for rule in field.metadata
+        for name, sign in _LIMITS.items()
+        if hasattr(rule, name)
+    ]
+    return ", ".join([f"{first} {' and '.join(limits)}".strip(), *others])
+
+
+def reference_page() -> str:
+    lines = [_INTRODUCTION]
+    for section in Recipe.model_fields:
+        lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
+        for key, field in KEYS.items():
+            if key.startswith(f"{section}."):
+                default = "" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
+                lines.append(f"| `{key}` | {_values(field)} | {default} | {field.description} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

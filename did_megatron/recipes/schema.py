@@ -1,0 +1,180 @@
+"""Every recipe key. docs/recipe-keys.md is generated from this file by `make docs`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from data_pipeline.errors import InputError
+
+MAX_SEQ_LEN = 32_768
+
+
+def key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RunSettings(Section):
+    dir: str = key(..., "Folder for checkpoints and logs. If not given, `runs/` and the recipe's name.", min_length=1)
+    seed: int = key(0, "Decides the initial weights, the data order and the noise.", ge=0)
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
+
+
+class DataSettings(Section):
+    train: str = key(..., "A folder made by `did prepare`. It brings the tokenizer.", min_length=1)
+    valid: str | None = key(None, "A prepared folder to validate on. It may equal `data.train`.", min_length=1)
+    seq_len: int = key(1024, "The longest clean sequence, with its BOS.", ge=2, le=MAX_SEQ_LEN)
+    mode: Literal["fixed", "variable"] = key(
+        "variable",
+        "`fixed` joins documents and cuts full windows (the DICE loss). "
+        "`variable` keeps documents apart and splits long ones (the DISE loss).",
+    )
+
+
+class ModelSettings(Section):
+    layers: int = key(12, "Transformer layers.", ge=1)
+    width: int = key(768, "Hidden size.", ge=2)
+    heads: int = key(12, "Attention heads. `width / heads` must be a whole, even number.", ge=1)
+    style: Literal["gpt", "llama"] = key(
+        "gpt", "`gpt`: LayerNorm, GELU and biases. `llama`: RMSNorm, SwiGLU and no biases in the layers."
+    )
+    mlp_width: int | None = key(None, "Inner size of the MLP. If null, four times the width.", ge=1)
+    time_width: int = key(128, "Size of the time embedding that drives adaLN. Only variable mode has one.", ge=1)
+    dropout: float = key(0.0, "Dropout on each residual branch.", ge=0, lt=1)
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            fitting = [heads for heads in range(1, 65) if self.width % (2 * heads) == 0]
+            advice = f"model.heads could be {', '.join(map(str, fitting))}" if fitting else "model.width must be even"
+            raise InputError(f"model.width={self.width} does not split into {self.heads} even-sized heads; {advice}")
+        return self
+
+
+class ObjectiveSettings(Section):
+    name: Literal["did"] = key("did", "The training objective.")
+    schedule: Literal["log-linear", "cosine"] = key(
+        "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
+    )
+    min_t: float = key(0.001, "The smallest t drawn in training. Validation always covers all of (0, 1).", ge=0, lt=1)
+    weighting: Literal["bound", "simple"] = key(
+        "bound", "`bound` trains on the likelihood bound. `simple` drops its weight w(t), and is not a bound."
+    )
+
+
+class TrainSettings(Section):
+    steps: int = key(1000, "Optimizer steps in the whole run.", ge=1)
+    batch_size: int = key(512, "Clean sequences a step, over all ranks.", ge=1)
+    micro_batch_tokens: int = key(
+        32_768, "Kept tokens in one forward pass. Lower it to save memory. A longer sequence goes alone.", ge=1
+    )
+    precision: Literal["bf16", "fp32"] = key("bf16", "`bf16` keeps master weights and gradient sums in fp32.")
+    activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory.")
+    ema_decay: float | None = key(
+        0.9999,
+        "Decay of the averaged weights that validation and sampling use; at step s it is at most "
+        "`(1 + s) / (10 + s)`. If null, no average is kept.",
+        gt=0,
+        lt=1,
+    )
+
+
+class OptimizerSettings(Section):
+    lr: float = key(3e-4, "Peak learning rate of AdamW.", gt=0)
+    schedule: Literal["constant", "cosine", "wsd"] = key(
+        "constant", "What follows the warm-up. `wsd` holds the peak, then decays linearly."
+    )
+    warmup_steps: int = key(0, "Steps of linear warm-up.", ge=0)
+    final_lr_ratio: float = key(0.1, "`cosine` and `wsd` end at this share of the peak.", ge=0, le=1)
+    decay_fraction: float = key(0.1, "The share of all steps over which `wsd` decays.", gt=0, le=1)
+    beta1: float = key(0.9, "AdamW's first beta.", ge=0, lt=1)
+    beta2: float = key(0.999, "AdamW's second beta.", ge=0, lt=1)
+    eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = key(0.01, "Applies to matrices and embeddings, not to norms or biases.", ge=0)
+    clip_norm: float = key(1.0, "Gradients are scaled down to this global norm. 0 turns clipping off.", ge=0)
+
+
+def _only_one(description: str) -> Any:
+    return key(1, f"{description} Only 1 is supported.", ge=1, le=1)
+
+
+class ParallelSettings(Section):
+    processes: int = key(
+        1, "Local ranks that `did train` starts, one for each GPU. Other launchers set their own.", ge=1
+    )
+    tp: int = _only_one("Tensor-parallel size.")
+    pp: int = _only_one("Pipeline-parallel size.")
+    zero: int = _only_one("ZeRO stage.")
+
+
+class KernelSettings(Section):
+    attention: Literal["auto", "flash-attn", "torch-flash", "sdpa"] = key(
+        "auto", "`auto`, for bf16 on a GPU: `flash-attn` if installed, else PyTorch's FlashAttention. Otherwise `sdpa`."
+    )
+    n_ratio: Literal["auto", "cuda", "cpp"] = key("auto", "`auto`: `cuda` on a GPU with nvcc, otherwise `cpp`.")
+    norm: Literal["torch", "apex"] = key("torch", "Whose LayerNorm and RMSNorm to use.")
+    optimizer: Literal["torch", "apex"] = key("torch", "Whose fused AdamW to use.")
+    compile: bool | None = key(None, "Whether to `torch.compile` the layers and the head. If null, on a GPU only.")
+
+
+class CheckpointSettings(Section):
+    every: int = key(1000, "Steps between checkpoints. The last step is always saved.", ge=1)
+    keep: int = key(3, "How many of the newest checkpoints stay on disk.", ge=1)
+
+
+class EvalSettings(Section):
+    every: int = key(1000, "Steps between validations and sample texts. Both also come at the last step.", ge=1)
+    sequences: int = key(
+        1024, "Noisy sequences in a validation, the same each time. A smaller set is corrupted several times.", ge=2
+    )
+    samples: int = key(2, "Sample texts to log each time.", ge=0)
+    sample_steps: int = key(128, "Sampling steps for those texts.", ge=1)
+
+
+class LogSettings(Section):
+    every: int = key(10, "Steps between lines of metrics.", ge=1)
+    mlflow: bool = key(True, "Whether to track the run in MLflow.")
+    mlflow_uri: str | None = key(
+        None, "An MLflow server or database. If null, `$MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder."
+    )
+    mlflow_experiment: str = key("did-megatron", "The MLflow experiment that the run joins.", min_length=1)
+
+    @model_validator(mode="after")
+    def _no_password(self) -> Self:
+        if "@" in (self.mlflow_uri or "").partition("://")[2].partition("/")[0]:
+            raise InputError(
+                "log.mlflow_uri is saved in checkpoints, so it may not hold a login: "
+                "put this URI in the environment variable MLFLOW_TRACKING_URI"
+            )
+        return self
+
+
+class Recipe(Section):
+    run: RunSettings
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    kernels: KernelSettings = KernelSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
+    log: LogSettings = LogSettings()
+
+    def flat(self) -> dict[str, Any]:
+        return {f"{section}.{name}": value for section, values in self for name, value in values}
+
+
+def _fields(section: Any) -> Any:
+    return section.annotation.model_fields.items()
+
+
+KEYS = {f"{name}.{leaf}": field for name, section in Recipe.model_fields.items() for leaf, field in _fields(section)}

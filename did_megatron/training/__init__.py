@@ -1,0 +1,1 @@
+"""The loop, batch planning and tracking."""

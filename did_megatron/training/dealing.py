@@ -1,0 +1,47 @@
+"""Deals a corrupted global batch to ranks and micro-batches, so that ranks finish together."""
+
+import heapq
+
+import numpy as np
+
+
+def deal(lengths: np.ndarray, costs: np.ndarray, ranks: int, budget: int) -> list[list[list[int]]]:
+    """Sequence indices by rank and micro-batch. Every rank gets as many micro-batches, though some may be empty.
+
+    A micro-batch stays within `budget` tokens, unless it is a single longer sequence.
+    """
+    order = np.argsort(-costs, kind="stable").tolist()
+    rounds = max(1, -(-int(np.minimum(lengths, budget).sum()) // (ranks * budget)))
+    while (bins := _fill(order, lengths.tolist(), costs.tolist(), ranks * rounds, budget)) is None:
+        rounds += 1 + rounds // 16
+
+    hands: list[list[list[int]]] = [[] for _ in range(ranks)]
+    loads = np.zeros(ranks)
+    for first in range(0, len(bins), ranks):
+        for rank, (cost, members) in zip(np.argsort(loads, kind="stable"), bins[first : first + ranks], strict=True):
+            hands[rank].append(members)
+            loads[rank] += cost
+    return hands
+
+
+def _fill(
+    order: list[int], lengths: list[int], costs: list[float], count: int, budget: int
+) -> list[tuple[float, list[int]]] | None:
+    """Each sequence goes to the cheapest bin so far. Returns the bins, dearest first, or None if one overflows."""
+    bins: list[tuple[float, int, int, list[int]]] = [(0.0, number, 0, []) for number in range(count)]
+    for index in order:
+        cost, number, tokens, members = bins[0]
+        if members and tokens + lengths[index] > budget:
+            return None
+        members.append(index)
+        heapq.heapreplace(bins, (cost + costs[index], number, tokens + lengths[index], members))
+    return [(cost, members) for cost, _, _, members in sorted(bins, reverse=True)]
+
+
+def filler_for(tokens: int, seq_len: int) -> int:
+    """Tokens that round a micro-batch up to one of a few sizes: at least one, and at most 1/64 of a large one.
+
+    They form a sequence of their own, so an empty micro-batch still touches every parameter.
+    """
+    multiple = 1 << max(0, min(tokens // 64, seq_len, 256).bit_length() - 1)
+    return multiple - tokens % multiple
