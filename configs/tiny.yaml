@@ -4,7 +4,7 @@ data:
   seq_len: 64
 model:
   layers: 4
-  width: 96
+  width: 64
   heads: 4
   time_width: 32
 train:

@@ -52,7 +52,8 @@ class Norm(nn.Module):
             return fused_layer_norm_affine(x, self.weight, self.bias, shape, NORM_EPS)
         if self.bias is None:
             return F.rms_norm(x, shape, self.weight, NORM_EPS)
-        return F.layer_norm(x, shape, self.weight, self.bias, NORM_EPS)
+        # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
+        return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), NORM_EPS).to(x.dtype)
 
 
 class Modulation(nn.Linear):
@@ -65,7 +66,7 @@ class Modulation(nn.Linear):
 
     def modulate(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
         # Spread in float32, so that the backward pass does not add up a thousand tokens in bf16.
-        shift, scale, *gate = self(context.time).to(torch.promote_types(x.dtype, torch.float32)).chunk(self.parts, -1)
+        shift, scale, *gate = self(context.time).float().chunk(self.parts, -1)
         shift, scale, *gate = (part.index_select(0, context.sequence) for part in (shift, 1 + scale, *gate))
         return torch.addcmul(shift, x, scale).to(x.dtype), gate
 

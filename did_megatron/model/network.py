@@ -18,7 +18,6 @@ from did_megatron.seeds import derive_seed
 
 TIME_FEATURES = 256
 MIN_SURVIVAL = 0.001
-INIT_STD = 0.02
 
 
 class Outputs(NamedTuple):
@@ -80,8 +79,7 @@ class Network(megatron.MegatronModule):
         if self.modulation is not None:
             hidden, _ = self.modulation.modulate(hidden, context)
         # The logit is exponentiated, so bf16 would be too coarse.
-        precise = torch.promote_types(hidden.dtype, torch.float32)
-        rate_logit = F.linear(hidden.to(precise), *(p.to(precise) for p in self.rate_head.parameters()))
+        rate_logit = F.linear(hidden.float(), *(p.float() for p in self.rate_head.parameters()))
         return Outputs(hidden, rate_logit.squeeze(-1))
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
@@ -107,6 +105,6 @@ class Network(megatron.MegatronModule):
     def _initial_std(self, name: str) -> float:
         if name.startswith("time."):
             return self.get_parameter(name).shape[1] ** -0.5
-        if name.endswith("out.weight"):
-            return INIT_STD / math.sqrt(2 * self.architecture.settings.layers)
-        return INIT_STD
+        settings = self.architecture.settings
+        std = math.sqrt(0.4 / settings.width)  # near GPT-2's 0.02 at its width, and not too small for narrow models
+        return std / math.sqrt(2 * settings.layers) if name.endswith("out.weight") else std

@@ -14,6 +14,7 @@ with warnings.catch_warnings():
     from megatron.core.enums import ModelType
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import multi_token_prediction  # noqa: F401  (or the first step imports it, loudly)
     from megatron.core.transformer.module import MegatronModule
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
@@ -28,14 +29,16 @@ def _leave_empty(weight: Tensor) -> None:
 
 
 def transformer_config(layers: int, width: int, heads: int) -> TransformerConfig:
-    return TransformerConfig(
-        num_layers=layers,
-        hidden_size=width,
-        num_attention_heads=heads,
-        use_cpu_initialization=True,
-        gradient_accumulation_fusion=False,  # DeepSpeed owns the gradient buffers
-        calculate_per_token_loss=True,  # or the schedule divides each micro-batch's loss by its own size
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "full scope is deprecated")  # about its own default
+        return TransformerConfig(
+            num_layers=layers,
+            hidden_size=width,
+            num_attention_heads=heads,
+            use_cpu_initialization=True,
+            gradient_accumulation_fusion=False,  # DeepSpeed owns the gradient buffers
+            calculate_per_token_loss=True,  # or the schedule divides each micro-batch's loss by its own size
+        )
 
 
 def _process_groups() -> ProcessGroupCollection:

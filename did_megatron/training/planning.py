@@ -48,7 +48,8 @@ class Planner:
         """The plan of each step after `start`. The next is made in a thread while the caller runs this one."""
         first, last, size = start.step + 1, self._recipe.train.steps, self._recipe.train.batch_size
         position = start.sequences
-        with ThreadPoolExecutor(1, "planner") as thread:
+        # A second team of OpenMP threads would halve the speed of training on a CPU.
+        with ThreadPoolExecutor(1, "planner", initializer=torch.set_num_threads, initargs=(1,)) as thread:
             pending = thread.submit(self._plan, stream, first, position)
             for step in range(first, last + 1):
                 plan = pending.result()

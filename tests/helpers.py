@@ -1,0 +1,161 @@
+"""Small recipes and models, and `did` in forked processes, which saves importing Megatron for every run."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from data_pipeline.sequences import Sequences
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.network import Network
+from did_megatron.objectives import objective_for
+from did_megatron.ops.kernels import Kernels
+from did_megatron.recipes.loading import load_recipe
+from launchers.cli import main
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+SMALL = {
+    "run.device": "cpu",
+    "model.layers": 2,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.time_width": 8,
+    "data.seq_len": 24,
+    "train.batch_size": 7,
+    "train.steps": 6,
+    "optimizer.warmup_steps": 2,
+    "log.every": 1,
+    "log.mlflow": "false",
+    "eval.sequences": 12,
+    "eval.samples": 1,
+    "eval.sample_steps": 4,
+}
+
+_FORK = multiprocessing.get_context("forkserver")
+_FORK.set_forkserver_preload(["pytest", "did_megatron.training.loop", "mlflow.store.tracking.sqlalchemy_store"])
+
+
+def overrides(settings):
+    return [f"{key}={value}" for key, value in (SMALL | settings).items()]
+
+
+def small_recipe(settings):
+    return load_recipe("tiny", overrides({"data.train": "unused"} | settings))
+
+
+def random_network(recipe, vocab_size, kernels=Kernels(), recompute=False):
+    """With no weight left at zero or one, so that every path matters."""
+    network = Network(Architecture.of(recipe, vocab_size), kernels, recompute)
+    network.initialize(0)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for _, parameter, rows in network.parameters_and_rows():
+            parameter[:rows] += 0.1 * torch.randn(parameter[:rows].shape, generator=generator)
+    return network
+
+
+def random_corrupted(recipe, vocab_size, count=9, seed=0):
+    rng, longest = np.random.default_rng(seed), recipe.data.seq_len
+    lengths = [longest] * count if recipe.data.mode == "fixed" else [1, longest, *rng.integers(1, longest, count - 2)]
+    clean = Sequences.of([vocab_size - 1, *rng.integers(0, vocab_size, length - 1)] for length in lengths)
+    return objective_for(recipe).corrupt(clean, rng, 0.001)
+
+
+def loss_and_gradients(network, recipe, corrupted, filler=3):
+    objective, device = objective_for(recipe), network.token_head.weight.device
+    loss = objective.loss(network, objective.micro_batch(corrupted, filler, device, network.kernels))
+    network.zero_grad()
+    loss.total.backward()
+    return loss, {name: p.grad.cpu().double() for name, p in network.named_parameters()}
+
+
+def assert_near(actual, expected, tolerance):
+    """Tensor by tensor, relative to each one's size."""
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        assert (actual[name] - value).norm() <= tolerance * value.norm(), name
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Result:
+    statuses: list
+    stdout: str
+    stderr: str
+
+
+def _child(function, arguments, environment, logs):
+    os.environ.update(environment)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(logs / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.exit(function(*arguments))
+
+
+def forked(function, *arguments, ranks=1, environment=None):
+    """Runs `function` as each of `ranks` ranks."""
+    shared = dict(environment or {})
+    if ranks > 1:
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+        logs, processes = Path(folder), []
+        for name in ("stdout", "stderr"):
+            (logs / name).touch()
+        for rank in range(ranks):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(_FORK.Process(target=_child, args=(function, arguments, own, logs)))
+            processes[-1].start()
+            cleanup.callback(processes[-1].kill)
+        for process in processes:
+            process.join(600)
+        return Result([p.exitcode for p in processes], (logs / "stdout").read_text(), (logs / "stderr").read_text())
+
+
+def _did(arguments, prelude):
+    if prelude:
+        prelude()
+    return main(arguments)
+
+
+def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, environment=None):
+    """`did train tiny`, shrunk. `prelude` runs first in each rank, to plant a fault."""
+    arguments = ["train", "tiny", *overrides({"run.dir": run_dir, "data.train": data} | (settings or {}))]
+    result = forked(_did, arguments, prelude, ranks=ranks, environment=environment)
+    assert result.statuses == [status] * ranks, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def metrics(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def curve(run_dir, keys=("step", "loss", "bound", "grad_norm", "lr", "clean_tokens", "flops")):
+    return np.array([[line[key] for key in keys] for line in metrics(run_dir)])
+
+
+def saved(run_dir, kind):
+    newest = max((run_dir / "checkpoints").glob("step-*"))
+    return {name: value for path in newest.glob(f"{kind}-*") for name, value in load_file(path).items()}
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path

@@ -1,0 +1,194 @@
+"""Each attention, norm and compiled path against the plain one, and how they are chosen."""
+
+import itertools
+import sys
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from data_pipeline.errors import InputError
+from did_megatron.ops import kernels as choosing
+from did_megatron.ops.attention import packed_attention
+from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
+from did_megatron.ops.packing import Packing
+from did_megatron.recipes.schema import KernelSettings
+from helpers import (
+    CPU,
+    assert_near,
+    curve,
+    forked,
+    loss_and_gradients,
+    needs_gpu,
+    random_corrupted,
+    random_network,
+    saved,
+    small_recipe,
+    train,
+)
+
+GPU = torch.device("cuda", 0)
+needs_flash_attn = pytest.mark.skipif(bool(import_problem("flash-attn")), reason="needs flash-attn")
+needs_apex = pytest.mark.skipif(bool(import_problem("apex")), reason="needs Apex")
+
+
+def plain_attention(query, key, value, offsets):
+    outputs = []
+    for start, end in itertools.pairwise(offsets.tolist()):
+        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+        outputs.append(((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "device", "dtype", "tolerance"),
+    [
+        ("sdpa", CPU, torch.float32, 1e-5),
+        pytest.param("sdpa", GPU, torch.float32, 1e-4, marks=needs_gpu),
+        pytest.param("torch-flash", GPU, torch.bfloat16, 0.02, marks=needs_gpu),
+        pytest.param("flash-attn", GPU, torch.bfloat16, 0.02, marks=[needs_gpu, needs_flash_attn]),
+    ],
+)
+def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
+    packing = Packing.of(torch.tensor([1, 300, 17, 2, 18, 290, 64, 1]), device)
+    torch.manual_seed(0)
+    qkv = torch.randn(693, 2, 3, 16, device=device, dtype=dtype, requires_grad=True)
+    upstream = torch.randn(693, 2, 16, device=device, dtype=dtype)
+
+    def run(output):
+        return {
+            "output": output.double(),
+            "gradient": torch.autograd.grad(output, qkv, upstream.to(output))[0].double(),
+        }
+
+    expected = run(plain_attention(*qkv.double().unbind(2), packing.offsets))
+    assert_near(run(packed_attention(kernel, packing, 512)(*qkv.unbind(2))), expected, tolerance)
+
+
+def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
+    lengths, cells, sdpa = torch.tensor([2000, *range(1, 400, 3)]), [], F.scaled_dot_product_attention
+
+    def counting(query, key, value, attn_mask):
+        cells.append(len(query) * query.shape[2] * key.shape[2])
+        return sdpa(query, key, value, attn_mask=attn_mask)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", counting)
+    packed_attention("sdpa", Packing.of(lengths, CPU), 2000)(*torch.zeros(3, int(lengths.sum()), 1, 2))
+    assert 1 <= sum(cells) / lengths.square().sum() < 1.25
+
+
+def _give_flash_attention_a_cpu_kernel():
+    """So that PyTorch's real packed-attention wrapper, and a graph compiled through it, run without a GPU."""
+
+    def forward(query, key, value, offsets, _, max_length, *options, **named):
+        assert offsets.dtype == torch.int32
+        assert offsets.diff().max() <= max_length
+        assert not options[2], "attention must not be causal"
+        unused = torch.zeros(2, dtype=torch.uint64)
+        lse = torch.zeros(query.shape[1], len(query))
+        return plain_attention(query, key, value, offsets).contiguous(), lse, unused, unused, torch.empty(0)
+
+    def backward(upstream, query, key, value, output, lse, offsets, *options, **named):
+        gradients = torch.empty(3, *query.shape)
+        for start, end in itertools.pairwise(offsets.tolist()):
+            q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
+            scale = q.shape[-1] ** -0.5
+            p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
+            ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
+            gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
+        return tuple(gradient.clone() for gradient in gradients)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    return library
+
+
+def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute):
+    from torch._dynamo.utils import counters
+
+    _library = _give_flash_attention_a_cpu_kernel()
+    recipe = small_recipe(settings)
+    plain = random_network(recipe, 70)
+    fast = random_network(recipe, 70, Kernels(attention="torch-flash", compile=True), recompute)
+    for count in (9, 14, 5):
+        corrupted = random_corrupted(recipe, 70, count, seed=count)
+        assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
+    assert not counters["graph_break"], counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 2, counters["stats"]  # the layer and the head
+
+
+@pytest.mark.parametrize(
+    ("settings", "recompute"), [({"data.mode": "fixed"}, False), ({"model.style": "llama"}, True)], ids=["gpt", "llama"]
+)
+def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings, recompute):
+    result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute)
+    assert result.statuses == [0], result.stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [{"data.mode": "fixed"}, {"model.style": "llama"}], ids=["gpt", "llama"])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("norm", ["torch", pytest.param("apex", marks=needs_apex)])
+def test_the_gpu_path_stays_near_the_cpu(settings, compiled, norm):
+    torch.compiler.reset()
+    recipe = small_recipe(settings | {"data.seq_len": 200})
+    kernels = choose_kernels(KernelSettings(compile=compiled, norm=norm), GPU, "bf16", recipe.model.head_size)
+    fast, plain = random_network(recipe, 7, kernels), random_network(recipe, 7).bfloat16().float()
+    corrupted = random_corrupted(recipe, 7)
+    gradients = loss_and_gradients(fast.to(GPU, torch.bfloat16), recipe, corrupted)[1]
+    assert_near(gradients, loss_and_gradients(plain, recipe, corrupted)[1], 0.06)
+
+
+@needs_gpu
+@pytest.mark.parametrize("optimizer", ["torch", pytest.param("apex", marks=needs_apex)])
+def test_training_and_resuming_on_a_gpu_follow_the_cpu(optimizer, finished_run, data, tmp_path):
+    settings = {"run.device": "cuda", "kernels.optimizer": optimizer, "data.valid": data}
+    train(tmp_path, data, settings | {"train.steps": 3})
+    train(tmp_path, data, settings)
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-3)
+    assert_near(saved(tmp_path, "exp_avg_sq"), saved(finished_run, "exp_avg_sq"), 0.01)
+
+
+@needs_gpu
+def test_bf16_training_on_a_gpu_uses_the_fast_kernels(finished_run, data, tmp_path, did):
+    result = train(tmp_path, data, {"run.device": "cuda", "train.precision": "bf16", "data.valid": data})
+    assert "attention sdpa" not in result.stderr
+    assert "N-ratio cuda" in result.stderr
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=0.05)
+    assert did("sample", tmp_path, "-n", 3, "--json", "--device", "cuda").out.count("\n") == 3
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(choosing, "find_nvcc", lambda: "nvcc")
+    for module in ("flash_attn", "amp_C"):
+        monkeypatch.setitem(sys.modules, module, None)
+
+
+def test_automatic_choices(pretend_gpu, monkeypatch):
+    def choice(device, precision):
+        return choose_kernels(KernelSettings(), device, precision, 64)
+
+    assert choice(CPU, "bf16") == Kernels("sdpa", "cpp", "torch", "torch", compile=False)
+    assert choice(GPU, "bf16") == Kernels("torch-flash", "cuda", "torch", "torch", compile=True)
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    assert choice(GPU, "bf16").attention == "flash-attn"
+    assert choice(GPU, "fp32").attention == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "device", "precision", "message"),
+    [
+        ({"attention": "flash-attn"}, GPU, "bf16", "kernels.attention=flash-attn, but flash-attn is not installed"),
+        ({"attention": "torch-flash"}, GPU, "fp32", "needs train.precision=bf16"),
+        ({"optimizer": "apex"}, GPU, "bf16", "kernels.optimizer=apex, but apex is not installed"),
+        ({"norm": "apex"}, CPU, "fp32", "kernels.norm=apex needs a GPU"),
+        ({"n_ratio": "cuda"}, CPU, "fp32", "kernels.n_ratio=cuda needs a GPU"),
+    ],
+)
+def test_a_missing_kernel_that_was_asked_for_is_an_error(pretend_gpu, wanted, device, precision, message):
+    with pytest.raises(InputError, match=message):
+        choose_kernels(KernelSettings(**wanted), device, precision, 64)

@@ -1,0 +1,123 @@
+"""The real launchers, as separate programs."""
+
+import os
+import pty
+import subprocess
+import sys
+import termios
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import curve, free_port, overrides
+
+BIN = Path(sys.executable).parent
+DID = [sys.executable, "-c", "import sys; from launchers.cli import main; sys.exit(main())"]
+
+
+def command(launcher, settings):
+    port = str(free_port())
+    start = {
+        "did": [*DID, "train"],
+        "deepspeed": [BIN / "deepspeed", "--num_gpus", "2", "--master_port", port, "--module", "did_megatron.train"],
+        "torchrun": [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            "2",
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+            "-m",
+            "did_megatron.train",
+        ],
+    }[launcher]
+    return [*start, "tiny", *overrides(settings | ({"parallel.processes": 2} if launcher == "did" else {}))]
+
+
+@pytest.mark.parametrize("launcher", ["did", "deepspeed", "torchrun"])
+def test_two_ranks_train_as_one_does(launcher, finished_run, data, tmp_path):
+    result = subprocess.run(
+        command(launcher, {"run.dir": tmp_path, "data.train": data}), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "ranks: 2 x CPU" in result.stderr
+    assert result.stdout.count("trained 6 steps") == 1
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "settings", "message"),
+    [("deepspeed", {"train.step": 1}, "the nearest is train.steps"), ("did", {}, "data.train: nowhere does not exist")],
+)
+def test_a_mistake_prints_one_message(launcher, settings, message, tmp_path):
+    settings = settings | {"run.dir": tmp_path / "run", "data.train": "nowhere"}
+    result = subprocess.run(command(launcher, settings), capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.count(message) == 1
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's parent-death signal")
+@pytest.mark.parametrize("victim", ["launcher", "rank"])
+def test_ranks_do_not_outlive_a_sigkill(victim, data, tmp_path):
+    settings = {"run.dir": tmp_path, "data.train": data, "train.steps": 20_000}
+    launcher = psutil.Popen(command("did", settings), stderr=subprocess.DEVNULL)
+    wait_until(lambda: len(launcher.children()) == 2 and all(rank.num_threads() > 1 for rank in launcher.children()))
+    ranks = launcher.children()
+    (launcher if victim == "launcher" else ranks[1]).kill()
+    assert launcher.wait(120) != 0
+
+    def has_ended(rank):
+        try:
+            return rank.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(has_ended, ranks)))
+
+
+def test_a_terminal_gets_a_progress_bar(data, tmp_path):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    arguments = overrides({"run.dir": tmp_path, "data.train": data})
+    process = subprocess.Popen([*DID, "train", "tiny", *arguments], stderr=theirs, stdout=subprocess.PIPE)
+    os.close(theirs)
+    screen = b""
+    try:
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    except OSError:  # how Linux says that the other end has closed
+        pass
+    os.close(ours)
+    assert process.communicate()[0].decode() == f"trained 6 steps in {tmp_path}\n"
+    assert b"100%|" in screen
+    assert b"grad norm" not in screen
+    assert b"Warning" not in screen
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys; from launchers.cli import build_parser; build_parser().format_help(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "numpy", "pydantic", "mlflow"} & set(modules)
+
+
+def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    report = did("doctor").out
+    for phrase in ("GPU", "Apex", "Slurm", "install the CUDA toolkit", "pip install flash-attn", "N-ratio cpp"):
+        assert phrase in report
+    assert "correct on a worked example" in report

@@ -1,0 +1,160 @@
+"""The packed Megatron model and sparse loss against plain dense torch."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import plain_torch
+from data_pipeline.sequences import Sequences
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.network import Network
+from did_megatron.objectives import objective_for
+from did_megatron.objectives.interface import Corrupted
+from did_megatron.ops import head
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.packing import Packing
+from did_megatron.parallel import megatron
+from helpers import CPU, assert_near, forked, loss_and_gradients, random_corrupted, random_network, small_recipe
+
+VOCAB = 7
+both_modes = pytest.mark.parametrize("mode", ["fixed", "variable"])
+
+
+@both_modes
+@pytest.mark.parametrize("style", ["gpt", "llama"])
+@pytest.mark.parametrize("weighting", ["bound", "simple"])
+def test_loss_and_gradients_equal_plain_torch(mode, style, weighting, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 64)
+    recipe = small_recipe(
+        {"data.mode": mode, "model.style": style, "objective.weighting": weighting, "data.seq_len": 48}
+    )
+    network, corrupted = random_network(recipe, VOCAB), random_corrupted(recipe, VOCAB)
+    loss, gradients = loss_and_gradients(network, recipe, corrupted)
+
+    weights = plain_torch.float64_weights(network)
+    expected_loss, expected_bound = plain_torch.loss_and_bound(weights, recipe, VOCAB, corrupted)
+    expected_loss.backward()
+    assert loss.total.item() == pytest.approx(expected_loss.item(), rel=1e-5)
+    assert loss.bounds.sum().item() == pytest.approx(expected_bound.item(), rel=1e-5)
+    assert_near(gradients, {name: weight.grad for name, weight in weights.items()}, 1e-4)
+
+
+@both_modes
+def test_bf16_stays_near_fp32(mode):
+    recipe = small_recipe({"data.mode": mode, "data.seq_len": 200})
+    network, corrupted = random_network(recipe, VOCAB).bfloat16(), random_corrupted(recipe, VOCAB)
+    precise = copy.deepcopy(network).float()
+    loss, gradients = loss_and_gradients(network, recipe, corrupted)
+    expected_loss, expected = loss_and_gradients(precise, recipe, corrupted)
+    assert loss.total.item() == pytest.approx(expected_loss.total.item(), rel=0.01)
+    assert_near(gradients, expected, 0.06)
+
+
+@both_modes
+def test_a_sequence_does_not_depend_on_its_neighbours(mode):
+    network = random_network(small_recipe({"data.mode": mode, "data.seq_len": 90}), VOCAB)
+    network.embedding.weight.data[0] = torch.nan  # only the neighbours hold token 0
+    own = torch.randint(1, VOCAB, (20,), generator=torch.Generator().manual_seed(0))
+    alone = network(own, Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3]))
+    tokens = torch.cat([torch.zeros(25).long(), own, torch.zeros(91).long()])
+    packed = network(tokens, Packing.of(torch.tensor([25, 20, 1, 90]), CPU), torch.tensor([0.9, 0.3, 0.1, 0.5]))
+    for together, single in zip(packed, alone, strict=True):
+        torch.testing.assert_close(together[25:45], single, rtol=1e-5, atol=1e-5)
+
+
+def test_activation_checkpointing_changes_nothing_even_with_dropout():
+    recipe = small_recipe({"model.dropout": 0.3})
+    corrupted, results, kept = random_corrupted(recipe, VOCAB), [], []
+    for recompute in (False, True):
+        network, sizes = random_network(recipe, VOCAB, recompute=recompute), []
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
+            results.append(loss_and_gradients(network, recipe, corrupted)[1])
+        kept.append(sum(sizes))
+    assert_near(*results, 1e-6)
+    assert kept[1] < kept[0] / 3
+
+
+def test_a_fixed_length_sequence_that_lost_nothing_has_no_loss():
+    recipe = small_recipe({"data.mode": "fixed"})
+    clean = random_corrupted(recipe, VOCAB).clean
+    loss, gradients = loss_and_gradients(
+        random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.full(9, 0.01))
+    )
+    assert loss.total == 0
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+@both_modes
+def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mode):
+    recipe = small_recipe({"data.mode": mode})
+    nothing = random_corrupted(recipe, VOCAB).select([])
+    loss, gradients = loss_and_gradients(random_network(recipe, VOCAB), recipe, nothing, filler=1)
+    assert loss.total == 0
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+def test_the_bound_stays_finite_as_t_goes_to_zero():
+    recipe = small_recipe({})
+    clean = Sequences.of([[6, 1, 2, 3]] * 2)
+    loss, _ = loss_and_gradients(
+        random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.array([1e-5, 1e-12]))
+    )
+    assert loss.bounds[1].item() == pytest.approx(loss.bounds[0].item(), rel=1e-3)
+
+
+def test_only_gaps_with_a_target_reach_the_head_and_flops_are_counted_right():
+    recipe = small_recipe({"data.mode": "fixed", "data.seq_len": 64, "model.style": "llama"})
+    network, corrupted, objective = random_network(recipe, 2048), random_corrupted(recipe, 2048), objective_for(recipe)
+    batch = objective.micro_batch(corrupted, 1, CPU, Kernels())
+    assert batch.head_rows < len(batch.tokens) / 2
+
+    def add_mm_flops(total, left, right, **_):
+        return 2 * left[0] * left[1] * right[1]
+
+    # The counter knows no CPU attention kernel, so it sees the other products alone.
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: add_mm_flops}) as counter:
+        objective.loss(network, batch).total.backward()
+    lengths, shape = batch.packing.lengths.numpy(), network.architecture
+    attention = 3 * 2 * 2 * recipe.model.width * recipe.model.layers * (lengths**2).sum()
+    claimed = shape.layer_flops(lengths).sum() + shape.head_flops(batch.head_rows)
+    assert counter.get_total_flops() + attention == pytest.approx(claimed, rel=0.002)
+
+
+def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero():
+    def initial(layers, seed):
+        network = Network(Architecture.of(small_recipe({"model.layers": layers}), VOCAB), Kernels())
+        network.initialize(seed)
+        return network
+
+    name = "block.layers.1.mlp.branch.up.weight"
+    assert torch.equal(initial(2, 0).get_parameter(name), initial(3, 0).get_parameter(name))
+    assert not torch.equal(initial(2, 0).get_parameter(name), initial(2, 1).get_parameter(name))
+    network, tokens = initial(2, 0), torch.arange(5)
+    hidden = network(tokens, Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
+    torch.testing.assert_close(hidden, network.norm(network.embedding(tokens)))
+
+
+def _sharded_layers_match_whole_ones():
+    torch.distributed.init_process_group("gloo")
+    megatron.parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+    config, half = megatron.transformer_config(1, 4, 2), slice(3 * torch.distributed.get_rank(), None)
+    layers = (
+        megatron.Embedding(config, 6, 4),
+        megatron.ColumnLinear(config, 4, 6, False),
+        megatron.RowLinear(config, 6, 4, False),
+    )
+    torch.manual_seed(0)
+    table, up, down = torch.randn(3, 6, 4)
+    for layer, weight in zip(layers, (table[half][:3], up[half][:3], down[half][:3].T), strict=True):
+        assert layer.weight.tensor_model_parallel
+        layer.weight.data.copy_(weight)
+    torch.testing.assert_close(torch.nn.Sequential(*layers)(torch.arange(6)), table @ up.T @ down)
+
+
+def test_sharded_layers_use_megatrons_collectives():
+    result = forked(_sharded_layers_match_whole_ones, ranks=2)
+    assert result.statuses == [0, 0], result.stderr

@@ -1,0 +1,95 @@
+import pytest
+
+from data_pipeline.errors import InputError
+from did_megatron.recipes.loading import load_recipe, shipped_names
+from did_megatron.recipes.reference import reference_page
+from helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("size", "shape"), [("small", (12, 768, 12)), ("medium", (24, 1024, 16)), ("large", (36, 1280, 20))]
+)
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("fixed", (3e-4, 2500, 0.03, 0.02, 400_000)), ("variable", (1e-4, 1000, 0.01, 0.1, 60_000))]
+)
+def test_the_papers_recipes(size, shape, mode, expected):
+    recipe = load_recipe(f"{size}-{mode}", ["data.train=x"])
+    model, optimizer = recipe.model, recipe.optimizer
+    assert (model.layers, model.width, model.heads) == shape
+    assert (optimizer.lr, optimizer.warmup_steps, optimizer.weight_decay, model.dropout, recipe.train.steps) == expected
+    assert (recipe.data.mode, recipe.data.seq_len, recipe.train.batch_size) == (mode, 1024, 512)
+    assert recipe.run.dir == f"runs/{size}-{mode}"
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_shipped_recipes_survive_small_runs(name):
+    changes = ["train.steps=1", "train.batch_size=1", "data.seq_len=2", "data.mode=fixed", "parallel.processes=3"]
+    assert load_recipe(name, ["data.train=x", *changes]).train.steps == 1
+
+
+def test_overrides_take_the_type_of_their_key():
+    changes = ["data.train=0012", "run.dir=a=b: $(c) #d", "optimizer.lr=1e-4", "train.ema_decay=null", "log.mlflow=off"]
+    recipe = load_recipe("tiny", changes)
+    assert (recipe.data.train, recipe.run.dir) == ("0012", "a=b: $(c) #d")
+    assert (recipe.optimizer.lr, recipe.train.ema_decay, recipe.log.mlflow) == (1e-4, None, False)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", "unknown key train.step; the nearest is train.steps"),
+        ("train.lr=3", "the nearest is optimizer.lr"),
+        ("seed=3", "the nearest is run.seed"),
+        ("train.steps", "write key=value"),
+        ("train.steps=0", "train.steps=0: should be greater than or equal to 1"),
+        ("train.steps=true", "train.steps=true: should be a valid integer"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("data.mode=fix", "data.mode=fix: should be 'fixed' or 'variable'"),
+        ("model.heads=5", "model.heads could be 1, 2, 4, 8, 16, 32"),
+        ("parallel.tp=2", "parallel.tp=2.*Only 1 is supported"),
+        ("log.mlflow_uri=http://me:secret@localhost", "may not hold a login"),
+    ],
+)
+def test_bad_overrides_are_refused_by_name(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("tiny", ["data.train=x", override])
+
+
+def test_the_data_and_the_recipe_must_be_named():
+    with pytest.raises(InputError, match=r"data\.train is required"):
+        load_recipe("tiny")
+    with pytest.raises(InputError, match=r"no recipe 'tinny'.*small-fixed"):
+        load_recipe("tinny")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_extends_another_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: tiny\ntrain: {steps: 7, batch_size: 3}\n")
+    text = "train.steps: 9\nextends: base.yaml\nmodel:\noptimizer:\n  lr: 1e-5  # mine\ndata:\n  train: café\n"
+    (tmp_path / "mine.yaml").write_text(text, encoding=encoding, newline=newline)
+    recipe = load_recipe(str(tmp_path / "mine.yaml"))
+    assert (recipe.train.steps, recipe.train.batch_size, recipe.model.layers) == (9, 3, 4)
+    assert (recipe.optimizer.lr, recipe.data.train, recipe.run.dir) == (1e-5, "café", "runs/mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  steps: 1\n  stepz: 2", "line 3: unknown key train.stepz"),
+        ("train:\n  steps: 1\ntrain:\n  steps: 2", "line 4: train.steps is set twice"),
+        ("train:\n  steps: [1]", "train.steps takes a single value"),
+        ("train: 3", "unknown key train"),
+        ("train: {", "not valid YAML"),
+        ("", "not a recipe"),
+        ("extends: bad.yaml", "extends itself"),
+        pytest.param("#" * 100_000, "over the limit", id="huge"),
+    ],
+)
+def test_bad_files_are_refused(text, message, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(str(tmp_path / "bad.yaml"))
+
+
+def test_the_page_of_keys_is_current():
+    assert (ROOT / "docs" / "recipe-keys.md").read_text(encoding="utf-8") == reference_page(), "run `make docs`"

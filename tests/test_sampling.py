@@ -1,0 +1,133 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import did_megatron
+from data_pipeline.tokenizer import Tokenizer
+from did_megatron.console import printable
+from did_megatron.generation import sampler
+from did_megatron.generation.pretrained import Model
+from did_megatron.generation.sampler import SamplerSettings, draw_tokens
+from did_megatron.objectives import objective_for
+from did_megatron.objectives.insertion import fire_gaps
+from did_megatron.ops.packing import Packing
+from helpers import CPU, assert_near, random_network, saved, small_recipe, train
+
+
+def random_model(mode):
+    recipe = small_recipe({"data.mode": mode})
+    return Model(random_network(recipe, 257).eval(), objective_for(recipe), Tokenizer.named("bytes"))
+
+
+@pytest.mark.parametrize("steps", [1, 3, 50])
+@pytest.mark.parametrize("prompt", ["", "é: ", "x" * 23])
+def test_lengths_and_prompts(steps, prompt):
+    fixed, variable = (
+        random_model(mode).generate(20, prompt=prompt, steps=steps, seed=0) for mode in ("fixed", "variable")
+    )
+    assert {len(sample.tokens) for sample in fixed} == {23}
+    assert max(len(sample.tokens) for sample in variable) <= 23
+    for sample in fixed + variable:
+        assert sample.tokens[: len(prompt.encode())] == list(prompt.encode())
+        assert max(sample.tokens, default=0) <= 256
+        assert sample.text == bytes(token for token in sample.tokens if token != 256).decode(errors="replace")
+
+
+def test_a_sample_costs_one_vocabulary_row_a_token(monkeypatch):
+    rows, project = [], sampler.token_log_probs
+    monkeypatch.setattr(
+        sampler, "token_log_probs", lambda hidden, *rest: rows.append(len(hidden)) or project(hidden, *rest)
+    )
+    samples = random_model("variable").generate(10, steps=40, seed=0)
+    assert sum(rows) == sum(len(sample.tokens) for sample in samples) > 0
+
+
+def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():
+    packing, generator = Packing.of(torch.full((4000,), 4), CPU), torch.Generator().manual_seed(0)
+    gaps = fire_gaps(torch.ones(16_000), packing, torch.full((4000,), 1), generator)
+    assert (gaps // 4).tolist() == list(range(4000))
+    assert (torch.bincount(gaps % 4) / 4000).tolist() == pytest.approx([0.25] * 4, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [0, 15, 50, 5, 30, 0]),
+        ({"temperature": 0.5}, [0, 225, 2500, 25, 900, 0]),
+        ({"temperature": 0}, [0, 0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0, 50, 0, 30, 0]),
+        ({"top_p": 0.85}, [0, 15, 50, 0, 30, 0]),
+    ],
+)
+def test_token_frequencies(options, weights):
+    log_probs = torch.tensor([0, 0.15, 0.5, 0.05, 0.3, 0]).log().expand(50_000, -1)
+    counts = draw_tokens(log_probs, SamplerSettings(**options), torch.Generator().manual_seed(0)).bincount(minlength=6)
+    assert (counts / 50_000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], rel=0.1)
+
+
+def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_run):
+    def run(*seed):
+        output = did("sample", finished_run, "-n", 3, "--steps", 9, "--prompt", "The", "--json", *seed).out
+        return [json.loads(line) for line in output.splitlines()]
+
+    samples = did_megatron.load(finished_run / "checkpoints/step-00000006").generate(3, steps=9, prompt="The", seed=5)
+    assert run("--seed", 5) == [{"text": sample.text, "tokens": sample.tokens} for sample in samples]
+    assert run("--seed", 6) != run("--seed", 5)
+    assert run() != run()
+
+
+def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, data, tmp_path):
+    train(tmp_path, data, {"train.ema_decay": "null", "train.steps": 1})
+    for run, kind in ((finished_run, "ema"), (tmp_path, "weights")):
+        network = did_megatron.load(run, device="cpu")._network
+        assert_near({name: p[:rows] for name, p, rows in network.parameters_and_rows()}, saved(run, kind), 0)
+
+
+def test_loading_needs_no_launcher_and_leaves_torch_alone(finished_run):
+    program = """
+import sys, torch, did_megatron
+before, state = (dict(vars(torch.cuda)), torch.zeros), torch.get_rng_state()
+did_megatron.load(sys.argv[1], device="cpu").generate(seed=0, steps=2)
+assert all(vars(torch.cuda)[name] is value for name, value in before[0].items() if callable(value))
+assert torch.zeros is before[1] and torch.equal(state, torch.get_rng_state())
+assert not torch.distributed.is_initialized() and not {"deepspeed", "mlflow"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program, finished_run], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--prompt", "x" * 24], "the prompt has 24 tokens"),
+        (["--steps", 0], "steps must be at least 1"),
+        (["-n", 0], "samples must be at least 1"),
+        (["--top-p", 2], "top-p must be"),
+        (["--temperature", "nan"], "temperature must be"),
+        (["--device", "tpu"], "the device must be"),
+    ],
+)
+def test_bad_options(did, finished_run, options, message):
+    assert message in did("sample", finished_run, *options, status=2).err
+
+
+def test_a_folder_that_holds_no_whole_model(did, finished_run, tmp_path):
+    assert "is not a checkpoint" in did("sample", tmp_path, status=2).err
+    copy = shutil.copytree(finished_run / "checkpoints/step-00000006", tmp_path / "copy")
+    index = (copy / "checkpoint.json").read_text()
+    for old, new, message in [
+        ('"ema-0000', '"../ema-0000', "checkpoint.json is damaged"),
+        ('"layers": 2', '"layers": 3', "lacks the ema of block.layers.2"),
+        ('"width": 32', '"width": 16', "does not fit the model"),
+    ]:
+        (copy / "checkpoint.json").write_text(index.replace(old, new))
+        assert message in did("sample", copy, status=2).err
+
+
+def test_model_output_cannot_drive_the_terminal(did, finished_run):
+    assert printable("a\x1b[2J\r\x9b\n\té") == "a\\x1b[2J\\x0d\\x9b\n\té"
+    assert "\x1b" not in did("sample", finished_run, "--prompt", "\x1b[2J").out

@@ -1,0 +1,189 @@
+"""Whole runs through Megatron's schedule and DeepSpeed."""
+
+import math
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import plain_torch
+from data_pipeline.prepare import prepare
+from data_pipeline.readers import ReadOptions
+from data_pipeline.shards import Dataset
+from data_pipeline.stream import Stream
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.network import Network
+from did_megatron.objectives import objective_for
+from did_megatron.ops.kernels import Kernels
+from did_megatron.seeds import derive_seed
+from did_megatron.training.run_folder import sole_writer
+from helpers import assert_near, curve, metrics, saved, small_recipe, train, write_jsonl
+from launchers.demo_text import sentences
+
+
+def plain_training(recipe, data):
+    """Five steps of plain AdamW in float64, from the run's initial weights and on its batches."""
+    network = Network(Architecture.of(recipe, 257), Kernels())
+    network.initialize(0)
+    weights = {
+        name: weight[:257].detach().requires_grad_() for name, weight in plain_torch.float64_weights(network).items()
+    }
+    average = {name: weight.detach().clone() for name, weight in weights.items()}
+    groups = [{"params": [weight], "weight_decay": 0.5 * (weight.dim() > 1)} for weight in weights.values()]
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
+    stream, rows = Stream(Dataset(data), recipe.data.mode, 24, derive_seed(0, "data.train")), []
+    for step, lr, decay in zip(range(1, 6), [1.5e-3] + [3e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
+        rng = np.random.default_rng(derive_seed(0, "noise", step))
+        corrupted = objective_for(recipe).corrupt(stream.take(7 * (step - 1), 7), rng, 0.001)
+        loss, bound = (
+            nats / (len(corrupted.clean.tokens) - 7)
+            for nats in plain_torch.loss_and_bound(weights, recipe, 257, corrupted)
+        )
+        adam.zero_grad()
+        loss.backward()
+        rows.append([step, loss.item(), bound.item(), torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).item(), lr])
+        for group in adam.param_groups:
+            group["lr"] = lr
+        adam.step()
+        average = {name: decay * average[name] + (1 - decay) * weight.detach() for name, weight in weights.items()}
+    return np.array(rows), weights, average
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({"data.mode": "variable"}, 1),
+        ({"data.mode": "fixed", "objective.weighting": "simple", "train.micro_batch_tokens": 30}, 1),
+        ({"data.mode": "variable", "model.style": "llama", "train.micro_batch_tokens": 20}, 2),
+        ({"data.mode": "fixed", "train.activation_checkpointing": "true"}, 3),
+    ],
+)
+def test_training_equals_plain_torch(settings, ranks, data, tmp_path):
+    # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps.
+    settings |= {"train.steps": 5, "optimizer.eps": 1e-4, "optimizer.weight_decay": 0.5, "train.ema_decay": 0.3}
+    train(tmp_path, data, settings, ranks)
+    rows, weights, average = plain_training(small_recipe(settings), data)
+    assert curve(tmp_path, ("step", "loss", "bound", "grad_norm", "lr")) == pytest.approx(rows, rel=1e-5)
+    assert_near(saved(tmp_path, "weights"), weights, 1e-4)
+    assert_near(saved(tmp_path, "ema"), average, 1e-4)
+
+
+def test_validation_does_not_depend_on_ranks_or_disturb_training(finished_run, data, tmp_path):
+    train(tmp_path, data, {"data.valid": data, "eval.every": 2, "train.micro_batch_tokens": 30}, ranks=2)
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
+    assert [line["step"] for line in metrics(tmp_path) if "valid_bound" in line] == [2, 4, 6]
+    assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(metrics(finished_run)[-1]["valid_bound"], rel=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_rank_may_have_no_sequence(precision, data, tmp_path):
+    settings = {"train.batch_size": 1, "train.steps": 3, "train.precision": precision}
+    train(tmp_path / "one", data, settings)
+    train(tmp_path / "two", data, settings, ranks=2)
+    assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), rel=1e-5 if precision == "fp32" else 0.02)
+
+
+def test_bf16_follows_fp32_and_keeps_fp32_master_weights(finished_run, data, tmp_path):
+    train(tmp_path, data, {"train.precision": "bf16", "train.micro_batch_tokens": 24}, ranks=2)
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=0.03)
+    master = saved(tmp_path, "weights")["token_head.weight"]
+    assert (master != master.bfloat16()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize(("precision", "ranks"), [("fp32", 1), ("bf16", 2)])
+def test_a_resumed_run_is_bit_identical(precision, ranks, data, tmp_path):
+    settings = {"model.dropout": 0.2, "train.steps": 9, "checkpoint.every": 4, "train.precision": precision}
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(whole, data, settings, ranks)
+    # As if killed after step 7, in the middle of a save and of a line.
+    train(broken, data, settings | {"train.steps": 7}, ranks)
+    (broken / "checkpoints/step-00000007").rename(broken / "checkpoints/.step-00000007.0a.partial")
+    with (broken / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8, "lo')
+
+    assert "resuming from step 4" in train(broken, data, settings, ranks).stderr
+    assert (curve(broken) == curve(whole)).all()
+    for kind in ("weights", "ema", "exp_avg", "exp_avg_sq"):
+        assert_near(saved(broken, kind), saved(whole, kind), 0)
+    assert sorted(path.name[-1] for path in (broken / "checkpoints").iterdir()) == ["4", "8", "9"]
+
+
+def _split_checkpoints_finely():
+    from did_megatron.checkpoints import tensors
+
+    tensors.FILE_ELEMENTS = 5000
+
+
+def test_a_run_resumes_on_another_number_of_ranks(finished_run, data, tmp_path):
+    train(tmp_path, data, {"train.steps": 3}, ranks=3, prelude=_split_checkpoints_finely)
+    assert len(list(tmp_path.glob("checkpoints/*/weights-*"))) > 3
+    train(tmp_path, data, {"checkpoint.keep": 1}, ranks=2)
+    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "copy")
+
+
+def test_a_finished_run_is_left_as_it_is(run_copy, finished_run, data):
+    assert "already complete" in train(run_copy, data).stderr
+    assert metrics(run_copy) == metrics(finished_run)
+
+
+def test_resuming_a_different_run_is_refused_by_name(run_copy, finished_run, tmp_path):
+    prepare([write_jsonl(tmp_path / "other.jsonl", ["other text"])], tmp_path / "other", "bytes", ReadOptions())
+    settings = {"model.width": 16, "run.seed": 1, "train.steps": 2}
+    message = train(run_copy, tmp_path / "other", settings, ranks=2, status=2).stderr
+    assert message.count("error:") == 1
+    for cause in ("model.width was 32", "run.seed was 0", "data.train holds other data", "train.steps is 2"):
+        assert cause in message
+    assert metrics(run_copy) == metrics(finished_run)
+
+
+def test_a_damaged_checkpoint_is_named(run_copy, data):
+    path = run_copy / "checkpoints/step-00000006/exp_avg-0000.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert f"{path} is damaged" in train(run_copy, data, {"train.steps": 7}, status=2).stderr
+
+
+def test_two_jobs_cannot_share_a_folder(data, tmp_path):
+    with sole_writer(tmp_path):
+        assert train(tmp_path, data, ranks=2, status=2).stderr.count("another job is training") == 1
+
+
+def _fill_the_disk():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+def test_a_failed_save_stops_all_ranks_and_keeps_the_older_checkpoints(run_copy, data):
+    result = train(run_copy, data, {"train.steps": 7, "checkpoint.keep": 1}, ranks=2, status=2, prelude=_fill_the_disk)
+    assert result.stderr.count("could not save step 7") == 1
+    assert sorted(path.name[-1] for path in (run_copy / "checkpoints").iterdir()) == ["2", "4", "6"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_divergence_stops_the_run_before_anything_is_saved(precision, data, tmp_path):
+    result = train(tmp_path, data, {"optimizer.lr": 1e9, "train.precision": precision}, ranks=2, status=2)
+    assert result.stderr.count("is not finite") == 1
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("mode", ["fixed", "variable"])
+def test_tiny_learns_more_than_letter_frequencies(mode, tmp_path):
+    texts = {"train": sentences()[100:], "valid": sentences()[:100]}
+    for name, part in texts.items():
+        prepare([write_jsonl(tmp_path / f"{name}.jsonl", part)], tmp_path / name, "bytes", ReadOptions())
+    settings = {"data.mode": mode, "train.steps": 500, "train.batch_size": 48, "optimizer.warmup_steps": 20}
+    settings |= {"data.valid": tmp_path / "valid", "eval.sequences": 4000, "log.every": 100}
+    train(tmp_path / "run", tmp_path / "train", settings)
+
+    seen, held_out = (Counter("".join(part).encode()) for part in texts.values())
+    unigram = -sum(n * math.log((seen[byte] + 1) / seen.total()) for byte, n in held_out.items()) / held_out.total()
+    last = metrics(tmp_path / "run")[-1]
+    assert 1.5 < last["valid_bound"] < unigram - 3 * last["valid_stderr"]
