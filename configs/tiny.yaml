@@ -14,7 +14,7 @@ train:
   precision: fp32
   ema_decay: 0.99
 optimizer:
-  lr: 3e-3
+  lr: 2e-3
   warmup_steps: 50
   beta2: 0.99
 checkpoint:

@@ -34,7 +34,7 @@ def plain_training(recipe, data):
     groups = [{"params": [weight], "weight_decay": 0.5 * (weight.dim() > 1)} for weight in weights.values()]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
     stream, rows = Stream(Dataset(data), recipe.data.mode, 24, derive_seed(0, "data.train")), []
-    for step, lr, decay in zip(range(1, 6), [1.5e-3] + [3e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
+    for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
         corrupted = objective_for(recipe).corrupt(stream.take(7 * (step - 1), 7), rng, 0.001)
         loss, bound = (

@@ -103,8 +103,8 @@ class Network(megatron.MegatronModule):
                 parameter[:rows] = torch.randn(parameter[:rows].shape, generator=generator) * self._initial_std(name)
 
     def _initial_std(self, name: str) -> float:
-        if name.startswith("time."):
-            return self.get_parameter(name).shape[1] ** -0.5
-        settings = self.architecture.settings
-        std = math.sqrt(0.4 / settings.width)  # near GPT-2's 0.02 at its width, and not too small for narrow models
-        return std / math.sqrt(2 * settings.layers) if name.endswith("out.weight") else std
+        std = math.sqrt(0.4 / self.get_parameter(name).shape[1])  # near GPT-2's 0.02 at its width
+        # Without adaLN's gates, the residual stream would grow with depth from the start.
+        if name.endswith("out.weight") and not self.architecture.sees_time:
+            return std / math.sqrt(self.architecture.settings.layers)
+        return std

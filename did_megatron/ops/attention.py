@@ -19,6 +19,7 @@ def packed_attention(kernel: str, packing: Packing, max_length: int) -> Attend:
     if kernel == "sdpa":
         return functools.partial(_sdpa, _group_by_length(packing))
     flash = {"flash-attn": _flash_attn, "torch-flash": _torch_flash}[kernel]
+    torch._dynamo.maybe_mark_dynamic(packing.offsets, 0)
     return functools.partial(flash, packing.offsets, max_length)
 
 

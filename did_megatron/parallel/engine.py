@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     with contextlib.redirect_stdout(sys.stderr):  # its logger keeps whichever stream it finds here
         deepspeed = importlib.import_module("deepspeed")
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor` is deprecated")
     # On a CPU it would spend a minute compiling a shared-memory all-reduce.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
     return deepspeed

@@ -96,5 +96,9 @@ def joined_world(ranks: Rendezvous, device_name: str) -> Iterator[World]:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size)
-    yield World(ranks.rank, ranks.size, device)
-    dist.destroy_process_group()
+    try:
+        yield World(ranks.rank, ranks.size, device)
+        dist.destroy_process_group()
+    finally:
+        # gloo's threads need the GIL to drop their last tensors, and abort the process if Python is already exiting.
+        time.sleep(0.2)
