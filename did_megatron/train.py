@@ -11,8 +11,9 @@ from did_megatron.recipes.loading import load_recipe
 
 def run_rank(recipe_name: str, overrides: list[str]) -> int:
     """Trains, and returns the exit status."""
-    ranks = Rendezvous.from_launcher()
+    ranks = Rendezvous.alone()
     try:
+        ranks = Rendezvous.from_launcher()
         recipe = load_recipe(recipe_name, overrides)
         if recipe.parallel.processes not in (1, ranks.local_size):
             raise InputError(

@@ -30,7 +30,9 @@ def examine() -> int:
     }
     _print("Versions", versions())
     _print("Found", found)
-    _print(f"A {precision} run on the {'GPU' if device.type == 'cuda' else 'CPU'} will use", {"kernels": str(kernels)})
+    _print(
+        f"A run in {precision} on the {'GPU' if device.type == 'cuda' else 'CPU'} will use", {"kernels": str(kernels)}
+    )
     _print("Checks", {name: problem or "correct on a worked example" for name, problem in checks.items()})
     return 1 if any(checks.values()) else 0
 

@@ -56,9 +56,9 @@ def small_recipe(settings):
     return load_recipe("tiny", overrides({"data.train": "unused"} | settings))
 
 
-def random_network(recipe, vocab_size, kernels=Kernels(), recompute=False):
+def random_network(recipe, vocab_size, kernels=None, recompute=False):
     """With no weight left at zero or one, so that every path matters."""
-    network = Network(Architecture.of(recipe, vocab_size), kernels, recompute)
+    network = Network(Architecture.of(recipe, vocab_size), kernels or Kernels(), recompute)
     network.initialize(0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():

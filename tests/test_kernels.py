@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from data_pipeline.errors import InputError
+from did_megatron.ops import head
 from did_megatron.ops import kernels as choosing
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
@@ -109,6 +110,7 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
     from torch._dynamo.utils import counters
 
     _library = _give_flash_attention_a_cpu_kernel()
+    head.CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
     plain = random_network(recipe, 70)
     fast = random_network(recipe, 70, Kernels(attention="torch-flash", compile=True), recompute)

@@ -1,3 +1,4 @@
+import itertools
 import shlex
 import shutil
 import socket
@@ -88,7 +89,7 @@ def test_the_log_and_the_resolved_recipe(finished_run):
 
 def test_speeds_are_consistent(finished_run):
     lines = metrics(finished_run)
-    for before, line in zip(lines, lines[1:], strict=False):
+    for before, line in itertools.pairwise(lines):
         tokens = line["clean_tokens"] - before["clean_tokens"]
         assert line["clean_tokens_per_second"] / line["steps_per_second"] == pytest.approx(tokens)
         assert line["kept_tokens_per_second"] < line["clean_tokens_per_second"]

@@ -1,6 +1,7 @@
 """With the true score in place of the network, the bound is tight and the sampler finds the distribution."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from types import SimpleNamespace
@@ -55,7 +56,7 @@ class Oracle:
         flat, offsets = tokens.tolist(), packing.offsets.tolist()
         # Filler has no noise. A fixed-length oracle is not told the time.
         levels = [level if level and self.mode == "variable" else 0.5 for level in deleted.tolist()]
-        sequences = (tuple(flat[start:end]) for start, end in zip(offsets, offsets[1:], strict=False))
+        sequences = (tuple(flat[start:end]) for start, end in itertools.pairwise(offsets))
         rows = torch.from_numpy(
             np.vstack([oracle_rows(self.mode, *pair) for pair in zip(sequences, levels, strict=True)])
         )

@@ -134,7 +134,8 @@ class Layer(MegatronModule, BaseTransformerLayer):
         self.compiled, self.recompute = kernels.compile, recompute
 
     def forward(self, hidden_states: Tensor, context: Context, **_: Any) -> tuple[Tensor, Context]:
-        run = _run_compiled if self.compiled else _run
+        # Validation and sampling are brief, and would each cost several more compilations.
+        run = _run_compiled if self.compiled and self.training else _run
         # Not Megatron's recomputation, which in some versions does not pass `context` on.
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(run, self, hidden_states, context, use_reentrant=False), context

@@ -45,7 +45,7 @@ def sparse_cross_entropy(
     """`-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
     gathered = hidden.index_select(0, targets.rows)
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    chunk = _compiled_chunk() if compiled else _chunk
+    chunk = _compiled_chunk() if compiled and with_gradient else _chunk
     return _SparseCrossEntropy.apply(gathered, weight, vocab_size, targets, mass, with_gradient, chunk)
 
 

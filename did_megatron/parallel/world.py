@@ -34,7 +34,10 @@ class Rendezvous:
     def from_launcher(cls) -> "Rendezvous":
         if "WORLD_SIZE" not in os.environ:
             return cls.alone()
-        store, rank, size = next(dist.rendezvous("env://"))
+        try:
+            store, rank, size = next(dist.rendezvous("env://"))
+        except (ValueError, dist.DistError) as error:
+            raise InputError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from None
         # torchrun keeps its store across restarts, and a new attempt must not read the last one's keys.
         store = dist.PrefixStore(f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size

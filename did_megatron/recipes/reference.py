@@ -14,7 +14,13 @@ _INTRODUCTION = """# Recipe keys
 Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
 The defaults below apply where the recipe is silent.
 """
-_TYPES = {int: "integer", float: "number", str: "text", bool: "`true`, `false`", type(None): "`null`"}
+_TYPES: dict[object, str] = {
+    int: "integer",
+    float: "number",
+    str: "text",
+    bool: "`true`, `false`",
+    type(None): "`null`",
+}
 _LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 

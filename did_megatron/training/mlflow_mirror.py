@@ -21,6 +21,7 @@ CLOSE_SECONDS = 30.0
 _LINES_PER_REQUEST = 50  # MLflow takes 1,000 values at once
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     # Its defaults retry for minutes before they admit a failure.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",

@@ -17,7 +17,7 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective
 from did_megatron.ops.kernels import HOW_TO_GET, choose_kernels
-from did_megatron.ops.n_ratio_library import library_for
+from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.megatron import start_megatron
 from did_megatron.parallel.world import World
@@ -73,9 +73,8 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
         with world.together():
             if world.is_main:
                 run_id = record_start(folder, recipe, checkpoint)
-                facts = _facts(recipe, network, world) | {
-                    "MFU against": f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
-                }
+                facts = _facts(recipe, network, world)
+                facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
                 tracker = RunTracker(folder, recipe, run_id, progress.step, facts | versions())
         start = CheckpointInfo(
             run_id=run_id,
@@ -136,11 +135,7 @@ def _announce(run: Run, facts: dict[str, str], checkpoint: Checkpoint | None) ->
     say(f"validation data: {run.valid_data or 'none; set data.valid to see the bound on held-out text'}")
     for name, value in facts.items():
         say(f"{name}: {value}")
-    if (
-        run.world.device.type == "cuda"
-        and run.engine.model.kernels.n_ratio != "cuda"
-        and run.recipe.kernels.n_ratio == "auto"
-    ):
+    if run.world.device.type == "cuda" and run.recipe.kernels.n_ratio == "auto" and not find_nvcc():
         say(f"warning: no nvcc, so the N-ratio runs on the CPU. For the CUDA one, {HOW_TO_GET['nvcc']}")
     if checkpoint:
         say(f"resuming from step {checkpoint.info.progress.step}")

@@ -1,0 +1,31 @@
+"""Files written by a release must open, and mean the same, in every later one. Never regenerate `released/`."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from helpers import ROOT, forked, metrics
+from launchers.cli import main
+
+V1 = ROOT / "tests" / "released" / "v1"
+
+
+def test_version_1_shards(did):
+    assert did("inspect", V1 / "shards", "--dump").out == '{"text": "the cat sat"}\n{"text": "a caf\\u00e9"}\n'
+
+
+def test_a_version_1_checkpoint_samples(did):
+    assert did("sample", V1 / "checkpoint", "-n", 1, "--prompt", "the", "--json").out.startswith('{"text": "the')
+
+
+def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
+    shutil.copytree(V1 / "checkpoint", tmp_path / "checkpoints" / "step-00000040")
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(yaml.safe_dump(json.loads((V1 / "checkpoint" / "checkpoint.json").read_text())["recipe"]))
+    paths = [f"run.dir={tmp_path}", f"data.train={V1 / 'shards'}", f"data.valid={V1 / 'shards'}"]
+    result = forked(main, ["train", str(recipe), *paths])
+    assert result.statuses == [0], result.stderr
+    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([2.098442, 1.732649], rel=1e-4)
+    assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(2.448322, rel=1e-4)
