@@ -21,7 +21,7 @@ checkpoint:
   every: 400
 eval:
   every: 400
-  sequences: 512
+  sequences: 2048
   sample_steps: 64
 log:
   every: 20
