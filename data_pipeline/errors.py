@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A bad file, key or set-up. Commands print its message and no stack."""
 
 
+class DamagedError(InputError):
+    """A file is missing, or is no longer what was written."""
+
+
 def describe(error: InputError | OSError) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"

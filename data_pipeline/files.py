@@ -7,11 +7,11 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import DamagedError, InputError
 
 PARTIAL_PATTERN = ".*.partial"
 
@@ -19,26 +19,34 @@ PARTIAL_PATTERN = ".*.partial"
 @contextlib.contextmanager
 def atomic_folder(final: Path) -> Iterator[Path]:
     """A folder to fill with files, which takes its final name once they are all on disk."""
-    partial = final.with_name(f".{final.name}.{os.urandom(4).hex()}.partial")
+    partial = partial_name(final, os.urandom(4).hex())
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in [*partial.iterdir(), partial]:
-            _flush(path)
-        partial.rename(final)
-        _flush(final.parent)
+        publish(partial, final)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def partial_name(final: Path, token: str) -> Path:
+    return final.with_name(f".{final.name}.{token}.partial")
+
+
+def publish(partial: Path, final: Path) -> None:
+    for path in [*partial.iterdir(), partial]:
+        flush(path)
+    partial.rename(final)
+    flush(final.parent)
 
 
 def replace_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
-    _flush(partial)
+    flush(partial)
     partial.replace(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -63,15 +71,15 @@ class StoredFile(BaseModel):
     def present_in(self, folder: Path) -> Path:
         path = folder / self.name
         if not path.is_file():
-            raise InputError(f"{path} is missing")
+            raise DamagedError(f"{path} is missing")
         if (size := path.stat().st_size) != self.size:
-            raise InputError(f"{path} is damaged: it has {size:,} bytes and was written with {self.size:,}")
+            raise DamagedError(f"{path} is damaged: it has {size:,} bytes and was written with {self.size:,}")
         return path
 
     def intact_in(self, folder: Path) -> Path:
         path = self.present_in(folder)
         if _sha256(path) != self.sha256:
-            raise InputError(f"{path} is damaged: its checksum has changed since it was written")
+            raise DamagedError(f"{path} is damaged: its checksum has changed since it was written")
         return path
 
 
@@ -84,6 +92,7 @@ class Index(BaseModel):
 
     def write(self, folder: Path) -> None:
         content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+        content["checksum"] = _checksum(content)
         (folder / self.FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
@@ -91,17 +100,26 @@ class Index(BaseModel):
         path = folder / cls.FILE
         try:
             content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing") from None
         except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+            raise DamagedError(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict) or content.get("format") != cls.FORMAT:
-            raise InputError(f"{path} does not describe {cls.FORMAT}")
+            raise DamagedError(f"{path} does not describe {cls.FORMAT}")
         if content.get("version") != cls.VERSION:
             raise InputError(
                 f"{path} has format version {content.get('version')}, and this did-megatron reads "
                 f"version {cls.VERSION}: upgrade it"
             )
+        if content.pop("checksum", None) != _checksum(content):
+            raise DamagedError(f"{path} is damaged: its checksum has changed since it was written")
         try:
             return cls.model_validate(content)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+            where = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{path} is not for this did-megatron: {where}: {problem['msg']}") from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

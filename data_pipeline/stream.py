@@ -1,5 +1,7 @@
 """An endless, shuffled stream of examples. What stands at each position depends only on the data and the seed."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,15 +51,34 @@ class Stream:
             detail = f"long documents are split {self.epoch_size - manifest.documents:,} times"
         return f"{self.dataset.folder}: {manifest.tokens:,} tokens, {self.epoch_size:,} examples an epoch ({detail})"
 
+    @property
+    def mean_length(self) -> float:
+        """Of an example, with its BOS."""
+        return 1 + (self._room if self._mode == "fixed" else self.dataset.manifest.tokens / self.epoch_size)
+
     def take(self, position: int, count: int) -> Sequences:
         """The `count` examples from `position` on. Seeking reads only the shards that hold them."""
+        return self._with_bos(list(itertools.islice(self._bodies(position), count)))
+
+    def take_tokens(self, position: int, tokens: int) -> Sequences:
+        """As many examples from `position` on as come nearest to `tokens`, and at least one."""
         bodies: list[np.ndarray] = []
-        while len(bodies) < count:
-            here = position + len(bodies)
-            if not 0 <= here - self._pool.start < len(self._pool.order):
-                self._load_pool(here)
-            wanted = self._pool.order[here - self._pool.start :][: count - len(bodies)]
-            bodies += [self._pool.shards[shard][example] for shard, example in wanted.tolist()]
+        for body in self._bodies(position):
+            if bodies and 2 * tokens < len(body) + 1:
+                break
+            bodies.append(body)
+            tokens -= len(body) + 1
+        return self._with_bos(bodies)
+
+    def _bodies(self, position: int) -> Iterator[np.ndarray]:
+        while True:
+            if not 0 <= position - self._pool.start < len(self._pool.order):
+                self._load_pool(position)
+            wanted = self._pool.order[position - self._pool.start :][:256].tolist()
+            yield from (self._pool.shards[shard][example] for shard, example in wanted)
+            position += len(wanted)
+
+    def _with_bos(self, bodies: list[np.ndarray]) -> Sequences:
         joined = Sequences.of(bodies)
         tokens = np.insert(joined.tokens, joined.offsets[:-1], self.dataset.tokenizer.info.bos)
         return Sequences(tokens, offsets_of(joined.lengths + 1))

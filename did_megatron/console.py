@@ -6,9 +6,13 @@ import sys
 from data_pipeline.errors import InputError, describe
 
 INPUT_ERROR_STATUS = 2
-INTERRUPTED_STATUS = 130
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def status_after(signal_number: int) -> int:
+    """The exit status by which a shell reports that a signal ended a program."""
+    return 128 + signal_number
 
 
 def printable(text: str) -> str:

@@ -4,38 +4,39 @@ import argparse
 import sys
 
 from data_pipeline.errors import InputError
-from did_megatron.console import INPUT_ERROR_STATUS, INTERRUPTED_STATUS
-from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.console import status_after
+from did_megatron.recipes.layouts import check_ranks
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.signals import stop_requests
 
 
 def run_rank(recipe_name: str, overrides: list[str]) -> int:
     """Trains, and returns the exit status."""
-    ranks = Rendezvous.alone()
-    try:
-        ranks = Rendezvous.from_launcher()
-        recipe = load_recipe(recipe_name, overrides)
-        if recipe.parallel.processes not in (1, ranks.local_size):
-            raise InputError(
-                f"parallel.processes={recipe.parallel.processes}, but the launcher started {ranks.local_size} here; "
-                "the key is for `did train`"
-            )
-        # Megatron takes seconds to import, so a bad recipe is refused first.
-        from did_megatron.training.loop import train
-        from did_megatron.training.run import opened_run
+    with stop_requests() as request:
+        # torch and Megatron take seconds to import. A signal is noted meanwhile, and a bad recipe refused between.
+        from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
 
-        with joined_world(ranks, recipe.run.device) as world, opened_run(recipe, world) as run:
-            train(run)
-    except (InputError, OSError) as error:
-        ranks.report_once(error)
-        return INPUT_ERROR_STATUS
-    except KeyboardInterrupt:
-        if ranks.rank == 0:
-            print("interrupted; the same command resumes from the last checkpoint", file=sys.stderr)
-        return INTERRUPTED_STATUS
-    if ranks.rank == 0:
-        print(f"trained {recipe.train.steps} steps in {run.folder}")
-    return 0
+        def work(ranks: Rendezvous) -> int:
+            recipe = load_recipe(recipe_name, overrides)
+            if recipe.parallel.processes not in (1, ranks.local_size):
+                raise InputError(
+                    f"parallel.processes={recipe.parallel.processes}, but the launcher started {ranks.local_size} "
+                    "here; the key is for `did train`"
+                )
+            check_ranks(recipe, ranks.size, "the number that the launcher started")
+            from did_megatron.training.loop import train
+            from did_megatron.training.run import opened_run
+
+            with (
+                joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world,
+                opened_run(recipe, world) as run,
+            ):
+                stop = train(run, request)
+            if ranks.rank == 0 and not stop:
+                print(f"trained {run.inputs.steps} steps in {recipe.run.dir}")
+            return status_after(stop) if stop else 0
+
+        return as_rank(work)
 
 
 def main() -> int:

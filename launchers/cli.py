@@ -2,12 +2,13 @@
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
 
 from data_pipeline.errors import InputError
 from data_pipeline.readers import TEXT_UNITS
-from did_megatron.console import INPUT_ERROR_STATUS, INTERRUPTED_STATUS, print_error
+from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from launchers import commands
 
 
@@ -77,5 +78,5 @@ def main(argv: list[str] | None = None) -> int:
         print_error(error)
         return INPUT_ERROR_STATUS
     except KeyboardInterrupt:
-        return INTERRUPTED_STATUS
+        return status_after(signal.SIGINT)
     return status

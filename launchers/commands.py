@@ -37,12 +37,16 @@ def inspect(arguments: Namespace) -> int:
 def train(arguments: Namespace) -> int:
     # Under another launcher this process is already one of the ranks.
     if "WORLD_SIZE" not in os.environ:
+        from did_megatron.recipes.layouts import check_ranks
         from did_megatron.recipes.loading import load_recipe
-        from launchers.local import run_local_ranks
+        from launchers.local import Node, run_local_ranks
 
-        processes = load_recipe(arguments.recipe, arguments.overrides).parallel.processes
+        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        check_ranks(recipe, processes := recipe.parallel.processes, "parallel.processes")
         if processes > 1:
-            return run_local_ranks(processes, [arguments.recipe, *arguments.overrides])
+            return run_local_ranks(
+                processes, ["did_megatron.train", arguments.recipe, *arguments.overrides], Node.only()
+            )
 
     from did_megatron.train import run_rank
 

@@ -1,23 +1,44 @@
-"""Starts several ranks on this machine, and ends them all when one fails or the launcher dies."""
+"""Starts this machine's ranks, passes on requests to stop, and ends them all when one fails or the launcher dies."""
 
 import ctypes
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+
+from did_megatron.console import status_after
+from did_megatron.signals import StopRequest, stop_requests
 
 _PR_SET_PDEATHSIG = 1
-# Long enough for the ranks that remain to print their message and close their trackers.
+# Long enough for the ranks that remain to print their message, or their stack.
 _GRACE_SECONDS = 5
+# After a stop, the first rank still has its tracker to close.
+_CLOSING_SECONDS = 40
 
 
-def run_local_ranks(count: int, arguments: list[str]) -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+@dataclass(frozen=True)
+class Node:
+    """This machine's place in the job."""
+
+    address: str  # of the first node
+    port: int
+    index: int = 0
+    count: int = 1
+
+    @classmethod
+    def only(cls) -> "Node":
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return cls(*probe.getsockname())
+
+
+def run_local_ranks(count: int, module_and_arguments: list[str], node: Node, patience: float = math.inf) -> int:
+    """Returns the exit status. Ranks that were asked to stop are killed after `patience` seconds."""
+    shared = {"MASTER_ADDR": node.address, "MASTER_PORT": node.port, "WORLD_SIZE": node.count * count}
     launcher = os.getpid()
 
     def die_with_launcher() -> None:
@@ -25,32 +46,44 @@ def run_local_ranks(count: int, arguments: list[str]) -> int:
         if os.getppid() != launcher:  # it died before the request was made
             os._exit(1)
 
-    ranks: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in range(count):
-            own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            # -P keeps the user's own modules, in the working folder, from shadowing ours.
-            command = [sys.executable, "-P", "-m", "did_megatron.train", *arguments]
-            preexec = die_with_launcher if sys.platform == "linux" else None
-            ranks.append(subprocess.Popen(command, env=os.environ | own, preexec_fn=preexec))
-        return _first_failure(ranks)
-    finally:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for process in ranks:
-            while process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.05)
-            process.kill()
-            process.wait()
+    ranks: dict[int, subprocess.Popen[bytes]] = {}
+    with stop_requests() as request:
+        try:
+            for local_rank in range(count):
+                rank = node.index * count + local_rank
+                own = shared | {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count}
+                ranks[rank] = subprocess.Popen(
+                    # -P keeps the user's own modules, in the working folder, from shadowing ours.
+                    [sys.executable, "-P", "-m", *module_and_arguments],
+                    env=os.environ | {name: str(value) for name, value in own.items()},
+                    preexec_fn=die_with_launcher if sys.platform == "linux" else None,
+                )
+            return _supervise(ranks, request, patience)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.wait()
 
 
-def _first_failure(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """Waits until a rank fails, or all succeed."""
-    while True:
-        statuses = [process.poll() for process in ranks]
-        for rank, status in enumerate(statuses):
-            if status and status < 0:
-                print(f"error: rank {rank} was killed by signal {-status}", file=sys.stderr)
-                return 128 - status
-        if any(statuses) or None not in statuses:
-            return next(filter(None, statuses), 0)
+def _supervise(ranks: dict[int, subprocess.Popen[bytes]], request: StopRequest, patience: float) -> int:
+    running, first_status, deadline, passed_on = dict(ranks), 0, math.inf, False
+    while running and time.monotonic() < deadline:
         time.sleep(0.05)
+        if request.number and not passed_on:
+            passed_on, deadline = True, min(deadline, time.monotonic() + patience)
+            # Ranks get a terminal's Ctrl-C by themselves, and would take a copy of it for a second one.
+            for process in running.values():
+                process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
+        for rank, process in list(running.items()):
+            if (status := process.poll()) is None:
+                continue
+            del running[rank]
+            if status < 0 and not request.number:
+                print(f"error: rank {rank} was killed by signal {-status}", file=sys.stderr, flush=True)
+            if status and not first_status:
+                first_status = status_after(-status) if status < 0 else status
+                has_saved = status > status_after(0)
+                deadline = min(deadline, time.monotonic() + (_CLOSING_SECONDS if has_saved else _GRACE_SECONDS))
+    if running and not first_status:
+        print(f"error: the ranks did not stop within {patience:g} seconds, and were killed", file=sys.stderr)
+    return status_after(request.number) if request.number and (running or first_status) else first_status

@@ -1,4 +1,5 @@
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +29,11 @@ def finished_run(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(folder, data, {"checkpoint.every": 2, "data.valid": data})
     return folder
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "copy")
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """Small recipes and models, and `did` in forked processes, which saves importing Megatron for every run."""
 
 import contextlib
+import hashlib
 import json
 import multiprocessing
 import os
 import socket
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,9 +64,8 @@ def random_network(recipe, vocab_size, kernels=None, recompute=False):
     network = Network(Architecture.of(recipe, vocab_size), kernels or Kernels(), recompute)
     network.initialize(0)
     generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for _, parameter, rows in network.parameters_and_rows():
-            parameter[:rows] += 0.1 * torch.randn(parameter[:rows].shape, generator=generator)
+    for piece in network.pieces():
+        piece.values.add_(0.1 * torch.randn(piece.values.shape, generator=generator))
     return network
 
 
@@ -76,7 +78,7 @@ def random_corrupted(recipe, vocab_size, count=9, seed=0):
 
 def loss_and_gradients(network, recipe, corrupted, filler=3):
     objective, device = objective_for(recipe), network.token_head.weight.device
-    loss = objective.loss(network, objective.micro_batch(corrupted, filler, device, network.kernels))
+    loss = objective.loss(network, objective.micro_batch(network, corrupted, filler, device))
     network.zero_grad()
     loss.total.backward()
     return loss, {name: p.grad.cpu().double() for name, p in network.named_parameters()}
@@ -109,8 +111,8 @@ def _child(function, arguments, environment, logs):
     sys.exit(function(*arguments))
 
 
-def forked(function, *arguments, ranks=1, environment=None):
-    """Runs `function` as each of `ranks` ranks."""
+def forked(function, *arguments, ranks=1, environment=None, meanwhile=None):
+    """Runs `function` as each of `ranks` ranks. `meanwhile` is given their processes as they run."""
     shared = dict(environment or {})
     if ranks > 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
@@ -123,8 +125,11 @@ def forked(function, *arguments, ranks=1, environment=None):
             processes.append(_FORK.Process(target=_child, args=(function, arguments, own, logs)))
             processes[-1].start()
             cleanup.callback(processes[-1].kill)
+        if meanwhile:
+            meanwhile(processes)
+        deadline = time.monotonic() + 300
         for process in processes:
-            process.join(600)
+            process.join(deadline - time.monotonic())
         return Result([p.exitcode for p in processes], (logs / "stdout").read_text(), (logs / "stderr").read_text())
 
 
@@ -134,13 +139,32 @@ def _did(arguments, prelude):
     return main(arguments)
 
 
-def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, environment=None):
+def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, **options):
     """`did train tiny`, shrunk. `prelude` runs first in each rank, to plant a fault."""
     arguments = ["train", "tiny", *overrides({"run.dir": run_dir, "data.train": data} | (settings or {}))]
-    result = forked(_did, arguments, prelude, ranks=ranks, environment=environment)
+    result = forked(_did, arguments, prelude, ranks=ranks, **options)
     assert result.statuses == [status] * ranks, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def wait_until(condition, seconds=120, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+    return found
+
+
+def saved_steps(run_dir):
+    """Fails on anything but a finished checkpoint."""
+    return sorted(int(path.name.removeprefix("step-")) for path in (run_dir / "checkpoints").iterdir())
+
+
+def assert_identical_runs(actual, expected):
+    assert curve(actual).tolist() == curve(expected).tolist()
+    for kind in ("weights", "ema", "exp_avg", "exp_avg_sq"):
+        assert_near(saved(actual, kind), saved(expected, kind), 0)
 
 
 def metrics(run_dir):
@@ -152,8 +176,28 @@ def curve(run_dir, keys=("step", "loss", "bound", "grad_norm", "lr", "clean_toke
 
 
 def saved(run_dir, kind):
-    newest = max((run_dir / "checkpoints").glob("step-*"))
-    return {name: value for path in newest.glob(f"{kind}-*") for name, value in load_file(path).items()}
+    """The newest checkpoint's whole tensors, put together as docs/formats.md says."""
+    pieces = defaultdict(list)
+    for path in max((run_dir / "checkpoints").glob("step-*")).glob(f"{kind}-*"):
+        for key, value in load_file(path).items():
+            name, _, corner = key.partition("@")
+            row, column = map(int, (corner or "0,0").split(","))
+            pieces[name].append((slice(row, row + len(value)), slice(column, column + value.shape[1]), value))
+    whole = {}
+    for name, parts in pieces.items():
+        tensor = torch.full([max(part[axis].stop for part in parts) for axis in (0, 1)], torch.nan)
+        assert sum(value.numel() for *_, value in parts) == tensor.numel(), name
+        for rows, columns, value in parts:
+            tensor[rows, columns] = value
+        whole[name] = tensor.squeeze(1)
+    return whole
+
+
+def write_index(path, content):
+    """With the checksum that docs/formats.md describes."""
+    content = {key: value for key, value in content.items() if key != "checksum"}
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    path.write_text(json.dumps(content | {"checksum": checksum}))
 
 
 def write_jsonl(path, texts):

@@ -5,13 +5,12 @@ import pty
 import subprocess
 import sys
 import termios
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from helpers import curve, free_port, overrides
+from helpers import curve, free_port, overrides, wait_until
 
 BIN = Path(sys.executable).parent
 DID = [sys.executable, "-c", "import sys; from launchers.cli import main; sys.exit(main())"]
@@ -61,13 +60,6 @@ def test_a_mistake_prints_one_message(launcher, settings, message, tmp_path):
     assert result.stderr.count(message) == 1
     assert "Traceback" not in result.stderr
     assert not (tmp_path / "run").exists()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's parent-death signal")

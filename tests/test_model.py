@@ -16,8 +16,7 @@ from did_megatron.objectives.interface import Corrupted
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
-from did_megatron.parallel import megatron
-from helpers import CPU, assert_near, forked, loss_and_gradients, random_corrupted, random_network, small_recipe
+from helpers import CPU, assert_near, loss_and_gradients, random_corrupted, random_network, small_recipe
 
 VOCAB = 7
 both_modes = pytest.mark.parametrize("mode", ["fixed", "variable"])
@@ -109,7 +108,7 @@ def test_the_bound_stays_finite_as_t_goes_to_zero():
 def test_only_gaps_with_a_target_reach_the_head_and_flops_are_counted_right():
     recipe = small_recipe({"data.mode": "fixed", "data.seq_len": 64, "model.style": "llama"})
     network, corrupted, objective = random_network(recipe, 2048), random_corrupted(recipe, 2048), objective_for(recipe)
-    batch = objective.micro_batch(corrupted, 1, CPU, Kernels())
+    batch = objective.micro_batch(network, corrupted, 1, CPU)
     assert batch.head_rows < len(batch.tokens) / 2
 
     def add_mm_flops(total, left, right, **_):
@@ -136,25 +135,3 @@ def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero(
     network, tokens = initial(2, 0), torch.arange(5)
     hidden = network(tokens, Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
     torch.testing.assert_close(hidden, network.norm(network.embedding(tokens)))
-
-
-def _sharded_layers_match_whole_ones():
-    torch.distributed.init_process_group("gloo")
-    megatron.parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
-    config, half = megatron.transformer_config(1, 4, 2), slice(3 * torch.distributed.get_rank(), None)
-    layers = (
-        megatron.Embedding(config, 6, 4),
-        megatron.ColumnLinear(config, 4, 6, False),
-        megatron.RowLinear(config, 6, 4, False),
-    )
-    torch.manual_seed(0)
-    table, up, down = torch.randn(3, 6, 4)
-    for layer, weight in zip(layers, (table[half][:3], up[half][:3], down[half][:3].T), strict=True):
-        assert layer.weight.tensor_model_parallel
-        layer.weight.data.copy_(weight)
-    torch.testing.assert_close(torch.nn.Sequential(*layers)(torch.arange(6)), table @ up.T @ down)
-
-
-def test_sharded_layers_use_megatrons_collectives():
-    result = forked(_sharded_layers_match_whole_ones, ranks=2)
-    assert result.statuses == [0, 0], result.stderr

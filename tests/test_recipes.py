@@ -46,13 +46,20 @@ def test_overrides_take_the_type_of_their_key():
         ("optimizer.lr=nan", "optimizer.lr=nan"),
         ("data.mode=fix", "data.mode=fix: should be 'fixed' or 'variable'"),
         ("model.heads=5", "model.heads could be 1, 2, 4, 8, 16, 32"),
-        ("parallel.tp=2", "parallel.tp=2.*Only 1 is supported"),
+        ("parallel.tp=3", "parallel.tp=3 must divide the 4 heads.*could be 1, 2, 4$"),
+        ("parallel.tp=4 model.mlp_width=10", "parallel.tp could be 1, 2$"),
+        ("parallel.pp=3", "parallel.pp=3 must divide the 4 layers; parallel.pp could be 1, 2, 4$"),
+        ("parallel.pp=2 parallel.interleave=4", "parallel.interleave could be 1, 2$"),
+        ("parallel.pp=2 parallel.zero=2", "set parallel.zero=1, or parallel.pp=1"),
+        ("parallel.zero=0", "parallel.zero=0: should be greater"),
+        ("parallel.offload=true kernels.optimizer=apex", "set kernels.optimizer=torch"),
+        ("train.steps=null", "one of train.steps, train.tokens, train.flops must be set"),
         ("log.mlflow_uri=http://me:secret@localhost", "may not hold a login"),
     ],
 )
 def test_bad_overrides_are_refused_by_name(override, message):
     with pytest.raises(InputError, match=message):
-        load_recipe("tiny", ["data.train=x", override])
+        load_recipe("tiny", ["data.train=x", *override.split()])
 
 
 def test_the_data_and_the_recipe_must_be_named():
@@ -78,6 +85,7 @@ def test_a_file_extends_another_however_it_was_saved(encoding, newline, tmp_path
         ("train:\n  steps: 1\n  stepz: 2", "line 3: unknown key train.stepz"),
         ("train:\n  steps: 1\ntrain:\n  steps: 2", "line 4: train.steps is set twice"),
         ("train:\n  steps: [1]", "train.steps takes a single value"),
+        ("train:\n  steps: 1\n  flops: 1e9", "train.steps and train.flops say the same thing"),
         ("train: 3", "unknown key train"),
         ("train: {", "not valid YAML"),
         ("", "not a recipe"),

@@ -15,7 +15,7 @@ from did_megatron.generation.sampler import SamplerSettings, draw_tokens
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.insertion import fire_gaps
 from did_megatron.ops.packing import Packing
-from helpers import CPU, assert_near, random_network, saved, small_recipe, train
+from helpers import CPU, assert_near, random_network, saved, small_recipe, train, write_index
 
 
 def random_model(mode):
@@ -119,12 +119,14 @@ def test_a_folder_that_holds_no_whole_model(did, finished_run, tmp_path):
     assert "is not a checkpoint" in did("sample", tmp_path, status=2).err
     copy = shutil.copytree(finished_run / "checkpoints/step-00000006", tmp_path / "copy")
     index = (copy / "checkpoint.json").read_text()
+    (copy / "checkpoint.json").write_text(index.replace('"heads": 2', '"heads": 4'))
+    assert "checkpoint.json is damaged" in did("sample", copy, status=2).err
     for old, new, message in [
-        ('"ema-0000', '"../ema-0000', "checkpoint.json is damaged"),
-        ('"layers": 2', '"layers": 3', "lacks the ema of block.layers.2"),
-        ('"width": 32', '"width": 16', "does not fit the model"),
+        ('"ema-0000', '"../ema-0000', "tensors.ema.0.name"),
+        ('"layers": 2', '"layers": 3', "does not hold the ema of block.layers.2"),
+        ('"width": 32', '"width": 64', "does not hold the ema of embedding"),
     ]:
-        (copy / "checkpoint.json").write_text(index.replace(old, new))
+        write_index(copy / "checkpoint.json", json.loads(index.replace(old, new)))
         assert message in did("sample", copy, status=2).err
 
 

@@ -9,7 +9,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.readers import ReadOptions
 from data_pipeline.shards import Dataset
 from data_pipeline.stream import SHARDS_PER_POOL, Stream
-from helpers import write_jsonl
+from helpers import write_index, write_jsonl
 
 BOS = 256
 TEXTS = [f"{number}:" * (number % 9) for number in range(300)]
@@ -80,10 +80,14 @@ def test_a_bad_shard_stops_the_stream_with_its_name(dataset, harm, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "format version 2"), ({"format": "x"}, "does not describe"), ({"shards": 1}, "damaged: shards")],
+    [
+        ({"version": 2}, "format version 2"),
+        ({"format": "x"}, "does not describe"),
+        ({"shards": 1}, "did-megatron: shards"),
+    ],
 )
 def test_a_manifest_that_cannot_be_read(data, tmp_path, change, message):
     manifest = shutil.copytree(data, tmp_path / "copy") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    write_index(manifest, json.loads(manifest.read_text()) | change)
     with pytest.raises(InputError, match=message):
         Dataset(manifest.parent)

@@ -1,7 +1,6 @@
 """Whole runs through Megatron's schedule and DeepSpeed."""
 
 import math
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -18,7 +17,6 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
-from did_megatron.training.run_folder import sole_writer
 from helpers import assert_near, curve, metrics, saved, small_recipe, train, write_jsonl
 from launchers.demo_text import sentences
 
@@ -85,93 +83,13 @@ def test_a_rank_may_have_no_sequence(precision, data, tmp_path):
     assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), rel=1e-5 if precision == "fp32" else 0.02)
 
 
-def test_bf16_follows_fp32_and_keeps_fp32_master_weights(finished_run, data, tmp_path):
-    train(tmp_path, data, {"train.precision": "bf16", "train.micro_batch_tokens": 24}, ranks=2)
-    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=0.03)
-    master = saved(tmp_path, "weights")["token_head.weight"]
-    assert (master != master.bfloat16()).float().mean() > 0.99
-
-
-@pytest.mark.parametrize(("precision", "ranks"), [("fp32", 1), ("bf16", 2)])
-def test_a_resumed_run_is_bit_identical(precision, ranks, data, tmp_path):
-    settings = {"model.dropout": 0.2, "train.steps": 9, "checkpoint.every": 4, "train.precision": precision}
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    train(whole, data, settings, ranks)
-    # As if killed after step 7, in the middle of a save and of a line.
-    train(broken, data, settings | {"train.steps": 7}, ranks)
-    (broken / "checkpoints/step-00000007").rename(broken / "checkpoints/.step-00000007.0a.partial")
-    with (broken / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 8, "lo')
-
-    assert "resuming from step 4" in train(broken, data, settings, ranks).stderr
-    assert (curve(broken) == curve(whole)).all()
-    for kind in ("weights", "ema", "exp_avg", "exp_avg_sq"):
-        assert_near(saved(broken, kind), saved(whole, kind), 0)
-    assert sorted(path.name[-1] for path in (broken / "checkpoints").iterdir()) == ["4", "8", "9"]
-
-
-def _split_checkpoints_finely():
-    from did_megatron.checkpoints import tensors
-
-    tensors.FILE_ELEMENTS = 5000
-
-
-def test_a_run_resumes_on_another_number_of_ranks(finished_run, data, tmp_path):
-    train(tmp_path, data, {"train.steps": 3}, ranks=3, prelude=_split_checkpoints_finely)
-    assert len(list(tmp_path.glob("checkpoints/*/weights-*"))) > 3
-    train(tmp_path, data, {"checkpoint.keep": 1}, ranks=2)
-    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
-
-
-@pytest.fixture
-def run_copy(finished_run, tmp_path):
-    return shutil.copytree(finished_run, tmp_path / "copy")
-
-
-def test_a_finished_run_is_left_as_it_is(run_copy, finished_run, data):
-    assert "already complete" in train(run_copy, data).stderr
-    assert metrics(run_copy) == metrics(finished_run)
-
-
-def test_resuming_a_different_run_is_refused_by_name(run_copy, finished_run, tmp_path):
-    prepare([write_jsonl(tmp_path / "other.jsonl", ["other text"])], tmp_path / "other", "bytes", ReadOptions())
-    settings = {"model.width": 16, "run.seed": 1, "train.steps": 2}
-    message = train(run_copy, tmp_path / "other", settings, ranks=2, status=2).stderr
-    assert message.count("error:") == 1
-    for cause in ("model.width was 32", "run.seed was 0", "data.train holds other data", "train.steps is 2"):
-        assert cause in message
-    assert metrics(run_copy) == metrics(finished_run)
-
-
-def test_a_damaged_checkpoint_is_named(run_copy, data):
-    path = run_copy / "checkpoints/step-00000006/exp_avg-0000.safetensors"
-    path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    assert f"{path} is damaged" in train(run_copy, data, {"train.steps": 7}, status=2).stderr
-
-
-def test_two_jobs_cannot_share_a_folder(data, tmp_path):
-    with sole_writer(tmp_path):
-        assert train(tmp_path, data, ranks=2, status=2).stderr.count("another job is training") == 1
-
-
-def _fill_the_disk():
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-
-def test_a_failed_save_stops_all_ranks_and_keeps_the_older_checkpoints(run_copy, data):
-    result = train(run_copy, data, {"train.steps": 7, "checkpoint.keep": 1}, ranks=2, status=2, prelude=_fill_the_disk)
-    assert result.stderr.count("could not save step 7") == 1
-    assert sorted(path.name[-1] for path in (run_copy / "checkpoints").iterdir()) == ["2", "4", "6"]
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_divergence_stops_the_run_before_anything_is_saved(precision, data, tmp_path):
-    result = train(tmp_path, data, {"optimizer.lr": 1e9, "train.precision": precision}, ranks=2, status=2)
-    assert result.stderr.count("is not finite") == 1
-    assert not (tmp_path / "checkpoints").exists()
+def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
+    # 2 layers of 4 x 32^2 + 2 x 32 x 128 + 6 x 32 x 8 weights: 82,944 FLOPs a token, so 4.5 steps of 200 tokens.
+    train(tmp_path, data, {"train.batch_tokens": 200, "train.flops": 82_944 * 900}, ranks=2)
+    tokens = np.diff([0, *(line["clean_tokens"] for line in metrics(tmp_path))])
+    assert len(tokens) == 5
+    assert abs(tokens - 200).max() <= 12  # half of the longest sequence
+    assert all(0 <= line["imbalance"] < 0.3 for line in metrics(tmp_path))
 
 
 @pytest.mark.parametrize("mode", ["fixed", "variable"])

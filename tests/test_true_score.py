@@ -16,6 +16,7 @@ from did_megatron.generation.sampler import SamplerSettings, sample
 from did_megatron.model.network import Outputs
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Corrupted
+from did_megatron.ops.head import Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, true_score
 from helpers import CPU, small_recipe
@@ -44,12 +45,14 @@ def oracle_rows(mode, y, deleted):
 class Oracle:
     """Its hidden state is log p, and its head the identity."""
 
-    token_head = SimpleNamespace(weight=torch.eye(3, dtype=torch.float64))
     architecture = SimpleNamespace(vocab_size=3)
+    vocabulary = Vocabulary(size=3, first=0, rows=3)
     kernels = Kernels()
 
     def __init__(self, mode):
         self.mode, self.sequences_seen = mode, 0
+        self.token_head = lambda hidden, *rest: sparse_cross_entropy(hidden, identity, self.vocabulary, *rest, False)
+        self.token_head.weight = identity = torch.eye(3, dtype=torch.float64)
 
     def __call__(self, tokens, packing, deleted):
         self.sequences_seen += len(deleted)
@@ -70,8 +73,8 @@ def objective(mode, schedule="log-linear"):
 
 
 def bounds(mode, schedule, corrupted):
-    did = objective(mode, schedule)
-    return did.loss(Oracle(mode), did.micro_batch(corrupted, 1, CPU, Kernels())).bounds.numpy()
+    did, oracle = objective(mode, schedule), Oracle(mode)
+    return did.loss(oracle, did.micro_batch(oracle, corrupted, 1, CPU)).bounds.numpy()
 
 
 @pytest.mark.parametrize("mode", LANGUAGES)

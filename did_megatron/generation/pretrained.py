@@ -87,7 +87,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> M
     precision = recipe.train.precision if supports_bf16(target) else "fp32"
     kernels = choose_kernels(KernelSettings(compile=False), target, precision, recipe.model.head_size)
     network = Network(Architecture.of(recipe, tokenizer.info.vocab_size), kernels)
-    load_for_inference(checkpoint, network)
+    load_for_inference(checkpoint, [network])
     network.to(target, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
     return Model(network, objective_for(recipe), tokenizer)
 

@@ -46,9 +46,7 @@ def sample(
     weight = network.token_head.weight
 
     def draw(hidden: Tensor) -> Tensor:
-        chunks = (
-            token_log_probs(rows, weight, network.architecture.vocab_size) for rows in hidden.split(chunk_rows(weight))
-        )
+        chunks = (token_log_probs(rows, weight, network.vocabulary) for rows in hidden.split(chunk_rows(weight)))
         return torch.cat([draw_tokens(log_probs, settings, generator) for log_probs in chunks])
 
     drafts = objective.start_drafts(network, prompts)

@@ -12,13 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from did_megatron.model.architecture import Architecture
 from did_megatron.ops.attention import Attend
 from did_megatron.ops.kernels import Kernels
-from did_megatron.parallel.megatron import (
-    BaseTransformerLayer,
-    ColumnLinear,
-    MegatronModule,
-    RowLinear,
-    TransformerConfig,
-)
+from did_megatron.parallel.layers import ColumnLinear, RowLinear, TensorParallel
+from did_megatron.parallel.megatron import BaseTransformerLayer, MegatronModule, TransformerConfig
 
 NORM_EPS = 1e-5
 
@@ -29,7 +24,7 @@ class Context(NamedTuple):
     attend: Attend
     cos: Tensor  # rotary angles, [tokens, 1, head size / 2]
     sin: Tensor
-    sequence: Tensor  # per token
+    sequence: Tensor  # per token that this rank holds between the matrix products
     time: Tensor | None  # per sequence: the time embedding
 
 
@@ -78,11 +73,11 @@ def rotate(x: Tensor, context: Context) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: TransformerConfig, architecture: Architecture) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture, tp: TensorParallel) -> None:
         super().__init__()
         width, self.head_size = architecture.settings.width, architecture.settings.head_size
-        self.qkv = ColumnLinear(config, width, 3 * width, bias=False)
-        self.out = RowLinear(config, width, width, bias=False)
+        self.qkv = ColumnLinear(config, tp, width, 3 * width, bias=False)
+        self.out = RowLinear(config, tp, width, width, bias=False)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         # Head by head, so that any run of whole heads is a tensor-parallel shard.
@@ -91,20 +86,22 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: TransformerConfig, architecture: Architecture) -> None:
+    def __init__(self, config: TransformerConfig, architecture: Architecture, tp: TensorParallel) -> None:
         super().__init__()
-        width, inner, gpt = architecture.settings.width, architecture.mlp_width, architecture.settings.style == "gpt"
-        self.gate = None if gpt else ColumnLinear(config, width, inner, bias=False)
-        self.up = ColumnLinear(config, width, inner, bias=gpt)
-        self.out = RowLinear(config, inner, width, bias=gpt)
+        settings = architecture.settings
+        width, inner, gpt = settings.width, settings.inner_width, settings.style == "gpt"
+        self.gate = None if gpt else ColumnLinear(config, tp, width, inner, bias=False)
+        self.up = ColumnLinear(config, tp, width, inner, bias=gpt)
+        self.out = RowLinear(config, tp, inner, width, bias=gpt)
 
     def forward(self, x: Tensor, _: Context) -> Tensor:
         return self.out(F.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x))
 
 
 class Residual(nn.Module):
-    def __init__(self, branch: nn.Module, architecture: Architecture, kernels: Kernels) -> None:
+    def __init__(self, branch: nn.Module, architecture: Architecture, kernels: Kernels, tp: TensorParallel) -> None:
         super().__init__()
+        self.tp = tp
         self.norm = Norm(architecture, kernels)
         self.modulation = Modulation(architecture, gated=True) if architecture.sees_time else None
         self.branch = branch
@@ -112,9 +109,9 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.modulation is None:
-            return x + self.dropout(self.branch(self.norm(x), context))
+            return x + self.dropout(self.branch(self.tp.enter(self.norm(x)), context))
         modulated, (gate,) = self.modulation.modulate(self.norm(x), context)
-        return torch.addcmul(x, gate, self.dropout(self.branch(modulated, context))).to(x.dtype)
+        return torch.addcmul(x, gate, self.dropout(self.branch(self.tp.enter(modulated), context))).to(x.dtype)
 
 
 class Layer(MegatronModule, BaseTransformerLayer):
@@ -124,22 +121,27 @@ class Layer(MegatronModule, BaseTransformerLayer):
         layer_number: int,
         architecture: Architecture,
         kernels: Kernels,
+        tp: TensorParallel,
         recompute: bool,
         **_: Any,
     ) -> None:
         super().__init__(config)
         self.layer_number = layer_number
-        self.attention = Residual(Attention(config, architecture), architecture, kernels)
-        self.mlp = Residual(Mlp(config, architecture), architecture, kernels)
+        self.attention = Residual(Attention(config, architecture, tp), architecture, kernels, tp)
+        self.mlp = Residual(Mlp(config, architecture, tp), architecture, kernels, tp)
         self.compiled, self.recompute = kernels.compile, recompute
 
-    def forward(self, hidden_states: Tensor, context: Context, **_: Any) -> tuple[Tensor, Context]:
+    def __call__(self, hidden_states: Tensor, context: Context, **_: Any) -> tuple[Tensor, Context]:
+        # Megatron passes keywords, and ZeRO-3 learns that a layer's backward pass is over from positional inputs.
+        return super().__call__(hidden_states, context=context), context
+
+    def forward(self, hidden_states: Tensor, context: Context) -> Tensor:
         # Validation and sampling are brief, and would each cost several more compilations.
         run = _run_compiled if self.compiled and self.training else _run
         # Not Megatron's recomputation, which in some versions does not pass `context` on.
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(run, self, hidden_states, context, use_reentrant=False), context
-        return run(self, hidden_states, context), context
+            return checkpoint(run, self, hidden_states, context, use_reentrant=False)
+        return run(self, hidden_states, context)
 
 
 def _run(layer: Layer, x: Tensor, context: Context) -> Tensor:

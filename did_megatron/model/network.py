@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from did_megatron.model.architecture import Architecture
+from did_megatron.model.architecture import TIME_FEATURES, Architecture
 from did_megatron.model.layer import Context, Layer, Modulation, Norm
 from did_megatron.ops.attention import packed_attention
+from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
-from did_megatron.parallel import megatron
+from did_megatron.parallel import layers, megatron
+from did_megatron.parallel.pieces import Piece, Place
 from did_megatron.seeds import derive_seed
 
-TIME_FEATURES = 256
 MIN_SURVIVAL = 0.001
 
 
@@ -43,68 +44,145 @@ class TimeEmbedding(nn.Module):
         return F.silu(self.second(F.silu(self.first(features))))
 
 
+class RateHead(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        # The logit is exponentiated, so bf16 would be too coarse.
+        bias = None if self.bias is None else self.bias.float()
+        return F.linear(hidden.float(), self.weight.float(), bias).squeeze(-1)
+
+
+class TokenHead(layers.ColumnLinear):
+    def __init__(self, network: "Network") -> None:
+        tp, self.vocabulary, self.compiled = network.part.tp, network.vocabulary, network.kernels.compile
+        super().__init__(network.config, tp, network.config.hidden_size, self.vocabulary.rows * tp.size, bias=False)
+
+    def forward(self, hidden: Tensor, targets: SparseTargets, mass: Tensor) -> tuple[Tensor, Tensor]:
+        return sparse_cross_entropy(hidden, self.weight, self.vocabulary, targets, mass, self.compiled)
+
+
 class Network(megatron.MegatronModule):
-    """Its weights mean nothing until `initialize` or a checkpoint sets them."""
+    """The model, or a rank's part of it. Its weights are zero until `initialize` or a checkpoint sets them."""
 
     model_type = megatron.ModelType.encoder_or_decoder
 
-    def __init__(self, architecture: Architecture, kernels: Kernels, recompute: bool = False) -> None:
-        settings = architecture.settings
-        config = megatron.transformer_config(settings.layers, settings.width, settings.heads)
+    def __init__(
+        self, architecture: Architecture, kernels: Kernels, recompute: bool = False, part: layers.Part = layers.WHOLE
+    ) -> None:
+        settings, timed, tp = architecture.settings, architecture.sees_time, part.tp
+        config = layers.transformer_config(settings.layers, settings.width, settings.heads, part)
         super().__init__(config)
-        self.architecture, self.kernels = architecture, kernels
+        self.architecture, self.kernels, self.part = architecture, kernels, part
+        self.vp_stage = part.chunk if part.chunks > 1 else None  # Megatron's schedule reads it
+        rows = architecture.padded_vocab_size(tp.size) // tp.size
+        self.vocabulary = Vocabulary(architecture.vocab_size, tp.rank * rows, rows, tp.group)
         with torch.random.fork_rng(devices=[]):  # nn.Linear draws from the caller's generator
-            self.embedding = megatron.Embedding(config, architecture.padded_vocab_size, settings.width)
-            self.time = TimeEmbedding(settings.time_width) if architecture.sees_time else None
-            self.block = megatron.transformer_block(
-                config, Layer, architecture=architecture, kernels=kernels, recompute=recompute
+            if part.is_first:
+                self.embedding = layers.Embedding(config, tp, rows * tp.size, settings.width)
+                self.time = TimeEmbedding(settings.time_width) if timed else None
+            self.block = layers.transformer_block(
+                config, part, Layer, architecture=architecture, kernels=kernels, tp=tp, recompute=recompute
             )
-            self.norm = Norm(architecture, kernels)
-            self.modulation = Modulation(architecture, gated=False) if architecture.sees_time else None
-            # A softmax over the gaps, as at fixed length, cannot see a bias.
-            self.rate_head = nn.Linear(settings.width, 1, bias=architecture.sees_time)
-            self.token_head = megatron.ColumnLinear(config, settings.width, architecture.padded_vocab_size, bias=False)
+            if part.is_last:
+                self.norm = Norm(architecture, kernels)
+                self.modulation = Modulation(architecture, gated=False) if timed else None
+                # A softmax over the gaps, as at fixed length, cannot see a bias.
+                self.rate_head = RateHead(settings.width, 1, bias=timed)
+                self.token_head = TokenHead(self)
+        self.places = [(parameter, self._place(name, parameter)) for name, parameter in self.named_parameters()]
+        for parameter in self.parameters():
+            parameter.detach().zero_()
+            if tp.size > 1 and not _is_split(parameter):
+                parameter.register_hook(tp.agree_on_gradient)
+        self._received: Tensor | None = None
 
-    def forward(self, tokens: Tensor, packing: Packing, deleted: Tensor) -> Outputs:
-        """`deleted` is the noise level of each sequence: the chance that a token has been deleted."""
+    def forward(self, tokens: Tensor, packing: Packing, deleted: Tensor) -> Outputs | Tensor:
+        """`deleted` is the noise level of each sequence: the chance that a token has been deleted.
+
+        A part that does not end the model returns its message for the next one.
+        """
+        tp = self.part.tp
+        if self.part.is_first:
+            hidden, time = self.embedding(tokens), None if self.time is None else self.time(deleted)
+        else:
+            hidden, time = self._open_message(packing)
         angles = _angles(packing.position, self.architecture.settings.head_size // 2)[:, None]
         context = Context(
-            attend=packed_attention(self.kernels.attention, packing, self.architecture.seq_len),
+            attend=packed_attention(self.kernels.attention, packing, max(self.architecture.seq_len, tp.size)),
             cos=angles.cos(),
             sin=angles.sin(),
-            sequence=packing.sequence,
-            time=None if self.time is None else self.time(deleted),
+            sequence=tp.own_tokens(packing.sequence),
+            time=time,
         )
-        hidden = self.norm(self.block(hidden_states=self.embedding(tokens), attention_mask=None, context=context))
+        hidden = self.block(hidden_states=hidden, attention_mask=None, context=context)
+        if not self.part.is_last:
+            return hidden if time is None else torch.cat([hidden, _as_rows(time, hidden.shape[1])])
+        hidden = self.norm(hidden)
         if self.modulation is not None:
             hidden, _ = self.modulation.modulate(hidden, context)
-        # The logit is exponentiated, so bf16 would be too coarse.
-        rate_logit = F.linear(hidden.float(), *(p.float() for p in self.rate_head.parameters()))
-        return Outputs(hidden, rate_logit.squeeze(-1))
+        return Outputs(tp.all_tokens(hidden), tp.all_tokens(self.rate_head(hidden)))
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
-        """Megatron's schedule hands over the previous pipeline stage's output here."""
-        self.block.set_input_tensor(received[0])
+        """Megatron's schedule hands over the previous part's message here."""
+        self._received = received[0]
 
-    def parameters_and_rows(self) -> Iterator[tuple[str, nn.Parameter, int]]:
-        """Each parameter with its number of real rows. The rest pad the vocabulary, stay zero and are never saved."""
-        for name, parameter in self.named_parameters():
-            padded = name in ("embedding.weight", "token_head.weight")
-            yield name, parameter, self.architecture.vocab_size if padded else len(parameter)
+    def message_rows(self, packing: Packing) -> int:
+        """A message between parts is the hidden states, and then the time embeddings folded into further rows."""
+        return self._token_rows(packing) + math.ceil(self._time_size(packing) / self.architecture.settings.width)
 
-    @torch.no_grad()
+    def _token_rows(self, packing: Packing) -> int:
+        return len(packing.sequence) // (self.part.tp.size if self.part.tp.splits_tokens else 1)
+
+    def _time_size(self, packing: Packing) -> int:
+        return len(packing.lengths) * self.architecture.settings.time_width * self.architecture.sees_time
+
+    def _open_message(self, packing: Packing) -> tuple[Tensor, Tensor | None]:
+        assert self._received is not None
+        message, tokens, size = self._received.squeeze(1), self._token_rows(packing), self._time_size(packing)
+        self._received = None
+        hidden, rest = message.split([tokens, len(message) - tokens])
+        return hidden, rest.flatten()[:size].view(len(packing.lengths), -1).clone() if size else None
+
+    def _place(self, name: str, parameter: Tensor) -> Place:
+        tp, shape, corner = self.part.tp, list(parameter.shape), [0, 0]
+        if _is_split(parameter):
+            dim = parameter.partition_dim  # type: ignore[attr-defined]
+            corner[dim], shape[dim] = tp.rank * shape[dim], tp.size * shape[dim]
+        if name in ("embedding.weight", "token_head.weight"):
+            shape[0] = self.architecture.vocab_size  # the other rows are padding, which stays zero
+        if name.startswith("block.layers."):
+            index, rest = name.split(".", 3)[2:]
+            name = f"block.layers.{self.part.run * len(self.block.layers) + int(index)}.{rest}"
+        is_copy = tp.rank > 0 and not _is_split(parameter)
+        return Place(name, tuple(shape), corner[0], corner[1], parameter[0].numel(), is_copy)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Views of the weights."""
+        for parameter, place in self.places:
+            yield from place.pieces(parameter.detach().view(-1))
+
     def initialize(self, seed: int) -> None:
-        for name, parameter, rows in self.parameters_and_rows():
-            parameter.zero_()
-            if name.endswith("norm.weight"):
-                parameter.fill_(1)
-            elif name.endswith("weight") and "modulation" not in name:  # adaLN-zero: each layer starts as the identity
-                generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-                parameter[:rows] = torch.randn(parameter[:rows].shape, generator=generator) * self._initial_std(name)
+        """Each tensor is drawn whole, so its values do not depend on the layout."""
+        for parameter, place in self.places:
+            if place.name.endswith("norm.weight"):
+                parameter.detach().fill_(1)
+            # adaLN-zero: each layer starts as the identity.
+            elif place.name.endswith("weight") and "modulation" not in place.name:
+                generator = torch.Generator().manual_seed(derive_seed(seed, "weights", place.name))
+                whole = torch.randn(place.shape, generator=generator) * self._initial_std(place)
+                for piece in place.pieces(parameter.detach().view(-1)):
+                    piece.take_overlap(Piece(place.name, 0, 0, whole))
 
-    def _initial_std(self, name: str) -> float:
-        std = math.sqrt(0.4 / self.get_parameter(name).shape[1])  # near GPT-2's 0.02 at its width
+    def _initial_std(self, place: Place) -> float:
+        std = math.sqrt(0.4 / place.shape[1])  # near GPT-2's 0.02 at its width
         # Without adaLN's gates, the residual stream would grow with depth from the start.
-        if name.endswith("out.weight") and not self.architecture.sees_time:
+        if place.name.endswith("out.weight") and not self.architecture.sees_time:
             return std / math.sqrt(self.architecture.settings.layers)
         return std
+
+
+def _is_split(parameter: Tensor) -> bool:
+    return getattr(parameter, "tensor_model_parallel", False)
+
+
+def _as_rows(values: Tensor, width: int) -> Tensor:
+    return F.pad(values.flatten(), (0, -values.numel() % width)).view(-1, width)

@@ -11,8 +11,7 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import insertion
 from did_megatron.objectives.interface import Corrupted, Drafts, DrawTokens, Loss, MicroBatch
 from did_megatron.objectives.noise import SCHEDULES, stratified_times
-from did_megatron.ops.head import SparseTargets, sparse_cross_entropy
-from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.head import SparseTargets
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import ObjectiveSettings
@@ -42,10 +41,10 @@ class DeletionInsertion:
         survives[clean.offsets[:-1]] = True
         return Corrupted(clean, Sequences(clean.tokens[survives], offsets_of(survives)[clean.offsets]), t)
 
-    def micro_batch(self, corrupted: Corrupted, filler: int, device: torch.device, kernels: Kernels) -> MicroBatch:
+    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
         clean, kept = corrupted.clean, corrupted.noisy
         tokens = torch.from_numpy(np.pad(kept.tokens, (0, filler)))
-        op_device = device if kernels.n_ratio == "cuda" else torch.device("cpu")
+        op_device = device if network.kernels.n_ratio == "cuda" else torch.device("cpu")
         tokens = tokens.to(op_device)
         entries = n_ratio(
             torch.from_numpy(clean.tokens).to(op_device),
@@ -60,7 +59,7 @@ class DeletionInsertion:
 
         weight = self._schedule.weight(corrupted.t)
         targets = _Targets(
-            SparseTargets.of(gap, token),
+            SparseTargets.of(gap, token, network.vocabulary),
             gap,
             ratio,
             missing=per_sequence(clean.lengths - kept.lengths),
@@ -80,14 +79,7 @@ class DeletionInsertion:
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
         per_entry = torch.xlogy(ratio, ratio) - ratio - ratio * log_rate.index_select(0, targets.gap)
         rate_terms = packing.sum(log_rate.exp()).index_add(0, sequence, per_entry)
-        token_terms, log_p = sparse_cross_entropy(
-            hidden,
-            network.token_head.weight,
-            network.architecture.vocab_size,
-            targets.sparse,
-            mass=targets.loss_weight[sequence] * ratio,
-            compiled=network.kernels.compile,
-        )
+        token_terms, log_p = network.token_head(hidden, targets.sparse, targets.loss_weight[sequence] * ratio)
         bounds = targets.bound_weight * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
         return Loss((targets.loss_weight * rate_terms).sum() + token_terms, bounds[:-1])
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from data_pipeline.sequences import Sequences
 from did_megatron.model.network import Network, Outputs
-from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
 
 
@@ -66,7 +65,7 @@ DrawTokens = Callable[[Tensor], Tensor]
 class Objective(Protocol):
     def corrupt(self, clean: Sequences, rng: np.random.Generator, min_t: float) -> Corrupted: ...
 
-    def micro_batch(self, corrupted: Corrupted, filler: int, device: torch.device, kernels: Kernels) -> MicroBatch: ...
+    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch: ...
 
     def loss(self, network: Network, batch: MicroBatch) -> Loss: ...
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,46 +19,71 @@ def chunk_rows(weight: Tensor) -> int:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """The run of token ids whose rows of the output matrix a rank holds. Ids from `size` on are padding."""
+
+    size: int
+    first: int
+    rows: int
+    group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
+
+
+@dataclass(frozen=True)
 class SparseTargets:
     """Weights on (row, token) pairs, in order of row and with no pair twice."""
 
     rows: Tensor  # the rows of the pack that have entries
-    entry_starts: Tensor  # on the host: where each of those rows' entries begin, and the total
     row_of_entry: Tensor  # indexes `rows`
-    token: Tensor
+    own: Tensor  # the entries whose token this rank holds
+    own_starts: Tensor  # on the host: where each row's entries begin in `own`, and the total
+    own_token: Tensor  # counted from the rank's first
 
     @classmethod
-    def of(cls, row: Tensor, token: Tensor) -> "SparseTargets":
-        rows, row_of_entry, counts = row.unique_consecutive(return_inverse=True, return_counts=True)
-        return cls(rows, F.pad(counts.cumsum(0), (1, 0)).cpu(), row_of_entry, token)
+    def of(cls, row: Tensor, token: Tensor, vocabulary: Vocabulary) -> "SparseTargets":
+        rows, row_of_entry = row.unique_consecutive(return_inverse=True)
+        token = token - vocabulary.first
+        own = ((token >= 0) & (token < vocabulary.rows)).nonzero().squeeze(1)
+        starts = torch.searchsorted(row_of_entry[own], torch.arange(len(rows) + 1, device=rows.device))
+        return cls(rows, row_of_entry, own, starts.cpu(), token[own])
 
 
-def token_log_probs(hidden: Tensor, weight: Tensor, vocab_size: int) -> Tensor:
-    """Log-softmax over the vocabulary in at least float32. Rows of `weight` past `vocab_size` are padding."""
+def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """This rank's columns of the log-softmax over the vocabulary, in at least float32."""
     logits = F.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
-    logits[:, vocab_size:] = -torch.inf
-    return logits.log_softmax(-1)
+    logits[:, max(0, vocabulary.size - vocabulary.first) :] = -torch.inf
+    if vocabulary.group is None:
+        return logits.log_softmax(-1)
+    largest = logits.amax(-1, keepdim=True)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, vocabulary.group)
+    total = (logits - largest).exp().sum(-1, keepdim=True)
+    dist.all_reduce(total, group=vocabulary.group)
+    return logits - largest - total.log()
 
 
 def sparse_cross_entropy(
-    hidden: Tensor, weight: Tensor, vocab_size: int, targets: SparseTargets, mass: Tensor, compiled: bool = False
+    hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, compiled: bool
 ) -> tuple[Tensor, Tensor]:
     """`-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
     gathered = hidden.index_select(0, targets.rows)
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     chunk = _compiled_chunk() if compiled and with_gradient else _chunk
-    return _SparseCrossEntropy.apply(gathered, weight, vocab_size, targets, mass, with_gradient, chunk)
+    return _SparseCrossEntropy.apply(gathered, weight, vocabulary, targets, mass, with_gradient, chunk)
 
 
 def _chunk(
-    hidden: Tensor, weight: Tensor, vocab_size: int, row: Tensor, token: Tensor, mass: Tensor, with_gradient: bool
+    weight: Tensor,
+    vocabulary: Vocabulary,
+    with_gradient: bool,
+    hidden: Tensor,
+    row_mass: Tensor,
+    row: Tensor,
+    token: Tensor,
+    mass: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
-    log_probs = token_log_probs(hidden, weight, vocab_size)
+    log_probs = token_log_probs(hidden, weight, vocabulary)
     picked = log_probs[row, token]
     if not with_gradient:
         return picked, None
-    mass = mass.to(log_probs.dtype)
-    row_mass = mass.new_zeros(len(hidden)).index_add_(0, row, mass)
     logit_gradient = log_probs.exp_().mul_(row_mass[:, None]).to(hidden.dtype)
     # Subtract before rounding to bf16: where the model is right, the two terms nearly cancel.
     logit_gradient[row, token] = (picked.exp() * row_mass[row] - mass).to(hidden.dtype)
@@ -68,10 +94,12 @@ def _chunk(
 def _compiled_chunk() -> Callable[..., tuple[Tensor, Tensor | None]]:
     compiled = torch.compile(_chunk, dynamic=False)
 
-    def run(hidden: Tensor, weight: Tensor, vocab_size: int, *rest: Any) -> tuple[Tensor, Tensor | None]:
-        for tensor in (hidden, *rest[:3]):
+    def run(
+        weight: Tensor, vocabulary: Vocabulary, with_gradient: bool, *sized: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        for tensor in sized:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(hidden, weight, vocab_size, *rest)
+        return compiled(weight, vocabulary, with_gradient, *sized)
 
     return run
 
@@ -84,7 +112,7 @@ class _SparseCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        vocab_size: int,
+        vocabulary: Vocabulary,
         targets: SparseTargets,
         mass: Tensor,
         with_gradient: bool,
@@ -92,20 +120,27 @@ class _SparseCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         hidden, weight = hidden.detach(), weight.detach()
         precise = torch.promote_types(hidden.dtype, torch.float32)
-        log_probs = torch.empty_like(mass, dtype=precise)
+        mass = mass.to(precise)
+        log_probs = torch.zeros_like(mass)
+        row_mass = mass.new_zeros(len(hidden)).index_add_(0, targets.row_of_entry, mass)
         if with_gradient:
             ctx.gradients = torch.empty_like(hidden), torch.zeros_like(weight, dtype=precise)
         size = chunk_rows(weight)
         for first in range(0, len(hidden), size):
             rows = slice(first, min(first + size, len(hidden)))
-            entries = slice(int(targets.entry_starts[rows.start]), int(targets.entry_starts[rows.stop]))
-            row, token = targets.row_of_entry[entries] - first, targets.token[entries]
+            span = slice(int(targets.own_starts[rows.start]), int(targets.own_starts[rows.stop]))
+            entries = targets.own[span]
+            row, token = targets.row_of_entry[entries] - first, targets.own_token[span]
             log_probs[entries], logit_gradient = chunk(
-                hidden[rows], weight, vocab_size, row, token, mass[entries], with_gradient
+                weight, vocabulary, with_gradient, hidden[rows], row_mass[rows], row, token, mass[entries]
             )
             if logit_gradient is not None:
                 torch.mm(logit_gradient, weight, out=ctx.gradients[0][rows])
                 _add_product(ctx.gradients[1], logit_gradient.T, hidden[rows])
+        if vocabulary.group is not None:
+            dist.all_reduce(log_probs, group=vocabulary.group)
+            if with_gradient:
+                dist.all_reduce(ctx.gradients[0], group=vocabulary.group)
         ctx.mark_non_differentiable(log_probs)
         return -(mass * log_probs).sum(), log_probs
 

@@ -1,51 +1,42 @@
-"""AdamW under DeepSpeed ZeRO-1, with an average of the weights that is sharded like the optimizer's state."""
+"""AdamW under DeepSpeed ZeRO, with an average of the weights that is sharded like the optimizer's state."""
 
 import contextlib
 import importlib
+import math
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from did_megatron.parallel.megatron import MegatronModule, forward_backward
-from did_megatron.parallel.world import World
+from did_megatron.parallel.layout import DeepSpeedGroups, Layout
+from did_megatron.parallel.megatron import BaseTransformerLayer, MegatronModule
+from did_megatron.parallel.pieces import Piece
+from did_megatron.parallel.pipeline import LossOf, Pack, run_schedule
+from did_megatron.parallel.zero import FlatPartitions, WeightPartitions, deepspeed_config
 from did_megatron.recipes.schema import Recipe
 
 WEIGHTS, EMA = "weights", "ema"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+class Update(NamedTuple):
+    grad_norm: float  # before clipping; NaN if the loss or the gradient was not finite
+    applied: bool
+
+
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     with contextlib.redirect_stdout(sys.stderr):  # its logger keeps whichever stream it finds here
         deepspeed = importlib.import_module("deepspeed")
-    warnings.filterwarnings("ignore", ".*all_gather_into_tensor` is deprecated")
     # On a CPU it would spend a minute compiling a shared-memory all-reduce.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
     return deepspeed
 
 
-def _deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
-    bucket = min(parameters, 200_000_000)
-    return {
-        # Megatron's schedule runs the micro-batches, so to DeepSpeed each step() is one whole step.
-        "managed_gradient_accumulation": False,
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": recipe.optimizer.clip_norm,
-        "zero_optimization": {"stage": recipe.parallel.zero, "overlap_comm": False, "reduce_bucket_size": bucket},
-        # Without the immediate update, a backward pass that DeepSpeed did not start leaves zero gradients.
-        "bf16": {"enabled": recipe.train.precision == "bf16", "immediate_grad_update": True},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "timers": {"throughput": {"enabled": False}},  # it synchronises the device
-    }
-
-
-def _adamw(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def _adamw(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     settings = recipe.optimizer
     groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": settings.weight_decay},
@@ -59,84 +50,113 @@ def _adamw(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, fused=True, **options)
 
 
-class Engine:
-    def __init__(self, model: MegatronModule, recipe: Recipe, world: World) -> None:
-        self.model = model.to(world.device)
-        self._ranks = world.size
-        self._ema_decay = recipe.train.ema_decay
-        self._is_apex = recipe.kernels.optimizer == "apex"
-        self._adam = _adamw(model, recipe)
-        self._deepspeed = _import_deepspeed(world.device)
-        config = _deepspeed_config(recipe, sum(p.numel() for p in model.parameters()))
-        self._engine = self._deepspeed.initialize(model=model, optimizer=self._adam, config=config)[0]
+class _Networks(nn.ModuleList):
+    """A rank's parts as one module. ZeRO 2 and 3 work only on passes that start in its `forward`."""
 
-        # DeepSpeed has replaced each group's parameters by this rank's flat fp32 shard of them.
-        self._shards = [group["params"][0] for group in self._adam.param_groups]
+    def forward(self, work: LossOf, network: MegatronModule, pack: Pack) -> Tensor:
+        return work(network, pack)
+
+
+class Engine:
+    def __init__(
+        self, networks: Sequence[MegatronModule], recipe: Recipe, layout: Layout, device: torch.device
+    ) -> None:
+        self.networks, self._module = list(networks), _Networks(networks)
+        self._dp_size, self._ema_decay = layout.dp_size, recipe.train.ema_decay
+        self._is_apex, self._zero = recipe.kernels.optimizer == "apex", recipe.parallel.zero
+        self._adam = _adamw(self._module, recipe)
+        deepspeed = _import_deepspeed(device)
+        if self._zero == 3:  # gather a layer at a time, outside its compiled graph
+            deepspeed.utils.set_z3_leaf_modules(self._module, [BaseTransformerLayer])
+        config = deepspeed_config(recipe, sum(p.numel() for p in self._module.parameters()))
+        self._engine = deepspeed.initialize(
+            model=self._module, optimizer=self._adam, mpu=DeepSpeedGroups(), config=config
+        )[0]
+        self._partitions = (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
+
         self.state_kinds = (WEIGHTS, *_MOMENTS, *([EMA] if self._ema_decay else []))
         # Adam would create its state lazily, too late for a checkpoint to be loaded into it.
-        for shard in self._shards:
+        for shard in self._partitions.shards:
             self._adam.state[shard] = {kind: torch.zeros_like(shard) for kind in _MOMENTS}
             if self._ema_decay:
                 self._adam.state[shard][EMA] = shard.detach().clone()
-        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        self._norm_limit = math.inf
+        # DeepSpeed learns the norm and calls Adam in one go, so a step can be skipped only from in between.
+        self._adam_step, self._adam.step = self._adam.step, self._step_adam_if_allowed  # type: ignore[method-assign, assignment]
         self.continue_from(0)
 
-    def step(self, batches: list[Any], loss_of: Callable[[Any], Tensor], lr: float) -> Tensor | None:
-        """One update on the sum of all ranks' losses.
+    def step(self, packs: Sequence[Pack], loss_of: LossOf, lr: float, norm_limit: float = math.inf) -> Update:
+        """One update on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite."""
 
-        Returns the gradient's norm before clipping, or None if it was not finite and nothing was updated.
-        """
-        # DeepSpeed averages gradients over the ranks.
-        forward_backward(self.model, batches, lambda batch: loss_of(batch) * self._ranks)
+        def scaled_loss(network: MegatronModule, pack: Pack) -> Tensor:
+            loss = loss_of(network, pack)
+            # DeepSpeed averages over the data ranks. The 0 turns a bad loss into a bad gradient, which all ranks see.
+            return loss * (self._dp_size + 0 * loss.detach())
+
+        self._run(packs, scaled_loss)
+        self._norm_limit = norm_limit
         for group in self._adam.param_groups:
             group["lr"] = lr
         self._engine.step()
-        if not self._engine.was_step_applied():
-            return None
-        self._steps += 1
+        norm = self._grad_norm() if self._engine.was_step_applied() else math.nan
+        if applied := norm <= norm_limit:
+            self._updates += 1
+            self._update_average()
+        return Update(norm, applied)
+
+    def _grad_norm(self) -> float:
+        norm = float(self._engine.optimizer._global_grad_norm)
+        return norm if 0 <= norm < math.inf else math.nan  # DeepSpeed's NaN is -1
+
+    def _step_adam_if_allowed(self) -> None:
+        if self._grad_norm() <= self._norm_limit:
+            for group in self._adam.param_groups if self._is_apex else []:
+                group["step"] = self._updates  # Apex counts calls, and DeepSpeed may make several
+            self._adam_step()
+
+    def _update_average(self) -> None:
         if self._ema_decay:
-            decay = min(self._ema_decay, (1 + self._steps) / (10 + self._steps))
-            for shard in self._shards:
+            decay = min(self._ema_decay, (1 + self._updates) / (10 + self._updates))
+            for shard in self._partitions.shards:
                 self._adam.state[shard][EMA].lerp_(shard.detach(), 1 - decay)
-        return self._engine.get_global_grad_norm()
+
+    def _run(self, packs: Sequence[Pack], loss_of: LossOf) -> None:
+        run_schedule(self.networks, packs, loss_of, self._engine if self._zero > 1 else self._module)
+
+    @torch.no_grad()
+    def forward_only(self, packs: Sequence[Pack], loss_of: LossOf) -> None:
+        self._run(packs, loss_of)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """The model as inference will see it: averaged weights if there are any, and no dropout."""
         self._swap_averaged_weights()
-        self.model.eval()
-        with torch.no_grad():
-            yield
-        self.model.train()
+        self._module.eval()
+        yield
+        self._module.train()
         self._swap_averaged_weights()
 
     def _swap_averaged_weights(self) -> None:
         if not self._ema_decay:
             return
-        for shard in self._shards:
+        for shard in self._partitions.shards:
             average, held = self._adam.state[shard][EMA], shard.detach().clone()
             shard.detach().copy_(average)
             average.copy_(held)
-        self._engine.optimizer.update_lp_params()
+        self._partitions.refresh_live_weights()
 
-    def get_state(self, parameter: Tensor, kind: str) -> Tensor:
-        """One parameter's whole fp32 state of one kind. All ranks must call it."""
-        if kind == WEIGHTS:
-            return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
-        return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
+    def pieces(self, kind: str, with_copies: bool = False) -> Iterator[Piece]:
+        """Views of this rank's fp32 state of one kind. Without copies, the ranks' pieces cover each tensor once."""
+        for network in self.networks:
+            for parameter, place in network.places:
+                span = self._partitions.span_of(parameter)
+                if span and (with_copies or not place.is_copy):
+                    flat = span.shard.detach() if kind == WEIGHTS else self._adam.state[span.shard][kind]
+                    yield from place.pieces(flat[span.offset :][: span.size], span.start)
 
-    def set_state(self, parameter: Tensor, kind: str, value: Tensor) -> None:
-        """Takes effect at `continue_from`."""
-        if kind == WEIGHTS:
-            self._deepspeed.utils.safe_set_full_fp32_param(parameter, value)
-        else:
-            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, kind)
-
-    def continue_from(self, steps: int) -> None:
-        self._steps = steps
-        for group, shard in zip(self._adam.param_groups, self._shards, strict=True):
-            if self._is_apex:
-                group["step"] = steps
-            else:
-                self._adam.state[shard]["step"] = torch.tensor(float(steps), device=shard.device)
-        self._engine.optimizer.update_lp_params()
+    def continue_from(self, updates: int) -> None:
+        """Puts to use what was written into the pieces. All ranks must call it."""
+        self._updates = updates
+        for shard in self._partitions.shards:
+            self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
+        self._partitions.refresh_live_weights()

@@ -1,18 +1,23 @@
 """The ranks of a run: joining them, sharing results, and reporting a mistake once."""
 
 import contextlib
+import faulthandler
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from data_pipeline.errors import InputError, describe
-from did_megatron.console import print_error
+from did_megatron.console import INPUT_ERROR_STATUS, print_error
 from did_megatron.ops.kernels import choose_device
+from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
+T = TypeVar("T")
 _LINGER_SECONDS = 10
 
 
@@ -57,11 +62,30 @@ class Rendezvous:
             leaving = self.store.add("leaving", 0)
 
 
+def as_rank(work: Callable[[Rendezvous], int]) -> int:
+    """Meets the other ranks and runs `work`. Returns the exit status."""
+    faulthandler.enable(2)  # a rank that crashes in native code leaves its stack
+    ranks = Rendezvous.alone()
+    try:
+        ranks = Rendezvous.from_launcher()
+        return work(ranks)
+    except (InputError, OSError) as error:
+        ranks.report_once(error)
+        return INPUT_ERROR_STATUS
+
+
+def collective_timeout(seconds: float) -> timedelta:
+    """Later than the watchdog, which says more."""
+    return timedelta(seconds=max(seconds, STARTUP_SECONDS) + 60)
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
     size: int
     device: torch.device
+    store: dist.Store
+    watchdog: Watchdog
 
     @property
     def is_main(self) -> bool:
@@ -74,34 +98,51 @@ class World:
         dist.all_gather(gathered, values)
         return torch.stack(gathered).cpu()
 
+    def largest(self, number: int) -> int:
+        """Of all ranks' numbers. That every rank has come this far counts as progress."""
+        if self.size > 1:
+            agreed = torch.tensor(number, device=self.device)
+            dist.all_reduce(agreed, dist.ReduceOp.MAX)
+            number = int(agreed)
+        self.watchdog.note_progress()
+        return number
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If any rank meets bad input or a failing disk inside, all raise it, and none is left waiting."""
-        problems: list[str | None] = [None] * self.size
-        problem = None
+        problem = ""
         try:
             yield
         except (InputError, OSError) as error:
             problem = describe(error)
-        dist.all_gather_object(problems, problem)
-        if first := next(filter(None, problems), None):
-            raise InputError(first)
+        if self.largest(len(problem)):
+            raise InputError(next(filter(None, self.share(problem))))
 
 
 @contextlib.contextmanager
-def joined_world(ranks: Rendezvous, device_name: str) -> Iterator[World]:
+def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterator[World]:
     choose_device(device_name, ranks.local_size - 1)  # so that all ranks of a node with too few GPUs refuse
     device = choose_device(device_name, ranks.local_rank)
     os.environ["LOCAL_RANK"] = str(ranks.local_rank)  # DeepSpeed reads it
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in os.environ:
+    if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size)
+    watchdog = Watchdog(ranks.rank, timeout)
     try:
-        yield World(ranks.rank, ranks.size, device)
+        dist.init_process_group(
+            backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=collective_timeout(timeout)
+        )
+        yield World(ranks.rank, ranks.size, device, ranks.store, watchdog)
         dist.destroy_process_group()
     finally:
+        watchdog.stop()
         # gloo's threads need the GIL to drop their last tensors, and abort the process if Python is already exiting.
         time.sleep(0.2)

@@ -10,38 +10,59 @@ from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from data_pipeline.errors import InputError
-from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.recipes.layouts import check_layout
+from did_megatron.recipes.schema import ALTERNATIVES, KEYS, Recipe
 
 # Found by path: a user's own module called `configs` would shadow an import.
 SHIPPED = Path(__file__).parents[2] / "configs"
-MAX_RECIPE_BYTES = 2**16
-_NULLS = ("null", "none", "~", "")
+MAX_YAML_BYTES = 2**16
+NULLS = ("null", "none", "~", "")
 
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> Recipe:
     path = _find(name, Path())
-    values = {"run.dir": f"runs/{path.stem}", **_read(path, ())}
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=100")
-        values[_known(key, "")] = value
+    values = {"run.dir": f"runs/{path.stem}", **(defaults or {}), **_read(path, ())}
+    for key, value in map(split_override, overrides):
+        values |= _clearing_alternatives({known_key(key, KEYS): value}, "")
 
     sections: dict[str, dict[str, str | None]] = {section: {} for section in Recipe.model_fields}
     for key, value in values.items():
         section, leaf = key.split(".")
         nullable = type(None) in get_args(KEYS[key].annotation)
-        sections[section][leaf] = None if nullable and value.lower() in _NULLS else value
+        sections[section][leaf] = None if nullable and value.lower() in NULLS else value
     try:
-        return Recipe.model_validate(sections)
+        recipe = Recipe.model_validate(sections)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+        raise InputError(explain(error, KEYS)) from None
+    for group in ALTERNATIVES:
+        if all(recipe.flat()[key] is None for key in group):
+            raise InputError(f"one of {', '.join(group)} must be set")
+    check_layout(recipe)
+    return recipe
+
+
+def split_override(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=100")
+    return key, value
+
+
+def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]:
+    for group in ALTERNATIVES:
+        given = [key for key in group if values.get(key, "").lower() not in NULLS]
+        if len(given) > 1:
+            raise InputError(f"{place}{' and '.join(given)} say the same thing: keep one")
+        if given:
+            values = dict.fromkeys(group, "null") | values
+    return values
 
 
 def _find(name: str, beside: Path) -> Path:
@@ -53,16 +74,20 @@ def _find(name: str, beside: Path) -> Path:
     return path
 
 
+def compose_yaml(path: Path) -> yaml.Node | None:
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_YAML_BYTES:,} bytes for a file of settings")
+    try:
+        with path.open("rb") as file:
+            return yaml.compose(file)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+
+
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
     if path.resolve() in extended_by:
         raise InputError(f"{path} extends itself")
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise InputError(f"{path} is not a recipe: it is over the limit of {MAX_RECIPE_BYTES:,} bytes")
-    try:
-        with path.open("rb") as file:
-            root = yaml.compose(file)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+    root = compose_yaml(path)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
 
@@ -72,7 +97,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
     for key, node, line in _leaves(root):
         place = f"{path}, line {line}: "
         if key != "extends":
-            _known(key, place)
+            known_key(key, KEYS, place)
         if key in seen:
             raise InputError(f"{place}{key} is set twice")
         if not isinstance(node, yaml.ScalarNode):
@@ -82,7 +107,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
             inherited = _read(_find(node.value, path.parent), (*extended_by, path.resolve()))
         else:
             values[key] = node.value
-    return inherited | values
+    return inherited | _clearing_alternatives(values, f"{path}: ")
 
 
 def _leaves(root: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node, int]]:
@@ -93,8 +118,8 @@ def _leaves(root: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node, int]]:
             yield str(name.value), node, name.start_mark.line + 1
 
 
-def _known(key: str, place: str) -> str:
-    if key in KEYS:
+def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:
+    if key in keys:
         return key
 
     def likeness(known: str) -> float:
@@ -102,13 +127,17 @@ def _known(key: str, place: str) -> str:
         pairs = ((key, known), (key.rpartition(".")[2], known.rpartition(".")[2]))
         return sum(difflib.SequenceMatcher(None, typed.lower(), real).ratio() ** 2 for typed, real in pairs)
 
-    raise InputError(f"{place}unknown key {key}; the nearest is {max(KEYS, key=likeness)}")
+    raise InputError(f"{place}unknown key {key}; the nearest is {max(keys, key=likeness)}")
 
 
-def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
-    if problem["type"] == "missing":
-        return f"{key} is required. {KEYS[key].description}"
-    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Input ')}. {KEYS[key].description}"
+def explain(error: ValidationError, keys: dict[str, FieldInfo], prefix: str = "") -> str:
+    def one(problem: Any) -> str:
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        path = prefix + ".".join(map(str, problem["loc"]))
+        key = ".".join(path.split(".")[:2])
+        if problem["type"] == "missing":
+            return f"{key} is required. {keys[key].description}"
+        return f"{path}={problem['input']}: {problem['msg'].removeprefix('Input ')}. {keys[key].description}"
+
+    return "\n".join(map(one, error.errors()))

@@ -2,11 +2,18 @@
 
 from typing import Any, Literal, Self
 
+import yaml
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from data_pipeline.errors import InputError
 
 MAX_SEQ_LEN = 32_768
+# Ways to say one thing. Setting one key of a group clears the others.
+ALTERNATIVES = (
+    ("train.steps", "train.tokens", "train.flops"),
+    ("train.batch_size", "train.batch_tokens"),
+    ("optimizer.warmup_steps", "optimizer.warmup_fraction"),
+)
 
 
 def key(default: Any, description: str, **limits: Any) -> Any:
@@ -21,6 +28,12 @@ class RunSettings(Section):
     dir: str = key(..., "Folder for checkpoints and logs. If not given, `runs/` and the recipe's name.", min_length=1)
     seed: int = key(0, "Decides the initial weights, the data order and the noise.", ge=0)
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
+    init_from: str | None = key(
+        None,
+        "A run folder or checkpoint whose weights (the averaged ones, if it has them) start this run. "
+        "The optimizer, the schedule and the data start afresh.",
+        min_length=1,
+    )
 
 
 class DataSettings(Section):
@@ -32,6 +45,7 @@ class DataSettings(Section):
         "`fixed` joins documents and cuts full windows (the DICE loss). "
         "`variable` keeps documents apart and splits long ones (the DISE loss).",
     )
+    assumed_vocab_size: int = key(50_257, "What `did plan` assumes when it is given no `data.train`.", ge=1)
 
 
 class ModelSettings(Section):
@@ -48,6 +62,10 @@ class ModelSettings(Section):
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def inner_width(self) -> int:
+        return self.mlp_width or 4 * self.width
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -70,8 +88,13 @@ class ObjectiveSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: int = key(1000, "Optimizer steps in the whole run.", ge=1)
-    batch_size: int = key(512, "Clean sequences a step, over all ranks.", ge=1)
+    steps: int | None = key(1000, "The run's length in optimizer steps.", ge=1)
+    tokens: float | None = key(None, "Or its length in clean tokens, such as `3e11`.", gt=0)
+    flops: float | None = key(
+        None, "Or its length in FLOPs by the paper's count: 3 x the layers' weights x clean tokens.", gt=0
+    )
+    batch_size: int | None = key(512, "Clean sequences a step, over all ranks.", ge=1)
+    batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
     micro_batch_tokens: int = key(
         32_768, "Kept tokens in one forward pass. Lower it to save memory. A longer sequence goes alone.", ge=1
     )
@@ -84,6 +107,9 @@ class TrainSettings(Section):
         gt=0,
         lt=1,
     )
+    max_bad_steps: int = key(
+        5, "A step whose loss or gradient is not finite is skipped. This many in a row stop the run.", ge=1
+    )
 
 
 class OptimizerSettings(Section):
@@ -91,7 +117,8 @@ class OptimizerSettings(Section):
     schedule: Literal["constant", "cosine", "wsd"] = key(
         "constant", "What follows the warm-up. `wsd` holds the peak, then decays linearly."
     )
-    warmup_steps: int = key(0, "Steps of linear warm-up.", ge=0)
+    warmup_steps: int | None = key(0, "Steps of linear warm-up.", ge=0)
+    warmup_fraction: float | None = key(None, "Or the share of all steps that warm up.", ge=0, le=1)
     final_lr_ratio: float = key(0.1, "`cosine` and `wsd` end at this share of the peak.", ge=0, le=1)
     decay_fraction: float = key(0.1, "The share of all steps over which `wsd` decays.", gt=0, le=1)
     beta1: float = key(0.9, "AdamW's first beta.", ge=0, lt=1)
@@ -99,19 +126,41 @@ class OptimizerSettings(Section):
     eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = key(0.01, "Applies to matrices and embeddings, not to norms or biases.", ge=0)
     clip_norm: float = key(1.0, "Gradients are scaled down to this global norm. 0 turns clipping off.", ge=0)
-
-
-def _only_one(description: str) -> Any:
-    return key(1, f"{description} Only 1 is supported.", ge=1, le=1)
+    spike_ratio: float | None = key(
+        None, "After the first 20 updates, skip a step whose gradient norm is this many times its running mean.", gt=1
+    )
 
 
 class ParallelSettings(Section):
     processes: int = key(
         1, "Local ranks that `did train` starts, one for each GPU. Other launchers set their own.", ge=1
     )
-    tp: int = _only_one("Tensor-parallel size.")
-    pp: int = _only_one("Pipeline-parallel size.")
-    zero: int = _only_one("ZeRO stage.")
+    tp: int = key(1, "Tensor-parallel size. It must divide the heads and the MLP's width.", ge=1)
+    sequence: bool = key(False, "With `tp`: also split the tokens between the matrix products, to save memory.")
+    pp: int = key(1, "Pipeline-parallel size. It must divide the layers.", ge=1)
+    interleave: int = key(1, "With `pp`: runs of layers on each rank. More of them shrink the pipeline's bubble.", ge=1)
+    zero: int = key(
+        1,
+        "ZeRO stage: 1 shards the optimizer, 2 the gradients too, 3 the weights too. 2 and 3 need `pp=1`.",
+        ge=1,
+        le=3,
+    )
+    offload: bool = key(False, "Keep the optimizer's state in host memory, and update it there.")
+    reduce_precision: Literal["fp32", "bf16"] = key(
+        "fp32", "How gradients travel between data-parallel ranks in a bf16 run. `bf16` halves the traffic."
+    )
+    timeout: float = key(
+        900, "Seconds that a step, a validation or a save may take before the job ends as hung.", gt=0, le=10**6
+    )
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.sequence and self.tp > 1
+
+    @property
+    def chunks(self) -> int:
+        """Runs of layers on each rank."""
+        return self.interleave if self.pp > 1 else 1
 
 
 class KernelSettings(Section):
@@ -127,6 +176,7 @@ class KernelSettings(Section):
 class CheckpointSettings(Section):
     every: int = key(1000, "Steps between checkpoints. The last step is always saved.", ge=1)
     keep: int = key(3, "How many of the newest checkpoints stay on disk.", ge=1)
+    keep_every: int | None = key(None, "Also save, and keep for good, every step that is a multiple of this.", ge=1)
 
 
 class EvalSettings(Section):
@@ -171,6 +221,16 @@ class Recipe(Section):
 
     def flat(self) -> dict[str, Any]:
         return {f"{section}.{name}": value for section, values in self for name, value in values}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)
+
+    def changed(self, values: dict[str, Any]) -> "Recipe":
+        sections = self.model_dump()
+        for name, value in values.items():
+            section, leaf = name.split(".")
+            sections[section][leaf] = value
+        return Recipe.model_validate(sections)
 
 
 def _fields(section: Any) -> Any:

@@ -5,14 +5,15 @@ import heapq
 import numpy as np
 
 
-def deal(lengths: np.ndarray, costs: np.ndarray, ranks: int, budget: int) -> list[list[list[int]]]:
+def deal(lengths: np.ndarray, costs: np.ndarray, ranks: int, budget: int, multiple: int = 1) -> list[list[list[int]]]:
     """Sequence indices by rank and micro-batch. Every rank gets as many micro-batches, though some may be empty.
 
-    A micro-batch stays within `budget` tokens, unless it is a single longer sequence.
+    A micro-batch stays within `budget` tokens, unless it is a single longer sequence. A rank's number of
+    micro-batches is a multiple of `multiple`.
     """
     order = np.argsort(-costs, kind="stable").tolist()
-    rounds = max(1, -(-int(np.minimum(lengths, budget).sum()) // (ranks * budget)))
-    while (bins := _fill(order, lengths.tolist(), costs.tolist(), ranks * rounds, budget)) is None:
+    rounds = max(1, -(-int(np.minimum(lengths, budget).sum()) // (ranks * multiple * budget)))
+    while (bins := _fill(order, lengths.tolist(), costs.tolist(), ranks * multiple * rounds, budget)) is None:
         rounds += 1 + rounds // 16
 
     hands: list[list[list[int]]] = [[] for _ in range(ranks)]
@@ -38,10 +39,11 @@ def _fill(
     return [(cost, members) for cost, _, _, members in sorted(bins, reverse=True)]
 
 
-def filler_for(tokens: int, seq_len: int) -> int:
+def filler_for(tokens: int, seq_len: int, divisor: int = 1) -> int:
     """Tokens that round a micro-batch up to one of a few sizes: at least one, and at most 1/64 of a large one.
 
     They form a sequence of their own, so an empty micro-batch still touches every parameter.
     """
     multiple = 1 << max(0, min(tokens // 64, seq_len, 256).bit_length() - 1)
+    multiple = max(1, multiple // divisor) * divisor
     return multiple - tokens % multiple

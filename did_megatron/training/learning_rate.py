@@ -7,7 +7,7 @@ from did_megatron.recipes.schema import OptimizerSettings
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     """`step` counts from 1."""
-    warmup = settings.warmup_steps
+    warmup = settings.warmup_steps or round((settings.warmup_fraction or 0) * steps)
     if step <= warmup:
         return settings.lr * step / warmup
     height = 1.0

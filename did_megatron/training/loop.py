@@ -1,79 +1,90 @@
 """The training loop: plan, step, log, evaluate, save."""
 
+import signal
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
-from did_megatron.checkpoints.tensors import save_checkpoint
+from did_megatron.model.network import Network
 from did_megatron.objectives.interface import MicroBatch
 from did_megatron.seeds import derive_seed
+from did_megatron.signals import StopRequest
 from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.planning import Plan
 from did_megatron.training.run import Run
+from did_megatron.training.tracking import Metrics
 from did_megatron.training.validation import sample_texts, validate
 
 
 class StepResult(NamedTuple):
     loss_and_bound: Tensor  # this rank's share, still on its device
-    grad_norm: Tensor
+    grad_norm: float
     lr: float
 
 
-def train(run: Run) -> None:
-    recipe = run.recipe
-    if run.start.progress.step == recipe.train.steps:
+def train(run: Run, request: StopRequest) -> int:
+    """Returns the signal that stopped the run before its end, or 0."""
+    recipe, world, steps, step = run.recipe, run.world, run.inputs.steps, run.start.progress.step
+    if step == steps:
         run.tracker.say("the run is already complete; raise train.steps to go on")
-        return
+        return 0
+    stop = world.largest(request.number)
+    plans = run.planner.plans(run.inputs.train, run.start.progress, steps)
     run.tracker.start_steps()
-    for plan in run.planner.plans(run.train_data, run.start.progress):
-        result = take_step(run, plan)
+    while step < steps and not stop:
+        with world.together():
+            plan = next(plans)
+            run.saver.raise_if_failed()
+        step, result = plan.step, take_step(run, plan)
         run.meter.count(plan)
         run.tracker.advance()
+        world.watchdog.end_startup()
+        stop = world.largest(request.number)
 
-        evaluation_due, log_due, save_due = (
-            plan.step % every == 0 or plan.step == recipe.train.steps
-            for every in (recipe.eval.every, recipe.log.every, recipe.checkpoint.every)
+        evaluation_due, log_due, *saves_due = (
+            every and (step % every == 0 or step == steps)
+            for every in (recipe.eval.every, recipe.log.every, recipe.checkpoint.every, recipe.checkpoint.keep_every)
         )
         if log_due or evaluation_due:
             metrics = measure(run, plan, result)
             if evaluation_due:
                 with run.meter.paused(), run.engine.evaluating():
                     metrics |= validate(run)
-                    run.tracker.log_samples(plan.step, sample_texts(run))
-            with run.world.together():
+                    run.tracker.log_samples(step, sample_texts(run))
+            with world.together():
                 run.tracker.log_metrics(metrics)
-        if save_due:
-            info = run.start.model_copy(update={"progress": run.meter.progress()})
-            with run.meter.paused():
-                save_checkpoint(run.folder, info, run.train_data.dataset.tokenizer, run.engine, run.world)
-            run.tracker.say(f"step {plan.step}: saved")
+        if stop or any(saves_due):
+            update = {"progress": run.meter.progress(), "health": run.guard.health.model_copy()}
+            run.saver.start(run.start.model_copy(update=update))
+    run.saver.wait()
+    if step == steps:
+        return 0
+    run.tracker.say(f"stopped by {signal.Signals(stop).name} at step {step} of {steps}; the same command resumes")
+    run.tracker.status = "KILLED"
+    return stop
 
 
 def take_step(run: Run, plan: Plan) -> StepResult:
     device, tokens = run.world.device, max(int(plan.corrupted.scored_tokens.sum()), 1)
     totals = torch.zeros(2, device=device)
 
-    def loss_of(batch: MicroBatch) -> Tensor:
-        loss = run.objective.loss(run.engine.model, batch)
-        totals.add_(torch.stack([loss.total.detach(), loss.bounds.sum()]), alpha=1 / tokens)
+    def loss_of(network: Network, batch: MicroBatch) -> Tensor:
+        loss = run.objective.loss(network, batch)
+        if run.layout.reports:
+            totals.add_(torch.stack([loss.total.detach(), loss.bounds.sum()]), alpha=1 / tokens)
         return loss.total / tokens
 
     # Seeding each step afresh leaves no generator state for a checkpoint to hold.
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.world.rank))
-    lr = learning_rate(run.recipe.optimizer, plan.step, run.recipe.train.steps)
-    grad_norm = run.engine.step(plan.batches, loss_of, lr)
-    if grad_norm is None:
-        raise InputError(
-            f"the gradient of step {plan.step} is not finite, so the run stops; its checkpoints are untouched. "
-            "A lower optimizer.lr or a longer optimizer.warmup_steps may help"
-        )
-    return StepResult(totals, grad_norm, lr)
+    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.layout.dropout_key))
+    lr = learning_rate(run.recipe.optimizer, plan.step, run.inputs.steps)
+    update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step))
+    run.guard.review(plan, update)
+    return StepResult(totals, update.grad_norm, lr)
 
 
-def measure(run: Run, plan: Plan, result: StepResult) -> dict[str, float]:
+def measure(run: Run, plan: Plan, result: StepResult) -> Metrics:
     loss, bound = run.world.gather(result.loss_and_bound).sum(0).tolist()
-    metrics = {"step": plan.step, "loss": loss, "bound": bound, "grad_norm": float(result.grad_norm), "lr": result.lr}
-    return metrics | run.meter.read()
+    metrics = {"step": plan.step, "loss": loss, "bound": bound, "grad_norm": result.grad_norm, "lr": result.lr}
+    return metrics | {"skipped_steps": run.guard.health.skipped_steps, "imbalance": plan.imbalance} | run.meter.read()

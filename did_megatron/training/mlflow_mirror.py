@@ -1,6 +1,7 @@
 """Copies a run's record to MLflow from a thread, so that a slow or broken store never holds up training."""
 
 import logging
+import math
 import os
 import re
 import shlex
@@ -131,7 +132,7 @@ class MlflowMirror:
             lines = [self._lines[index] for index in range(min(len(self._lines), _LINES_PER_REQUEST))]
             now = int(time.time() * 1000)
             points = [
-                Metric(key, value, now, line["step"])
+                Metric(key, math.nan if value is None else value, now, line["step"])
                 for line in lines
                 for key, value in line.items()
                 if key != "step" and line["step"] > self._last_step

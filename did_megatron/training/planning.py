@@ -12,7 +12,7 @@ from data_pipeline.stream import Stream
 from did_megatron.checkpoints.store import Progress
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import Corrupted, MicroBatch, Objective
-from did_megatron.parallel.world import World
+from did_megatron.parallel.layout import Layout
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed
 from did_megatron.training.dealing import deal, filler_for
@@ -21,53 +21,58 @@ from did_megatron.training.dealing import deal, filler_for
 @dataclass(frozen=True)
 class Plan:
     step: int
+    position: int  # in the data stream
     corrupted: Corrupted  # the global batch
     batches: list[MicroBatch]  # this rank's share
-    flops: float  # this rank's useful work: no filler, and only the rows that reach the head
+    flops: float  # that share's useful work, on the one rank that reports it: no filler, and only projected rows
+    imbalance: float  # how far the busiest data rank's work is above the mean, as a share of it
 
 
 class Planner:
     """Every rank corrupts the whole global batch, which is cheap, and computes targets for its own share."""
 
-    def __init__(self, recipe: Recipe, objective: Objective, network: Network, world: World) -> None:
-        self._recipe, self._objective, self._world = recipe, objective, world
-        self._architecture, self._kernels = network.architecture, network.kernels
-        self._side_stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
+    def __init__(
+        self, recipe: Recipe, objective: Objective, network: Network, layout: Layout, device: torch.device
+    ) -> None:
+        self._recipe, self._objective, self._network = recipe, objective, network
+        self._layout, self._device = layout, device
+        self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def own_share(self, corrupted: Corrupted) -> list[list[int]]:
-        lengths = corrupted.noisy.lengths
-        costs = self._architecture.layer_flops(lengths)
-        return deal(lengths, costs, self._world.size, self._recipe.train.micro_batch_tokens)[self._world.rank]
+    def deal(self, corrupted: Corrupted) -> list[list[list[int]]]:
+        lengths, budget = corrupted.noisy.lengths, self._recipe.train.micro_batch_tokens
+        costs = self._network.architecture.layer_flops(lengths)
+        # Interleaving needs a multiple of the pipeline's length, and with fewer micro-batches stages would only wait.
+        return deal(lengths, costs, self._layout.dp_size, budget, multiple=self._recipe.parallel.pp)
 
     def micro_batch(self, corrupted: Corrupted, members: list[int]) -> MicroBatch:
-        chosen = corrupted.select(members)
-        filler = filler_for(len(chosen.noisy.tokens), self._architecture.seq_len)
-        return self._objective.micro_batch(chosen, filler, self._world.device, self._kernels)
+        chosen, tp = corrupted.select(members), self._layout.tp
+        filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, tp.size if tp.splits_tokens else 1)
+        return self._objective.micro_batch(self._network, chosen, filler, self._device)
 
-    def plans(self, stream: Stream, start: Progress) -> Iterator[Plan]:
+    def plans(self, stream: Stream, start: Progress, last: int) -> Iterator[Plan]:
         """The plan of each step after `start`. The next is made in a thread while the caller runs this one."""
-        first, last, size = start.step + 1, self._recipe.train.steps, self._recipe.train.batch_size
-        position = start.sequences
         # A second team of OpenMP threads would halve the speed of training on a CPU.
         with ThreadPoolExecutor(1, "planner", initializer=torch.set_num_threads, initargs=(1,)) as thread:
-            pending = thread.submit(self._plan, stream, first, position)
-            for step in range(first, last + 1):
+            pending = thread.submit(self._plan, stream, start.step + 1, start.sequences)
+            for step in range(start.step + 1, last + 1):
                 plan = pending.result()
-                position += size
                 if step < last:
-                    pending = thread.submit(self._plan, stream, step + 1, position)
+                    pending = thread.submit(self._plan, stream, step + 1, plan.position + len(plan.corrupted.clean))
                 yield plan
 
     def _plan(self, stream: Stream, step: int, position: int) -> Plan:
+        size, tokens = self._recipe.train.batch_size, self._recipe.train.batch_tokens
+        clean = stream.take(position, size) if size else stream.take_tokens(position, tokens or 0)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
-        clean = stream.take(position, self._recipe.train.batch_size)
         corrupted = self._objective.corrupt(clean, rng, self._recipe.objective.min_t)
-        share = self.own_share(corrupted)
+        hands, architecture, own = self.deal(corrupted), self._network.architecture, self._layout.dp_rank
         with self._off_the_main_stream():
-            batches = [self.micro_batch(corrupted, members) for members in share]
-        flops = self._architecture.head_flops(sum(batch.head_rows for batch in batches))
-        flops += sum(self._architecture.layer_flops(corrupted.noisy.lengths[members]).sum() for members in share)
-        return Plan(step, corrupted, batches, float(flops))
+            batches = [self.micro_batch(corrupted, members) for members in hands[own]]
+        costs = architecture.layer_flops(corrupted.noisy.lengths)
+        loads = np.array([sum(costs[members].sum() for members in hand) for hand in hands])
+        flops = loads[own] + architecture.head_flops(sum(batch.head_rows for batch in batches))
+        imbalance = float(loads.max() / loads.mean() - 1)
+        return Plan(step, position, corrupted, batches, float(flops) * self._layout.reports, imbalance)
 
     @contextlib.contextmanager
     def _off_the_main_stream(self) -> Iterator[None]:
@@ -78,7 +83,7 @@ class Planner:
         if self._side_stream is None:
             yield
             return
-        torch.cuda.set_device(self._world.device)  # each thread has its own current device
+        torch.cuda.set_device(self._device)  # each thread has its own current device
         with torch.cuda.stream(self._side_stream):
             yield
         self._side_stream.synchronize()

@@ -8,24 +8,25 @@ from pathlib import Path
 import torch
 
 from data_pipeline.errors import InputError
-from data_pipeline.shards import Dataset
-from data_pipeline.stream import Stream
-from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, Progress
-from did_megatron.checkpoints.tensors import load_for_training
-from did_megatron.model.architecture import Architecture
+from did_megatron.checkpoints.recovery import newest_whole_checkpoint
+from did_megatron.checkpoints.saver import Saver
+from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, Health, Progress
+from did_megatron.checkpoints.tensors import load_for_inference, load_for_training
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective
-from did_megatron.ops.kernels import HOW_TO_GET, choose_kernels
+from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.parallel.engine import Engine
-from did_megatron.parallel.megatron import start_megatron
+from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import World
+from did_megatron.recipes.layouts import describe_layout
 from did_megatron.recipes.schema import Recipe
-from did_megatron.seeds import derive_seed
+from did_megatron.training.guard import Guard
+from did_megatron.training.inputs import Inputs, changed_keys
 from did_megatron.training.meter import Meter, peak_flops
 from did_megatron.training.planning import Planner
-from did_megatron.training.run_folder import changed_keys, checkpoint_to_resume, record_start, sole_writer
+from did_megatron.training.run_folder import record_start, sole_writer
 from did_megatron.training.tracking import RunTracker, Tracker
 from did_megatron.versions import versions
 
@@ -33,15 +34,16 @@ from did_megatron.versions import versions
 @dataclass(frozen=True)
 class Run:
     recipe: Recipe
+    inputs: Inputs
     world: World
-    folder: Path
+    layout: Layout
     start: CheckpointInfo
-    train_data: Stream
-    valid_data: Stream | None
     objective: Objective
     engine: Engine
     planner: Planner
+    guard: Guard
     meter: Meter
+    saver: Saver
     tracker: Tracker
 
 
@@ -51,93 +53,86 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         with world.together():
             kernels = choose_kernels(recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size)
-            train_data, valid_data = _open_streams(recipe)
+            inputs = Inputs.open(recipe)
             library_for(world.device if kernels.n_ratio == "cuda" else torch.device("cpu"))
             if world.is_main:
                 stack.enter_context(sole_writer(folder))
-        dataset = train_data.dataset
-        with world.together():
-            checkpoint = checkpoint_to_resume(folder, recipe, dataset)
-
-        start_megatron(world.device)
-        architecture = Architecture.of(recipe, dataset.tokenizer.info.vocab_size)
-        network = Network(architecture, kernels, recipe.train.activation_checkpointing)
-        network.initialize(recipe.run.seed)
-        engine = Engine(network, recipe, world)
-        if checkpoint:
-            load_for_training(checkpoint, engine, world)
-        progress = checkpoint.info.progress if checkpoint else Progress()
+        checkpoint, warnings = newest_whole_checkpoint(folder, world, inputs.check_resumes)
+        progress, health = (checkpoint.info.progress, checkpoint.info.health) if checkpoint else (Progress(), Health())
+        layout = Layout.start(recipe.parallel, world)
+        engine, origin = _engine(inputs, kernels, layout, world, checkpoint)
         peak, peak_source = peak_flops(world.device, recipe.train.precision)
 
         run_id, tracker = "", Tracker()
         with world.together():
             if world.is_main:
                 run_id = record_start(folder, recipe, checkpoint)
-                facts = _facts(recipe, network, world)
+                facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
-                tracker = RunTracker(folder, recipe, run_id, progress.step, facts | versions())
+                tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions())
+                stack.callback(tracker.close)
+                stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
+                for line in [*_introduction(inputs, facts, world), *warnings, *origin]:
+                    tracker.say(line)
+        dataset, objective = inputs.train.dataset, objective_for(recipe)
         start = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
             tokenizer=dataset.tokenizer.info,
             data_fingerprint=dataset.fingerprint,
             progress=progress,
+            health=health,
         )
-        objective = objective_for(recipe)
-        planner, meter = Planner(recipe, objective, network, world), Meter(progress, world, peak)
-        run = Run(recipe, world, folder, start, train_data, valid_data, objective, engine, planner, meter, tracker)
-        status = "FAILED"
+        planner = Planner(recipe, objective, engine.networks[0], layout, world.device)
+        saver = Saver(folder, dataset.tokenizer, engine, world, tracker.say)
+        guard, meter = Guard(recipe, health, tracker.say), Meter(progress, world, peak)
         try:
-            if world.is_main:
-                _announce(run, facts, checkpoint)
-            yield run
-            status = "FINISHED"
-        except KeyboardInterrupt:
-            status = "KILLED"
+            yield Run(recipe, inputs, world, layout, start, objective, engine, planner, guard, meter, saver, tracker)
+        except BaseException as error:
+            tracker.status = "FAILED"
+            if isinstance(error, InputError):  # every rank is alive, so a save under way can still finish
+                saver.join()
             raise
-        finally:
-            tracker.close(status)
 
 
-def _open_streams(recipe: Recipe) -> tuple[Stream, Stream | None]:
-    def open_stream(key: str, folder: str) -> Stream:
-        try:
-            dataset = Dataset(Path(folder).expanduser())
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
-        return Stream(dataset, recipe.data.mode, recipe.data.seq_len, derive_seed(recipe.run.seed, key))
+def _engine(
+    inputs: Inputs, kernels: Kernels, layout: Layout, world: World, checkpoint: Checkpoint | None
+) -> tuple[Engine, list[str]]:
+    """Also says where the weights came from."""
+    recipe, origin = inputs.recipe, []
+    with world.together():
+        donor = None if checkpoint else inputs.initial_weights()
+        networks = [
+            Network(inputs.architecture, kernels, recipe.train.activation_checkpointing, part) for part in layout.parts
+        ]
+        if donor:
+            load_for_inference(donor, networks)
+            origin = [f"starting from the weights of {donor.folder}"]
+        elif not checkpoint:
+            for network in networks:
+                network.initialize(recipe.run.seed)
+    engine = Engine(networks, recipe, layout, world.device)
+    if checkpoint:
+        load_for_training(checkpoint, engine, world)
+        changes = changed_keys(checkpoint.info.recipe, recipe).values()
+        origin = [f"resuming from step {checkpoint.info.progress.step}", *changes]
+    return engine, origin
 
-    train = open_stream("data.train", recipe.data.train)
-    if recipe.data.valid is None:
-        return train, None
-    valid = open_stream("data.valid", recipe.data.valid)
-    ours, theirs = train.dataset.tokenizer.info, valid.dataset.tokenizer.info
-    if not ours.same_as(theirs):
-        raise InputError(f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}")
-    return train, valid
 
-
-def _facts(recipe: Recipe, network: Network, world: World) -> dict[str, str]:
-    parameters = sum(parameter[:rows].numel() for _, parameter, rows in network.parameters_and_rows())
-    on_gpu = world.device.type == "cuda"
+def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:
+    recipe, on_gpu = inputs.recipe, world.device.type == "cuda"
     device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU with {torch.get_num_threads()} threads"
     return {
-        "model": f"{parameters:,} parameters, {recipe.data.mode} length, {recipe.train.precision}",
-        "ranks": f"{world.size} x {device}, ZeRO-{recipe.parallel.zero}",
-        "kernels": str(network.kernels),
+        "model": f"{inputs.architecture.parameters:,} parameters, {recipe.data.mode} length, {recipe.train.precision}",
+        "ranks": f"{world.size} x {device}, {describe_layout(recipe.parallel, world.size)}",
+        "kernels": str(kernels),
     }
 
 
-def _announce(run: Run, facts: dict[str, str], checkpoint: Checkpoint | None) -> None:
-    say = run.tracker.say
-    say(f"versions: {', '.join(f'{name} {version}' for name, version in versions().items())}")
-    say(f"training data: {run.train_data}")
-    say(f"validation data: {run.valid_data or 'none; set data.valid to see the bound on held-out text'}")
-    for name, value in facts.items():
-        say(f"{name}: {value}")
-    if run.world.device.type == "cuda" and run.recipe.kernels.n_ratio == "auto" and not find_nvcc():
-        say(f"warning: no nvcc, so the N-ratio runs on the CPU. For the CUDA one, {HOW_TO_GET['nvcc']}")
-    if checkpoint:
-        say(f"resuming from step {checkpoint.info.progress.step}")
-        for key, (old, new) in changed_keys(checkpoint.info.recipe, run.recipe).items():
-            say(f"{key} was {old} and is now {new}")
+def _introduction(inputs: Inputs, facts: dict[str, str], world: World) -> Iterator[str]:
+    yield f"versions: {', '.join(f'{name} {version}' for name, version in versions().items())}"
+    yield f"training data: {inputs.train}"
+    yield f"validation data: {inputs.valid or 'none; set data.valid to see the bound on held-out text'}"
+    yield from (f"{name}: {value}" for name, value in facts.items())
+    if world.device.type == "cuda" and inputs.recipe.kernels.n_ratio == "auto" and not find_nvcc():
+        yield f"warning: no nvcc, so the N-ratio runs on the CPU. For the CUDA one, {HOW_TO_GET['nvcc']}"

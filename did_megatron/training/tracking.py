@@ -1,6 +1,8 @@
 """Where a run's news goes: the terminal, train.log, metrics.jsonl and MLflow."""
 
+import contextlib
 import json
+import math
 import os
 import sys
 import time
@@ -20,6 +22,8 @@ Metrics = dict[str, Any]
 class Tracker:
     """Keeps quiet, as all ranks but the first do."""
 
+    status = "FINISHED"  # what MLflow is told at the close
+
     def say(self, message: str) -> None: ...
 
     def start_steps(self) -> None: ...
@@ -30,13 +34,15 @@ class Tracker:
 
     def log_samples(self, step: int, texts: list[str]) -> None: ...
 
-    def close(self, status: str) -> None: ...
+    def close(self) -> None: ...
 
 
 class RunTracker(Tracker):
-    def __init__(self, run_dir: Path, recipe: Recipe, run_id: str, step: int, facts: dict[str, str]) -> None:
+    def __init__(
+        self, run_dir: Path, recipe: Recipe, run_id: str, step: int, steps: int, facts: dict[str, str]
+    ) -> None:
         self._log_file, self._metrics_file = run_dir / "train.log", run_dir / "metrics.jsonl"
-        self._first_step, self._steps = step, recipe.train.steps
+        self._first_step, self._steps = step, steps
         self._bar = tqdm(disable=True)
         history = _history_until(self._metrics_file, step)
         replace_text(self._metrics_file, "".join(json.dumps(metrics) + "\n" for metrics in history))
@@ -44,7 +50,8 @@ class RunTracker(Tracker):
 
     def say(self, message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)
-        self._append_to_log(message)
+        with contextlib.suppress(OSError):  # on a full disk, the save or the metrics will say so on all ranks
+            self._append_to_log(message)
 
     def start_steps(self) -> None:
         self._bar = tqdm(initial=self._first_step, total=self._steps, unit="step", dynamic_ncols=True, disable=None)
@@ -53,11 +60,12 @@ class RunTracker(Tracker):
         self._bar.update()
 
     def log_metrics(self, metrics: Metrics) -> None:
+        record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}  # JSON has no NaN
         with self._metrics_file.open("a", encoding="utf-8") as file:
-            print(json.dumps(metrics), file=file, flush=True)
+            print(json.dumps(record), file=file, flush=True)
             os.fsync(file.fileno())  # a checkpoint must not reach the disk ahead of its steps' lines
         if self._mlflow:
-            self._mlflow.log_metrics(metrics)
+            self._mlflow.log_metrics(record)
 
         line = (
             "step {step}/{0}  loss {loss:.4f}  grad norm {grad_norm:.3f}  lr {lr:.2e}  "
@@ -79,10 +87,10 @@ class RunTracker(Tracker):
         if self._mlflow and texts:
             self._mlflow.log_text(f"samples/step-{step:08d}.txt", "\n\n-----\n\n".join(texts))
 
-    def close(self, status: str) -> None:
+    def close(self) -> None:
         self._bar.close()
         if self._mlflow:
-            self._mlflow.close(status)
+            self._mlflow.close(self.status)
 
     def _append_to_log(self, message: str) -> None:
         with self._log_file.open("a", encoding="utf-8", errors="backslashreplace") as file:

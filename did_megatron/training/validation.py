@@ -1,34 +1,74 @@
 """A look at the model during training: its bound on held-out text, and a few samples."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
+from data_pipeline.errors import InputError
 from did_megatron.evaluation.bound import estimate_bound
 from did_megatron.generation.pretrained import Model
+from did_megatron.model.network import Network
+from did_megatron.objectives.interface import MicroBatch
+from did_megatron.parallel.engine import WEIGHTS
+from did_megatron.parallel.pieces import Piece
 from did_megatron.seeds import derive_seed
 from did_megatron.training.run import Run
 
 
 def validate(run: Run) -> dict[str, float]:
     """The same sequences and noise every time, over all of t, so that the curve shows the model alone."""
-    if run.valid_data is None:
+    if run.inputs.valid is None:
         return {}
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    corrupted = run.objective.corrupt(run.valid_data.take(0, run.recipe.eval.sequences), rng, min_t=0.0)
-    nats = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device)
-    for members in filter(None, run.planner.own_share(corrupted)):
-        nats[members] = run.objective.loss(
-            run.engine.model, run.planner.micro_batch(corrupted, members)
-        ).bounds.double()
+    with run.world.together():
+        corrupted = run.objective.corrupt(run.inputs.valid.take(0, run.recipe.eval.sequences), rng, min_t=0.0)
+    share = run.planner.deal(corrupted)[run.layout.dp_rank]
+    nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
+
+    def record(network: Network, batch: MicroBatch) -> Tensor:
+        loss = run.objective.loss(network, batch)
+        if run.layout.reports:
+            nats[next(members)] = loss.bounds.double()
+        return loss.total
+
+    run.engine.forward_only([run.planner.micro_batch(corrupted, chosen) for chosen in share], record)
     bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.scored_tokens, corrupted.t)
     return {"valid_bound": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
 def sample_texts(run: Run) -> list[str]:
-    settings, texts = run.recipe.eval, []
-    with run.world.together():
-        if run.world.is_main and settings.samples:
-            model = Model(run.engine.model, run.objective, run.train_data.dataset.tokenizer)
-            samples = model.generate(settings.samples, steps=settings.sample_steps, seed=run.recipe.run.seed)
-            texts = [sample.text for sample in samples]
-    return texts
+    settings = run.recipe.eval
+    if not settings.samples:
+        return []
+    network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
+    if not run.world.is_main:
+        return []
+    model = Model(network, run.objective, run.inputs.train.dataset.tokenizer)
+    try:
+        samples = model.generate(settings.samples, steps=settings.sample_steps, seed=run.recipe.run.seed)
+    except InputError as error:
+        run.tracker.say(f"warning: no samples: {error}")
+        return []
+    return [sample.text for sample in samples]
+
+
+def _whole_network(run: Run) -> Network | None:
+    """A copy of a sharded model on the first rank, put together one tensor at a time."""
+    own, world, live = defaultdict(list), run.world, run.engine.networks[0]
+    for piece in run.engine.pieces(WEIGHTS):
+        own[piece.name].append(piece)
+    network, targets = None, []
+    if world.is_main:
+        network = Network(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
+        targets = list(network.pieces())
+    for index, (name, shape) in enumerate(world.share([(piece.name, piece.values.shape) for piece in targets])[0]):
+        whole = Piece(name, 0, 0, torch.zeros(shape, device=world.device))
+        for piece in own[name]:
+            whole.take_overlap(piece)
+        dist.reduce(whole.values, 0)
+        if world.is_main:
+            targets[index].take_overlap(whole)
+    return network

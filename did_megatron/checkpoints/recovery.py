@@ -1,0 +1,49 @@
+"""Finds the newest checkpoint that is whole, with all ranks sharing the reading."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from data_pipeline.errors import DamagedError, InputError
+from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders, remove_leftovers, set_aside
+from did_megatron.parallel.world import World
+
+
+def newest_whole_checkpoint(
+    run_dir: Path, world: World, check: Callable[[Checkpoint], None]
+) -> tuple[Checkpoint | None, list[str]]:
+    """Also returns a warning for each damaged one that it set aside. `check` may refuse before anything is moved."""
+    damaged: dict[Path, str] = {}
+    found = None
+    for folder in reversed(world.share(checkpoint_folders(run_dir))[0]):
+        with world.together():
+            problem = _damage_in(folder, world, check)
+        if first := next(filter(None, world.share(problem)), None):
+            damaged[folder] = first
+        else:
+            found = Checkpoint.at(folder)
+            break
+    if damaged and not found:
+        raise InputError(
+            f"no checkpoint of {run_dir} is whole: {'; '.join(damaged.values())}. "
+            "Restore one from a copy, or choose another run.dir"
+        )
+    warnings = []
+    with world.together():
+        if world.is_main:
+            remove_leftovers(run_dir)
+            for folder, problem in damaged.items():
+                warnings.append(f"WARNING: {problem}. Moved to {set_aside(folder)}; falling back to an older one")
+    return found, warnings
+
+
+def _damage_in(folder: Path, world: World, check: Callable[[Checkpoint], None]) -> str:
+    try:
+        checkpoint = Checkpoint.at(folder)
+        check(checkpoint)
+        checkpoint.tokenizer()
+        files = [stored for of_kind in checkpoint.info.tensors.values() for stored in of_kind]
+        for stored in files[world.rank :: world.size]:
+            stored.intact_in(folder)
+    except DamagedError as error:
+        return str(error)
+    return ""

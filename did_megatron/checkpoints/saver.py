@@ -1,0 +1,122 @@
+"""Saves checkpoints in the background. Each rank writes the state that it owns, and no tensor travels."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from data_pipeline.errors import InputError, describe
+from data_pipeline.files import StoredFile, partial_name, publish
+from data_pipeline.tokenizer import Tokenizer
+from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
+from did_megatron.checkpoints.tensors import write_pieces
+from did_megatron.parallel.engine import Engine
+from did_megatron.parallel.world import World
+
+_POLL_SECONDS = 0.02
+
+
+class _Report(BaseModel):
+    """What a rank tells the first when it has written its files."""
+
+    files: dict[str, StoredFile] = {}
+    problem: str = ""
+
+
+class Saver:
+    """Training waits only for a copy to host memory. The threads talk through the store, never a collective."""
+
+    def __init__(
+        self, run_dir: Path, tokenizer: Tokenizer, engine: Engine, world: World, say: Callable[[str], None]
+    ) -> None:
+        self._run_dir, self._tokenizer, self._engine, self._world, self._say = run_dir, tokenizer, engine, world, say
+        # Ranks left over from a killed job must not write into this one's folders.
+        self._token = world.share(os.urandom(4).hex())[0]
+        # Made once: pinning memory takes seconds.
+        pinned = world.device.type == "cuda"
+        self._copies = {
+            kind: [piece._replace(values=torch.empty(piece.values.shape, pin_memory=pinned)) for piece in pieces]
+            for kind in engine.state_kinds
+            if (pieces := list(engine.pieces(kind)))
+        }
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def start(self, info: CheckpointInfo) -> None:
+        """All ranks must call it."""
+        self.wait()
+        for kind, copies in self._copies.items():
+            for copy, piece in zip(copies, self._engine.pieces(kind), strict=True):
+                copy.values.copy_(piece.values, non_blocking=True)
+        if self._world.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        self._thread = threading.Thread(target=self._save, args=(info,), name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """All ranks must call it."""
+        self.join()
+        with self._world.together():
+            self.raise_if_failed()
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _save(self, info: CheckpointInfo) -> None:
+        step = info.progress.step
+        final = folder_for(self._run_dir, step)
+        partial = partial_name(final, self._token)
+        keys = [f"save/{self._token}/{step}/{rank}" for rank in range(self._world.size)]
+        try:
+            self._world.store.set(keys[self._world.rank], self._write_own_files(partial).model_dump_json())
+            if self._world.is_main:
+                self._commit(info, partial, final, [self._receive(key) for key in keys])
+        except OSError as error:
+            self._failure = InputError(
+                f"could not save step {step}: {describe(error)}. The older checkpoints in {self._run_dir} are whole"
+            )
+        except BaseException as error:
+            self._failure = error
+
+    def _write_own_files(self, partial: Path) -> _Report:
+        report = _Report()
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            for kind, pieces in self._copies.items():
+                report.files[kind] = write_pieces(partial / f"{kind}-{self._world.rank:04d}.safetensors", pieces)
+        except OSError as error:
+            report.problem = describe(error).encode(errors="backslashreplace").decode()
+        return report
+
+    def _receive(self, key: str) -> _Report:
+        store = self._world.store
+        while not store.check([key]):  # a blocking wait would hold the store against the other threads
+            time.sleep(_POLL_SECONDS)
+        report = _Report.model_validate_json(store.get(key))
+        store.delete_key(key)
+        return report
+
+    def _commit(self, info: CheckpointInfo, partial: Path, final: Path, reports: list[_Report]) -> None:
+        try:
+            tensors: dict[str, list[StoredFile]] = {}
+            for report in reports:
+                if report.problem:
+                    raise OSError(report.problem)
+                for kind, stored in report.files.items():
+                    tensors.setdefault(kind, []).append(stored)
+            self._tokenizer.store_in(partial)
+            info.model_copy(update={"tensors": tensors}).write(partial)
+            publish(partial, final)
+            self._say(f"step {info.progress.step}: saved")
+            prune(self._run_dir, info.recipe.checkpoint)
+        finally:
+            remove_leftovers(self._run_dir)

@@ -1,0 +1,39 @@
+"""The signals that ask a run to save and stop."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from did_megatron.console import status_after
+
+# Slurm jobs get SIGUSR2 ahead of their time limit.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass
+class StopRequest:
+    number: int = 0  # of the first signal, or 0
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    """A handler only takes note: a collective save from inside one would hang. A second Ctrl-C quits at once."""
+    request, interrupted = StopRequest(), False
+
+    def note(number: int, _: FrameType | None) -> None:
+        nonlocal interrupted
+        request.number = request.number or number
+        if number == signal.SIGINT:
+            if interrupted:
+                os._exit(status_after(number))
+            interrupted = True
+
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

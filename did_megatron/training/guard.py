@@ -1,0 +1,46 @@
+"""Keeps count of skipped steps, sets the limit for a gradient spike, and stops a run that has diverged."""
+
+import math
+from collections.abc import Callable
+
+from data_pipeline.errors import InputError
+from did_megatron.checkpoints.store import Health
+from did_megatron.parallel.engine import Update
+from did_megatron.recipes.schema import Recipe
+from did_megatron.training.planning import Plan
+
+_UPDATES_BEFORE_SPIKES = 20
+_MEAN_DECAY = 0.95
+
+
+class Guard:
+    """Every rank sees the same norms, so all reach the same verdicts."""
+
+    def __init__(self, recipe: Recipe, start: Health, say: Callable[[str], None]) -> None:
+        self.health, self._recipe, self._say = start.model_copy(), recipe, say
+
+    def norm_limit(self, step: int) -> float:
+        ratio, mean = self._recipe.optimizer.spike_ratio, self.health.mean_grad_norm
+        return (
+            ratio * mean if ratio and mean and step - self.health.skipped_steps > _UPDATES_BEFORE_SPIKES else math.inf
+        )
+
+    def review(self, plan: Plan, update: Update) -> None:
+        health, limit, norm = self.health, self.norm_limit(plan.step), update.grad_norm
+        health.skipped_steps += not update.applied
+        health.bad_streak = health.bad_streak + 1 if math.isnan(norm) else 0
+        batch = f"examples {plan.position:,} to {plan.position + len(plan.corrupted.clean) - 1:,} of the stream"
+        if health.bad_streak >= self._recipe.train.max_bad_steps:
+            raise InputError(
+                f"the loss or gradient was not finite in steps {plan.step - health.bad_streak + 1} to {plan.step} "
+                f"(train.max_bad_steps), so the run stops; the last batch was {batch} from {self._recipe.data.train}. "
+                "The checkpoints are untouched. A lower optimizer.lr or a longer warm-up may help"
+            )
+        if health.bad_streak:
+            self._say(f"warning: step {plan.step} skipped: its loss or gradient is not finite ({batch})")
+            return
+        if not update.applied:
+            self._say(f"warning: step {plan.step} skipped: its gradient norm {norm:.3g} is over {limit:.3g} ({batch})")
+        # A spike counts only up to the limit, so one cannot hide the next, and a lasting rise is let in by and by.
+        mean = health.mean_grad_norm or norm
+        health.mean_grad_norm = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * min(norm, limit)

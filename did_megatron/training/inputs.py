@@ -1,0 +1,97 @@
+"""A recipe's data and what follows from it, checked with no GPU and no ranks, so that a job can be before it queues."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+from data_pipeline.shards import Dataset
+from data_pipeline.stream import Stream
+from did_megatron.checkpoints.store import Checkpoint, find_checkpoint
+from did_megatron.model.architecture import Architecture
+from did_megatron.recipes.schema import Recipe
+from did_megatron.seeds import derive_seed
+
+# With any of these changed, saved weights would mean something else; with the others, the saved place in the data.
+_MODEL_KEYS = (
+    *("model.layers", "model.width", "model.heads", "model.style", "model.mlp_width", "model.time_width"),
+    *("data.mode", "objective.name"),
+)
+_RUN_KEYS = (*_MODEL_KEYS, "run.seed", "data.seq_len")
+
+
+def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
+    """Clean ones, on average."""
+    tokens = recipe.train.batch_tokens or mean_length * (recipe.train.batch_size or 0)
+    whole_sequences = round(tokens / mean_length) * mean_length if recipe.data.mode == "fixed" else tokens
+    return max(whole_sequences, mean_length)
+
+
+def total_steps(recipe: Recipe, architecture: Architecture, mean_length: float) -> int:
+    train = recipe.train
+    tokens = train.tokens or (train.flops or 0) / architecture.paper_flops_per_token
+    return train.steps or math.ceil(tokens / tokens_per_step(recipe, mean_length))
+
+
+def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
+    before = old.flat()
+    return {key: f"{key} was {before[key]} and is now {now}" for key, now in new.flat().items() if before[key] != now}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe
+    train: Stream
+    valid: Stream | None
+    architecture: Architecture
+    steps: int
+
+    @classmethod
+    def open(cls, recipe: Recipe) -> "Inputs":
+        train = _open_stream(recipe, "data.train", recipe.data.train)
+        valid = _open_stream(recipe, "data.valid", recipe.data.valid) if recipe.data.valid else None
+        ours = train.dataset.tokenizer.info
+        if valid and not ours.same_as(theirs := valid.dataset.tokenizer.info):
+            raise InputError(
+                f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}"
+            )
+        architecture = Architecture.of(recipe, ours.vocab_size)
+        return cls(recipe, train, valid, architecture, total_steps(recipe, architecture, train.mean_length))
+
+    def check_resumes(self, checkpoint: Checkpoint) -> None:
+        saved, dataset = checkpoint.info, self.train.dataset
+        problems = self._conflicts(checkpoint, _RUN_KEYS)
+        if saved.tokenizer.same_as(dataset.tokenizer.info) and saved.data_fingerprint != dataset.fingerprint:
+            problems.append(f"data.train holds other data than {saved.recipe.data.train} did")
+        if self.steps < saved.progress.step:
+            problems.append(f"train.steps is {self.steps} and the run is at step {saved.progress.step}")
+        if problems:
+            raise InputError(
+                f"cannot resume {self.recipe.run.dir}: {'; '.join(problems)}. For a new run, choose another run.dir"
+            )
+
+    def initial_weights(self) -> Checkpoint | None:
+        if self.recipe.run.init_from is None:
+            return None
+        try:
+            checkpoint = find_checkpoint(Path(self.recipe.run.init_from).expanduser())
+        except InputError as error:
+            raise InputError(f"run.init_from: {error}") from None
+        if problems := self._conflicts(checkpoint, _MODEL_KEYS):
+            raise InputError(f"run.init_from: the weights in {checkpoint.folder} do not fit: {'; '.join(problems)}")
+        return checkpoint
+
+    def _conflicts(self, checkpoint: Checkpoint, keys: tuple[str, ...]) -> list[str]:
+        problems = [text for key, text in changed_keys(checkpoint.info.recipe, self.recipe).items() if key in keys]
+        ours, theirs = self.train.dataset.tokenizer.info, checkpoint.info.tokenizer
+        if not ours.same_as(theirs):
+            problems.append(f"data.train has another tokenizer ({ours.name}, not {theirs.name})")
+        return problems
+
+
+def _open_stream(recipe: Recipe, key: str, folder: str) -> Stream:
+    try:
+        dataset = Dataset(Path(folder).expanduser())
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    return Stream(dataset, recipe.data.mode, recipe.data.seq_len, derive_seed(recipe.run.seed, key))

@@ -1,0 +1,133 @@
+"""Every layout trains, validates, samples and resumes as one process does."""
+
+import functools
+import shutil
+
+import pytest
+
+from helpers import assert_near, curve, metrics, saved, train
+
+# A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
+# divides by no number of ranks but 2, and micro-batches are so small that each step has several, of different sizes.
+BASE = {
+    "model.layers": 4,
+    "model.mlp_width": 46,
+    "optimizer.eps": 1e-4,
+    "train.steps": 4,
+    "train.micro_batch_tokens": 24,
+    "train.ema_decay": 0.3,
+    "eval.every": 2,
+    "checkpoint.every": 2,
+}
+MODELS = {"variable": {"data.mode": "variable", "model.style": "llama"}, "fixed": {"data.mode": "fixed"}}
+
+
+def layout(ranks, **keys):
+    return ranks, {f"parallel.{key}": value for key, value in keys.items()}
+
+
+LAYOUTS = {
+    "dp2": layout(2),
+    "dp3": layout(3),
+    "tp2": layout(2, tp=2),
+    "tp2-sequence": layout(2, tp=2, sequence=True),
+    "pp2": layout(2, pp=2),
+    "pp2-interleaved": layout(2, pp=2, interleave=2),
+    "tp2-pp2": layout(4, tp=2, pp=2),
+    "zero2": layout(2, zero=2),
+    "zero3": layout(3, zero=3),
+}
+MIXED = {
+    "dp2-pp2": layout(4, pp=2),
+    "pp4": layout(4, pp=4),
+    "tp2-sequence-pp2-interleaved": layout(4, tp=2, sequence=True, pp=2, interleave=2),
+    "dp2-tp2-zero2": layout(4, tp=2, zero=2),
+    "dp2-tp2-sequence-zero3": layout(4, tp=2, sequence=True, zero=3),
+    "pp2-offload": layout(2, pp=2, offload=True),
+    "zero2-offload": layout(2, zero=2, offload=True),
+    "zero3-offload": layout(2, zero=3, offload=True),
+    "dp2-tp2-pp2": layout(8, tp=2, pp=2),
+}
+ALL = LAYOUTS | MIXED
+
+
+@pytest.fixture(scope="module")
+def run_on(data, tmp_path_factory):
+    """A finished run's folder, made once for each layout and settings."""
+
+    @functools.cache
+    def run(name, mode, *changes):
+        ranks, keys = ALL.get(name, (1, {}))
+        folder = tmp_path_factory.mktemp("run")
+        train(folder, data, BASE | MODELS[mode] | {"data.valid": data} | keys | dict(changes), ranks)
+        return folder
+
+    return run
+
+
+def assert_same_run(actual, expected, tolerance, gradient_tolerance):
+    assert curve(actual) == pytest.approx(curve(expected), rel=tolerance)
+    assert metrics(actual)[-1]["valid_bound"] == pytest.approx(metrics(expected)[-1]["valid_bound"], rel=tolerance)
+    for kind in ("weights", "ema"):
+        assert_near(saved(actual, kind), saved(expected, kind), tolerance)
+    # The first moment shows a wrong gradient even where it barely moves the weights.
+    assert_near(saved(actual, "exp_avg"), saved(expected, "exp_avg"), gradient_tolerance)
+
+
+def samples(run_dir):
+    return [
+        line.partition(" sample ")[2] for line in (run_dir / "train.log").read_text().splitlines() if " sample " in line
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [*((name, mode) for name in LAYOUTS for mode in MODELS), *((name, "variable") for name in MIXED)]
+)
+def test_a_layout_equals_one_process(name, mode, run_on):
+    actual, expected = run_on(name, mode), run_on("one", mode)
+    assert_same_run(actual, expected, 1e-5, 1e-5)
+    assert samples(actual) == samples(expected) != []
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("dp2", {}),
+        ("dp2", {"parallel.reduce_precision": "bf16"}),
+        ("tp2-sequence-pp2-interleaved", {}),
+        ("zero2", {}),
+        ("zero3", {}),
+        ("zero2-offload", {}),
+    ],
+)
+def test_bf16_follows_fp32(name, changes, run_on):
+    actual = run_on(name, "fixed", ("train.precision", "bf16"), *changes.items())
+    assert_same_run(actual, run_on("one", "fixed"), 0.05, 0.05)
+    master = saved(actual, "weights")["token_head.weight"]
+    assert (master != master.bfloat16()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("name", ["pp2", "dp2-tp2-sequence-zero3"])
+def test_recomputed_layers_still_get_their_context(name, run_on):
+    actual = run_on(name, "variable", ("train.activation_checkpointing", True))
+    assert_same_run(actual, run_on("one", "variable"), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("saved_on", "resumed_on"),
+    [
+        ("one", "tp2-sequence-pp2-interleaved"),
+        ("tp2-pp2", "zero3"),
+        ("dp2-tp2-sequence-zero3", "dp3"),
+        ("dp3", "dp2-tp2-zero2"),
+        ("pp2-interleaved", "zero3-offload"),
+        ("zero2-offload", "one"),
+    ],
+)
+def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, run_on, data, tmp_path):
+    folder = shutil.copytree(run_on(saved_on, "variable"), tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints/step-00000004")
+    ranks, keys = ALL.get(resumed_on, (1, {}))
+    result = train(folder, data, BASE | MODELS["variable"] | {"data.valid": data} | keys, ranks)
+    assert "resuming from step 2" in result.stderr
+    assert_same_run(folder, run_on("one", "variable"), 1e-5, 1e-5)
