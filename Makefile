@@ -3,7 +3,7 @@ BIN := .venv/bin
 # What an install depends on. The C++ is compiled by it.
 PROJECT := pyproject.toml setup.py $(wildcard did_megatron/ops/csrc/*)
 
-.PHONY: demo install test lint docs
+.PHONY: demo install test test-slurm lint docs
 .NOTPARALLEL:
 
 demo: data/demo/train data/demo/valid
@@ -14,6 +14,9 @@ install: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+test-slurm: .venv/.installed-dev
+	tests/with-slurm $(BIN)/python -m pytest -m slurm
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 data:
   mode: variable
   seq_len: 1024
+  assumed_vocab_size: 30522
 model:
   layers: 12
   width: 768

@@ -2,6 +2,7 @@
 data:
   mode: variable
   seq_len: 64
+  assumed_vocab_size: 257
 model:
   layers: 4
   width: 64

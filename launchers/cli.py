@@ -11,6 +11,9 @@ from data_pipeline.readers import TEXT_UNITS
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from launchers import commands
 
+_RECIPES = "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b or 1.1b-{8e20,1.2e21,1.6e21}"
+_PROFILES = "a YAML file, cpu, one-node or eight-nodes"
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="did", description="Pretrain and sample Deletion-Insertion Diffusion models.")
@@ -45,9 +48,31 @@ def build_parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="print the counts as JSON")
     form.add_argument("--dump", action="store_true", help="print every document as a line of JSON")
 
-    train = add("train", "Train a model. Run the same command again to resume.")
-    train.add_argument("recipe", metavar="RECIPE", help="a YAML file, tiny, or {small,medium,large}-{fixed,variable}")
-    train.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as data.train=DIR")
+    def add_with_recipe(name: str, summary: str, example: str = "data.train=DIR") -> argparse.ArgumentParser:
+        command = add(name, summary)
+        command.add_argument("recipe", metavar="RECIPE", help=_RECIPES)
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}")
+        return command
+
+    add_with_recipe("train", "Train a model. Run the same command again to resume.")
+
+    plan = add_with_recipe("plan", "Estimate a run's size, memory and time. It needs no GPU and no data.")
+    plan.add_argument("--gpus", type=int, metavar="N", help="in the whole job (default: as `did train` would use)")
+    plan.add_argument("--gpu-memory", type=float, default=79, metavar="GIB", help="of each (default: 79, an H100's)")
+    plan.add_argument("--tflops", type=float, default=989, metavar="T", help="a GPU's peak (default: 989, an H100's)")
+    plan.add_argument("--mfu", type=float, default=0.4, metavar="M", help="the share of it in use (default: 0.4)")
+    plan.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+    submit = add_with_recipe("submit", "Queue a run on Slurm, to be requeued until it ends.", "cluster.nodes=2")
+    submit.add_argument("--cluster", default="one-node", metavar="PROFILE", help=f"{_PROFILES} (default: one-node)")
+    submit.add_argument("--sweep", action="append", default=[], metavar="key=a,b", help="a run for each; repeatable")
+    submit.add_argument("--dry-run", action="store_true", help="check everything and print the sbatch script")
+
+    add("status", "Show the state of a run or a sweep.").add_argument("folder", type=Path, metavar="RUN_DIR")
+    logs = add("logs", "Print a run's log.")
+    logs.add_argument("folder", type=Path, metavar="RUN_DIR")
+    logs.add_argument("-f", "--follow", action="store_true", help="keep printing, until its job ends or Ctrl-C")
+    add("cancel", "End the job of a run or a sweep for good.").add_argument("folder", type=Path, metavar="RUN_DIR")
 
     sample = add("sample", "Generate text from a trained model.")
     sample.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
@@ -62,12 +87,20 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     sample.add_argument("--json", action="store_true", help='print {"text", "tokens"} on each line')
 
-    add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
+    doctor = add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
+    doctor.add_argument("--distributed", action="store_true", help="check bandwidth, kernels and layouts on all GPUs")
+    doctor.add_argument("--cluster", metavar="PROFILE", help=f"submit that check to Slurm: {_PROFILES}")
+    doctor.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as kernels.norm=apex")
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # overrides that follow a flag
+        arguments.overrides = [*arguments.overrides, *rest]
     try:
         status = arguments.run(arguments)
         sys.stdout.flush()

@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import Namespace
 
+from data_pipeline.errors import InputError
 from did_megatron.console import printable
 
 
@@ -69,7 +70,56 @@ def sample(arguments: Namespace) -> int:
     return 0
 
 
-def doctor(_: Namespace) -> int:
-    from launchers.doctor import examine
+def plan(arguments: Namespace) -> int:
+    from launchers.plan import Hardware, print_plan
 
-    return examine()
+    hardware = Hardware(arguments.gpus, arguments.gpu_memory, arguments.tflops, arguments.mfu)
+    print_plan(arguments.recipe, arguments.overrides, hardware, arguments.json)
+    return 0
+
+
+def submit(arguments: Namespace) -> int:
+    from launchers.slurm.cluster import take_cluster
+    from launchers.slurm.submit import submit
+
+    cluster, overrides = take_cluster(arguments.cluster, arguments.overrides)
+    submit(arguments.recipe, overrides, cluster, arguments.sweep, arguments.dry_run)
+    return 0
+
+
+def status(arguments: Namespace) -> int:
+    from launchers.slurm.watch import status
+
+    status(arguments.folder)
+    return 0
+
+
+def logs(arguments: Namespace) -> int:
+    from launchers.slurm.watch import logs
+
+    logs(arguments.folder, arguments.follow)
+    return 0
+
+
+def cancel(arguments: Namespace) -> int:
+    from launchers.slurm.watch import cancel
+
+    cancel(arguments.folder)
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    if not (arguments.distributed or arguments.cluster or arguments.overrides):
+        from launchers.doctor import examine
+
+        return examine()
+    if not arguments.distributed:
+        raise InputError("--cluster and key=value go with --distributed")
+
+    from launchers.checkup import check_here, submit_check
+    from launchers.slurm.cluster import take_cluster
+
+    if not arguments.cluster:
+        return check_here(arguments.overrides)
+    submit_check(*take_cluster(arguments.cluster, arguments.overrides))
+    return 0

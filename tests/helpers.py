@@ -5,6 +5,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -145,6 +146,7 @@ def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, **optio
     result = forked(_did, arguments, prelude, ranks=ranks, **options)
     assert result.statuses == [status] * ranks, result.stderr
     assert "Traceback" not in result.stderr, result.stderr
+    assert re.fullmatch(r"(trained .*\n)?", result.stdout), result.stdout
     return result
 
 

@@ -13,8 +13,9 @@ from mlflow import MlflowClient
 
 from data_pipeline.prepare import prepare
 from data_pipeline.readers import ReadOptions
+from data_pipeline.shards import Dataset
 from did_megatron.checkpoints import saver
-from did_megatron.training import loop
+from did_megatron.training import loop, mlflow_mirror
 from did_megatron.training.run_folder import sole_writer
 from helpers import (
     assert_identical_runs,
@@ -72,6 +73,18 @@ def _slow_the_disk():
     os.fsync = slow_flush
 
 
+def _slow_the_disk_and_hurry_mlflow():
+    """So that a kill finds MLflow ahead of the last checkpoint."""
+    log_metrics = mlflow_mirror.MlflowMirror.log_metrics
+
+    def log_once_connected(mirror, metrics):
+        wait_until(lambda: mirror._client)
+        log_metrics(mirror, metrics)
+
+    mlflow_mirror.MlflowMirror.log_metrics, mlflow_mirror.SEND_EVERY_SECONDS = log_once_connected, 0.01
+    _slow_the_disk()
+
+
 @pytest.mark.parametrize("layouts", [[(2, {})], LAYOUTS], ids=["same-layout", "changing-layout"])
 def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
     """Every second kill falls inside a save. DID_TEST_KILLS sets their number."""
@@ -99,14 +112,16 @@ def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
                 rank.kill()
 
         ranks, keys = layouts[kill % len(layouts)]
-        train(broken, data, settings | keys, ranks, -signal.SIGKILL, _slow_the_disk, meanwhile=kill_all)
+        train(
+            broken, data, settings | keys, ranks, -signal.SIGKILL, _slow_the_disk_and_hurry_mlflow, meanwhile=kill_all
+        )
     ranks, keys = layouts[KILLS % len(layouts)]
     train(broken, data, settings | keys, ranks)
 
     if same:
         assert_identical_runs(broken, whole)
     assert curve(broken) == pytest.approx(curve(whole), rel=1e-4)
-    assert metrics(broken)[-1]["clean_tokens"] > 3 * 1000  # the data has under 1,000 tokens: several epochs
+    assert metrics(broken)[-1]["clean_tokens"] > 3 * Dataset(data).manifest.tokens  # several epochs
     assert saved_steps(broken) == [settings["train.steps"]]
     client = MlflowClient(f"sqlite:///{broken}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("did-megatron").experiment_id])

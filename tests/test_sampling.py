@@ -84,7 +84,7 @@ def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, dat
     train(tmp_path, data, {"train.ema_decay": "null", "train.steps": 1})
     for run, kind in ((finished_run, "ema"), (tmp_path, "weights")):
         network = did_megatron.load(run, device="cpu")._network
-        assert_near({name: p[:rows] for name, p, rows in network.parameters_and_rows()}, saved(run, kind), 0)
+        assert_near({piece.name: piece.values.squeeze(1) for piece in network.pieces()}, saved(run, kind), 0)
 
 
 def test_loading_needs_no_launcher_and_leaves_torch_alone(finished_run):

@@ -1,6 +1,8 @@
 import itertools
+import os
 import shlex
 import shutil
+import signal
 import socket
 import threading
 
@@ -49,6 +51,22 @@ def test_one_mlflow_run_holds_each_step_once_across_a_resume(data, tmp_path):
     assert run.data.tags["torch"].startswith("2.")
     samples = [item.path for item in client.list_artifacts(run.info.run_id, "samples")]
     assert samples == ["samples/step-00000003.txt", "samples/step-00000006.txt"]
+
+
+def _die_while_mlflow_makes_its_tables():
+    from sqlalchemy import Engine, event
+
+    @event.listens_for(Engine, "after_cursor_execute")
+    def die(_connection, _cursor, statement, *_):
+        if "ADD COLUMN" in statement:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_kill_while_the_store_is_made_does_not_spoil_it(data, tmp_path):
+    train(tmp_path, data, TRACKED, status=-signal.SIGKILL, prelude=_die_while_mlflow_makes_its_tables)
+    assert "warning" not in train(tmp_path, data, TRACKED).stderr
+    assert_mirrors(*only_run(f"sqlite:///{tmp_path}/mlflow.db"), tmp_path)
+    assert not list(tmp_path.glob(".mlflow*"))
 
 
 @pytest.fixture

@@ -45,15 +45,19 @@ class Saver:
         }
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
+        self._started = self._stall = 0.0
 
     def start(self, info: CheckpointInfo) -> None:
         """All ranks must call it."""
+        start = time.monotonic()
         self.wait()
         for kind, copies in self._copies.items():
             for copy, piece in zip(copies, self._engine.pieces(kind), strict=True):
                 copy.values.copy_(piece.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+        self._started = time.monotonic()
+        self._stall = self._started - start
         self._thread = threading.Thread(target=self._save, args=(info,), name="checkpoint", daemon=True)
         self._thread.start()
 
@@ -116,7 +120,8 @@ class Saver:
             self._tokenizer.store_in(partial)
             info.model_copy(update={"tensors": tensors}).write(partial)
             publish(partial, final)
-            self._say(f"step {info.progress.step}: saved")
+            seconds = time.monotonic() - self._started
+            self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
             prune(self._run_dir, info.recipe.checkpoint)
         finally:
             remove_leftovers(self._run_dir)

@@ -56,7 +56,7 @@ class TokenHead(layers.ColumnLinear):
         tp, self.vocabulary, self.compiled = network.part.tp, network.vocabulary, network.kernels.compile
         super().__init__(network.config, tp, network.config.hidden_size, self.vocabulary.rows * tp.size, bias=False)
 
-    def forward(self, hidden: Tensor, targets: SparseTargets, mass: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, targets: SparseTargets, mass: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return sparse_cross_entropy(hidden, self.weight, self.vocabulary, targets, mass, self.compiled)
 
 

@@ -33,6 +33,8 @@ def _import_deepspeed(device: torch.device) -> Any:
         deepspeed = importlib.import_module("deepspeed")
     # On a CPU it would spend a minute compiling a shared-memory all-reduce.
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
+    # It would print a report on memory among our results.
+    importlib.import_module("deepspeed.runtime.bf16_optimizer").see_memory_usage = lambda *_, **__: None  # type: ignore[attr-defined]
     return deepspeed
 
 

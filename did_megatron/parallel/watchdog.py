@@ -29,7 +29,9 @@ class Watchdog:
         self._idle = 0.0
 
     def end_startup(self) -> None:
-        self._idle, self._limit = 0.0, self._seconds
+        if self._limit != self._seconds:
+            self._idle, self._limit = 0.0, self._seconds
+            self._wind_backstop()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -38,9 +40,7 @@ class Watchdog:
     def _watch(self) -> None:
         # Ticks are counted, not the clock, so that a process that was suspended goes on.
         while self._idle < self._limit:
-            # This thread cannot run during a hang that holds the GIL, and faulthandler's can. That one does go by
-            # the clock, so on a terminal, where Ctrl-Z is likelier than such a hang, it only prints.
-            faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=not os.isatty(2), file=2)
+            self._wind_backstop()
             if self._stopped.wait(_TICK_SECONDS):
                 faulthandler.cancel_dump_traceback_later()
                 return
@@ -48,6 +48,11 @@ class Watchdog:
         os.write(2, self._report().encode(errors="backslashreplace"))
         time.sleep(_LINGER_SECONDS)
         os._exit(HUNG_STATUS)
+
+    def _wind_backstop(self) -> None:
+        # Our thread cannot run during a hang that holds the GIL, and faulthandler's can. That one does go by
+        # the clock, so on a terminal, where Ctrl-Z is likelier than such a hang, it only prints.
+        faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=not os.isatty(2), file=2)
 
     def _report(self) -> str:
         frames = sys._current_frames()

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from did_megatron.recipes.schema import Recipe
 
+REDUCE_BUCKET = 200_000_000  # gradients that travel together
+
 
 def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
     parallel, bf16 = recipe.parallel, recipe.train.precision == "bf16"
@@ -17,7 +19,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": parallel.zero,
             "overlap_comm": False,
-            "reduce_bucket_size": min(parameters, 200_000_000),
+            "reduce_bucket_size": min(parameters, REDUCE_BUCKET),
             "stage3_param_persistence_threshold": 8 * recipe.model.width,  # vectors stay whole
             "stage3_max_live_parameters": parameters // 8,
             "stage3_max_reuse_distance": parameters // 8,

@@ -18,19 +18,22 @@ _RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989
 
 def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
     """What MFU is measured against on one rank, and where that figure comes from."""
-    on_gpu = device.type == "cuda"
-    if on_gpu and precision == "bf16":
+    if device.type == "cuda" and precision == "bf16":
         for name, tflops in _RATED_TFLOPS.items():
             if name in torch.cuda.get_device_name(device):
                 return tflops * 1e12, f"the rating of an {name}"
-    size = 8192 if on_gpu else 768
+    return timed_flops(device, precision), "a matrix product timed just now"
+
+
+def timed_flops(device: torch.device, precision: str) -> float:
+    size = 8192 if device.type == "cuda" else 768
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     seconds = []
     for _ in range(5):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds), "a matrix product timed just now"
+    return 2 * size**3 / min(seconds)
 
 
 class Meter:

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from data_pipeline.files import partial_name
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.run_folder import RECIPE_FILE
 
 SEND_EVERY_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 30.0
+_LOCAL_STORE = "mlflow.db"
 _LINES_PER_REQUEST = 50  # MLflow takes 1,000 values at once
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -44,7 +46,7 @@ class MlflowMirror:
         self._run_dir, self._recipe, self._facts, self._say = run_dir.resolve(), recipe, facts, say
         self._own_id = run_id
         self._server = recipe.log.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._uri = self._server or f"sqlite:///{quote(str(self._run_dir / 'mlflow.db'))}"
+        self._uri = self._server or _sqlite_uri(self._run_dir / _LOCAL_STORE)
         self._lines = deque(history)
         self._texts = deque([(RECIPE_FILE, (run_dir / RECIPE_FILE).read_text(encoding="utf-8"))])
         self._client: Any = None
@@ -97,6 +99,8 @@ class MlflowMirror:
 
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        if not self._server and not (store := self._run_dir / _LOCAL_STORE).exists():
+            _create_store(store)
         client = MlflowClient(self._uri)
         name = self._recipe.log.mlflow_experiment
         if experiment := client.get_experiment_by_name(name):
@@ -145,6 +149,21 @@ class MlflowMirror:
             name, text = self._texts[0]
             self._client.log_text(self._mlflow_id, text, name)
             self._texts.popleft()
+
+
+def _sqlite_uri(path: Path) -> str:
+    return f"sqlite:///{quote(str(path))}"
+
+
+def _create_store(path: Path) -> None:
+    """Under another name at first: MLflow never opens a store again if it was killed while making the tables."""
+    from mlflow import MlflowClient
+
+    for leftover in path.parent.glob(f".{path.name}.*"):
+        leftover.unlink()
+    partial = partial_name(path, os.urandom(4).hex())
+    MlflowClient(_sqlite_uri(partial)).search_experiments()
+    partial.rename(path)
 
 
 def _without_login(text: str) -> str:

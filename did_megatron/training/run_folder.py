@@ -1,9 +1,11 @@
 """A run's folder: who may write it, and which run it holds."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -12,7 +14,7 @@ from data_pipeline.files import replace_text
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.recipes.schema import Recipe
 
-RECIPE_FILE = "resolved-recipe.yaml"
+RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"
 _RUN_ID_FILE = ".run-id"
 
 
@@ -43,3 +45,11 @@ def record_start(run_dir: Path, recipe: Recipe, checkpoint: Checkpoint | None) -
     replace_text(id_file, run_id)
     replace_text(recipe_file, text)
     return run_id
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    path, lines = run_dir / METRICS_FILE, []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # the line that a kill cut short
+            lines.append(json.loads(line))
+    return lines

@@ -15,6 +15,7 @@ from data_pipeline.files import replace_text
 from did_megatron.console import printable
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.mlflow_mirror import MlflowMirror
+from did_megatron.training.run_folder import LOG_FILE, METRICS_FILE, read_metrics
 
 Metrics = dict[str, Any]
 
@@ -41,10 +42,10 @@ class RunTracker(Tracker):
     def __init__(
         self, run_dir: Path, recipe: Recipe, run_id: str, step: int, steps: int, facts: dict[str, str]
     ) -> None:
-        self._log_file, self._metrics_file = run_dir / "train.log", run_dir / "metrics.jsonl"
+        self._log_file, self._metrics_file = run_dir / LOG_FILE, run_dir / METRICS_FILE
         self._first_step, self._steps = step, steps
         self._bar = tqdm(disable=True)
-        history = _history_until(self._metrics_file, step)
+        history = [metrics for metrics in read_metrics(run_dir) if metrics["step"] <= step]
         replace_text(self._metrics_file, "".join(json.dumps(metrics) + "\n" for metrics in history))
         self._mlflow = MlflowMirror(run_dir, recipe, run_id, facts, history, self.say) if recipe.log.mlflow else None
 
@@ -95,15 +96,3 @@ class RunTracker(Tracker):
     def _append_to_log(self, message: str) -> None:
         with self._log_file.open("a", encoding="utf-8", errors="backslashreplace") as file:
             print(time.strftime("%Y-%m-%d %H:%M:%S"), printable(message), file=file)
-
-
-def _history_until(path: Path, step: int) -> list[Metrics]:
-    history = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            metrics = json.loads(line)
-        except ValueError:  # the line that a kill cut short
-            continue
-        if metrics["step"] <= step:
-            history.append(metrics)
-    return history

@@ -44,7 +44,7 @@ def sample_texts(run: Run) -> list[str]:
     if not settings.samples:
         return []
     network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
-    if not run.world.is_main:
+    if network is None or not run.world.is_main:
         return []
     model = Model(network, run.objective, run.inputs.train.dataset.tokenizer)
     try:

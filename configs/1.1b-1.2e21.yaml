@@ -1,0 +1,4 @@
+# One of the paper's three budgets for the 1.1B model.
+extends: 1.1b
+train:
+  flops: 1.2e21

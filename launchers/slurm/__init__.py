@@ -1,0 +1,1 @@
+"""Jobs under Slurm, through submitit: submitting, requeueing, watching and cancelling."""

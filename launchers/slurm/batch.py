@@ -1,0 +1,152 @@
+"""A job's batch script, and its way into the queue."""
+
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from submitit import SlurmExecutor
+from submitit.core.utils import FailedJobError
+
+from data_pipeline.errors import InputError
+from launchers.slurm.cluster import Cluster
+from launchers.slurm.jobs import ATTEMPTS_FILE, FOLDER, Job
+from launchers.slurm.node import FIRST_NODE, run_node
+
+# In shell, so that it works when Python does not, and outside any container. A job that Slurm is already
+# cancelling or requeueing is left alone.
+_REQUEUE = """\
+[ "$status" = 0 ] && exit 0
+saved=$(ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1)
+saved=${{saved:-nothing}}
+[ "$(squeue --noheader --jobs="$job" --format=%T)" = COMPLETING ] && exit "$status"
+echo "$(date '+%F %T') status $status, saved $saved" >> "$run/{attempts}" || exit "$status"
+if [ "$(grep -c "saved $saved\\$" "$run/{attempts}")" -gt {retries} ]; then
+  echo "error: no new checkpoint after {retries} requeues (cluster.retries), so the job ends"
+  exit "$status"
+fi
+echo "the run ended with status $status and has saved $saved; requeueing"
+scontrol requeue "$job"
+exit "$status"
+"""
+
+
+def require_slurm() -> None:
+    if not shutil.which("sbatch"):
+        raise InputError("no sbatch on PATH: submit from a cluster's login node. --dry-run prints the script")
+
+
+class _Executor(SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # it can write a script on a machine with no Slurm
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    module_and_arguments: list[str]  # what each rank runs
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One job, or an array if there are several tasks."""
+
+    folder: Path
+    cluster: Cluster
+    ranks: int  # on each node
+    tasks: list[Task]
+    requeues: bool = True
+
+    def __post_init__(self) -> None:
+        if {"%", "\\"} & set(str(self.folder)) or not str(self.folder).isprintable():
+            raise InputError(f"Slurm cannot write a log under {str(self.folder)!r}: avoid %, \\ and line breaks")
+
+    def script(self) -> str:
+        executor = self._executor()
+        if self._is_array:
+            executor.parameters["map_count"] = len(self.tasks)
+        return executor._make_submission_file_text(executor._submitit_command_str, "")
+
+    def submit(self) -> list[Job]:
+        # Ranks that have not stopped by then are killed, which leaves the script time to requeue.
+        node = partial(run_node, self.ranks, 0.9 * self.cluster.save_seconds)
+        for task in self.tasks:
+            (task.folder / FOLDER).mkdir(parents=True, exist_ok=True)
+            (task.folder / ATTEMPTS_FILE).unlink(missing_ok=True)
+        try:
+            submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])
+        except FailedJobError as error:
+            raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
+        jobs = []
+        for task, job in zip(self.tasks, submitted, strict=True):
+            log = self._log.replace("%A_%a" if self._is_array else "%j", job.job_id)
+            jobs.append(Job(id=job.job_id, name=self._name, log=Path(log), steps=task.steps))
+            jobs[-1].record_in(task.folder)
+        return jobs
+
+    @property
+    def _is_array(self) -> bool:
+        return len(self.tasks) > 1
+
+    @property
+    def _name(self) -> str:
+        return "did-" + re.sub(r"[^\w.-]", "_", self.folder.name, flags=re.ASCII)[:60]
+
+    @property
+    def _log(self) -> str:
+        """One file for all nodes and attempts."""
+        return str(self.folder / FOLDER / ("%A_%a.log" if self._is_array else "%j.log"))
+
+    def _executor(self) -> SlurmExecutor:
+        cluster = self.cluster
+        cpus = cluster.cpus or 8 * cluster.gpus or self.ranks
+        options: dict[str, Any] = {"output": self._log, "requeue" if self.requeues else "no-requeue": True}
+        for name, value in cluster.sbatch.items():
+            if value.lower() != "false":
+                options[name] = value.lower() in ("true", "") or value
+        # -P keeps the user's own modules, in the working folder, from shadowing ours.
+        executor = _Executor(self.folder / FOLDER, python=f"{cluster.python or shlex.quote(sys.executable)} -P")
+        executor.update_parameters(
+            job_name=self._name,
+            partition=cluster.partition,
+            account=cluster.account,
+            qos=cluster.qos,
+            nodes=cluster.nodes,
+            ntasks_per_node=1,
+            cpus_per_task=cpus,
+            gres=f"gpu:{cluster.gpus}" if cluster.gpus else None,
+            time=cluster.minutes,
+            signal_delay_s=cluster.save_seconds,
+            wckey=None,
+            stderr_to_stdout=True,
+            additional_parameters=options,
+            setup=self._setup(),
+            # When one node's ranks have ended, the others get a minute to save or to print their stacks.
+            srun_args=[
+                *("--output", self._log, "--open-mode=append", f"--cpus-per-task={cpus}"),
+                *("--kill-on-bad-exit=0", "--wait=60", *cluster.srun),
+            ],
+            teardown=self._teardown(),
+        )
+        return executor
+
+    def _setup(self) -> list[str]:
+        variables = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
+        own = ["set -e", *self.cluster.setup, "set +e"] if self.cluster.setup else []
+        return [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME"]
+
+    def _teardown(self) -> list[str] | None:
+        if not self.requeues:
+            return None
+        folders = [shlex.quote(str(task.folder)) for task in self.tasks]
+        which = [f"run={folders[0]}", "job=$SLURM_JOB_ID"]
+        if self._is_array:
+            which = ["runs=(", *(f"  {folder}" for folder in folders), ")", "run=${runs[$SLURM_ARRAY_TASK_ID]}"]
+            which.append("job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID")
+        return ["status=$?", *which, _REQUEUE.format(attempts=ATTEMPTS_FILE, retries=self.cluster.retries)]

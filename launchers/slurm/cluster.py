@@ -1,0 +1,131 @@
+"""Cluster profiles: what a job asks Slurm for, and how its nodes are set up."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import ValidationError, field_validator, model_validator
+
+from data_pipeline.errors import InputError
+from did_megatron.recipes.loading import NULLS, SHIPPED, compose_yaml, explain, known_key, split_override
+from did_megatron.recipes.schema import Section, key
+
+PREFIX = "cluster."
+_TABLES, _LISTS = ("env", "sbatch"), ("setup", "srun")
+# Requeueing, the rendezvous and the log depend on these, or a key of their own sets them.
+_RESERVED_OPTIONS = {
+    *("array", "signal", "requeue", "no-requeue", "job-name", "output", "error", "open-mode", "wrap"),
+    *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "time"),
+}
+_TIME = re.compile(r"(?P<minutes>\d{1,7})|(?:(?P<days>\d{1,4})-)?(?P<h>\d{1,5}):(?P<m>\d\d):(?P<s>\d\d)", re.ASCII)
+
+
+class Cluster(Section):
+    partition: str | None = key(None, "If null, the cluster's default.")
+    account: str | None = key(None, "If null, your default.")
+    qos: str | None = key(None, "If null, your default.")
+    nodes: int = key(1, "Nodes in the job.", ge=1)
+    gpus: int = key(8, "GPUs on each node, with a rank on each. With 0, a node has `parallel.processes` ranks.", ge=0)
+    cpus: int | None = key(None, "Cores on each node. If null, eight for each GPU, or one for each CPU rank.", ge=1)
+    time: str = key("24:00:00", "The limit of one allocation: minutes, `HH:MM:SS` or `D-HH:MM:SS`.")
+    save_seconds: int = key(300, "How long before that limit the run is told to save and stop.", ge=10, le=65_535)
+    retries: int = key(3, "How many times in a row the job is requeued without reaching a new checkpoint.", ge=1)
+    setup: list[str] = key([], "Shell lines to run first, such as `module load cuda`. One that fails ends the job.")
+    env: dict[str, str] = key({}, "Environment variables. Their values stay text: `$HOME` is not expanded.")
+    python: str | None = key(None, "A shell command that starts Python on a node. If null, the one that submits.")
+    sbatch: dict[str, str] = key({}, "Further options of `sbatch`, such as `constraint: h100` or `exclusive: true`.")
+    srun: list[str] = key([], "Further arguments of `srun`, such as `--container-image=did.sqsh`.")
+
+    @property
+    def minutes(self) -> int:
+        if not (match := _TIME.fullmatch(self.time)):
+            raise InputError(f"cluster.time={self.time}: write minutes, HH:MM:SS or D-HH:MM:SS")
+        minutes, days, hours, more_minutes, seconds = map(int, match.groups("0"))
+        return minutes + (24 * days + hours) * 60 + more_minutes + math.ceil(seconds / 60)
+
+    @field_validator("partition", "account", "qos", "cpus", "python", mode="before")
+    @classmethod
+    def _read_null(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and value.lower() in NULLS else value
+
+    @model_validator(mode="after")
+    def _fits_a_script(self) -> Self:
+        if self.save_seconds >= 60 * self.minutes:
+            raise InputError(f"cluster.save_seconds={self.save_seconds} leaves no time of cluster.time={self.time}")
+        for name in self.env:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise InputError(f"cluster.env: {name!r} is not the name of a variable")
+        for name in self.sbatch:
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise InputError(f"cluster.sbatch: {name!r} is not the long name of an option, such as mem-per-cpu")
+            if name in _RESERVED_OPTIONS:
+                raise InputError(f"cluster.sbatch.{name} is set by `did submit`, from the profile's other keys")
+        named = {"partition": self.partition, "account": self.account, "qos": self.qos}
+        for name, value in (named | {f"sbatch.{name}": value for name, value in self.sbatch.items()}).items():
+            if value and ("\\" in value or not value.isprintable()):
+                raise InputError(f"cluster.{name}={value!r}: an #SBATCH line cannot hold a backslash or a line break")
+        return self
+
+
+CLUSTER_KEYS = {PREFIX + name: field for name, field in Cluster.model_fields.items()}
+
+
+def shipped_clusters() -> list[str]:
+    return sorted(path.stem for path in (SHIPPED / "clusters").glob("*.yaml"))
+
+
+def take_cluster(name: str, overrides: Sequence[str]) -> tuple[Cluster, list[str]]:
+    """A profile with the `cluster.` overrides applied, and the other overrides."""
+    path = SHIPPED / "clusters" / f"{name}.yaml" if name in shipped_clusters() else Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"no cluster profile {name!r}: give a YAML file, or one of {', '.join(shipped_clusters())}")
+    values = _read(path)
+    for full_key, value in (split_override(override) for override in overrides if override.startswith(PREFIX)):
+        field, dot, entry = full_key.removeprefix(PREFIX).partition(".")
+        known_key(PREFIX + field if field in _TABLES else full_key, CLUSTER_KEYS)
+        if field in _TABLES and not dot:
+            raise InputError(f"{full_key} is a table: write {full_key}.NAME=value")
+        values[field] = values.get(field, {}) | {entry: value} if dot else [value] if field in _LISTS else value
+    try:
+        return Cluster.model_validate(values), [override for override in overrides if not override.startswith(PREFIX)]
+    except ValidationError as error:
+        raise InputError(explain(error, CLUSTER_KEYS, PREFIX)) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Values stay text, or YAML would read 24:00:00 as the number 86400."""
+
+    def refuse(node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{path}, line {node.start_mark.line + 1}: {problem}")
+
+    def text(node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise refuse(node, "expected a single value; put it in quotes if it has a colon or a bracket")
+        return node.value
+
+    def table(node: yaml.Node) -> dict[str, yaml.Node]:
+        if not isinstance(node, yaml.MappingNode):
+            raise refuse(node, "expected lines of `name: value`")
+        entries = {}
+        for name, value in node.value:
+            if text(name) in entries:
+                raise refuse(name, f"{name.value} is set twice")
+            entries[name.value] = value
+        return entries
+
+    if (root := compose_yaml(path)) is None:
+        raise InputError(f"{path} is not a cluster profile: expected keys such as `nodes:`")
+    values: dict[str, Any] = {}
+    for name, node in table(root).items():
+        known_key(PREFIX + name, CLUSTER_KEYS, f"{path}, line {node.start_mark.line + 1}: ")
+        if name in _TABLES:
+            values[name] = {entry: text(value) for entry, value in table(node).items()} if node.value else {}
+        elif name in _LISTS:
+            lines = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            values[name] = list(filter(None, map(text, lines)))
+        else:
+            values[name] = text(node)
+    return values

@@ -1,0 +1,24 @@
+"""What Slurm runs on each node of a job."""
+
+import os
+import sys
+import zlib
+
+from submitit import JobEnvironment
+
+from launchers.local import Node, run_local_ranks
+
+FIRST_NODE = "DID_FIRST_NODE"  # the batch script sets it to the node that it runs on
+# Below the ports that Linux hands out by itself.
+_PORTS = range(20_000, 30_000)
+
+
+def run_node(ranks: int, patience: float, module_and_arguments: list[str]) -> None:
+    """The ranks meet on the batch script's node, the one whose address Slurm gives. Names need not resolve."""
+    names = sorted(JobEnvironment().hostnames, key=lambda name: name != os.environ[FIRST_NODE])
+    # Each attempt has its own port, in case the last one's was taken.
+    attempt = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    port = _PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)]
+    node = Node(os.environ["SLURM_LAUNCH_NODE_IPADDR"], port, names.index(os.environ["SLURMD_NODENAME"]), len(names))
+    if status := run_local_ranks(ranks, module_and_arguments, node, patience):
+        sys.exit(status)

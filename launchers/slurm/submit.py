@@ -1,0 +1,108 @@
+"""`did submit`: checks each run of a sweep, freezes its recipe and queues it."""
+
+import contextlib
+import itertools
+import math
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_pipeline.errors import DamagedError, InputError
+from data_pipeline.files import replace_text
+from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders
+from did_megatron.console import printable
+from did_megatron.recipes.layouts import check_ranks
+from did_megatron.recipes.loading import known_key, load_recipe, split_override
+from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.run_folder import sole_writer
+from launchers.slurm.batch import Batch, Task, require_slurm
+from launchers.slurm.cluster import Cluster
+from launchers.slurm.jobs import FOLDER, Job
+
+MAX_SWEEP = 1000  # Slurm's default limit for an array
+_FROZEN_RECIPE = f"{FOLDER}/recipe.yaml"
+_PATH_KEYS = ("run.dir", "run.init_from", "data.train", "data.valid")
+
+
+def submit(name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], dry_run: bool) -> None:
+    points = _sweep_points(sweeps)
+    recipes = [fitted_to(cluster, load_recipe(name, [*overrides, *point])) for point in points.values()]
+    folder, ranks = Path(recipes[0].run.dir), recipes[0].parallel.processes
+    tasks, frozen = [], {}
+    for subfolder, recipe in zip(points, recipes, strict=True):
+        run_dir = folder / subfolder
+        recipe = recipe.changed({"run.dir": str(run_dir)})
+        if steps := _steps_if_unfinished(recipe):
+            tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], steps))
+            frozen[run_dir] = recipe.to_yaml()
+        else:
+            print(printable(f"{run_dir} is already complete; raise train.steps to go on"), file=sys.stderr)
+    if not tasks:
+        return
+    batch = Batch(folder, cluster, ranks, tasks)
+    if dry_run:
+        print(batch.script(), end="")
+        return
+    require_slurm()
+    with contextlib.ExitStack() as locks:
+        for run_dir in frozen:
+            refuse_if_queued(run_dir)
+        for run_dir in frozen:
+            locks.enter_context(sole_writer(run_dir))
+        for run_dir, text in frozen.items():
+            (run_dir / FOLDER).mkdir(exist_ok=True)
+            replace_text(run_dir / _FROZEN_RECIPE, text)
+        for task, job in zip(tasks, batch.submit(), strict=True):
+            print(printable(f"submitted job {job.id} for {task.folder}"))
+    print("`did status`, `did logs --follow` and `did cancel` take the run's folder", file=sys.stderr)
+
+
+def refuse_if_queued(folder: Path) -> None:
+    if (job := Job.of(folder)) and (queued := job.in_queue()):
+        raise InputError(f"job {job.id} for {folder} is still {queued.state}: wait, or end it with `did cancel`")
+
+
+def _sweep_points(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    """Each run's overrides, by the name of its folder. With no sweep there is one, whose name is empty."""
+    axes: dict[str, list[str]] = {}
+    for key, values in map(split_override, sweeps):
+        if key.startswith("cluster.") or known_key(key, KEYS) in ("run.dir", "parallel.processes"):
+            raise InputError(f"{key} cannot be swept: the runs of a sweep share one folder and one size of job")
+        if key in axes:
+            raise InputError(f"{key} is swept twice")
+        axes[key] = [f"{key}={value.strip()}" for value in values.split(",")]
+    if (count := math.prod(map(len, axes.values()))) > MAX_SWEEP:
+        raise InputError(f"the sweep has {count:,} runs, and the limit is {MAX_SWEEP:,}")
+    points = {}
+    for point in itertools.product(*axes.values()):
+        if (name := ",".join(re.sub(r"[^\w.=+-]", "_", override) for override in point)) in points:
+            raise InputError(f"two runs of the sweep would share the folder {name}")
+        points[name] = list(point)
+    return points
+
+
+def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
+    values, ranks = recipe.flat(), cluster.gpus or recipe.parallel.processes
+    if recipe.parallel.processes not in (1, ranks):
+        raise InputError(f"parallel.processes={recipe.parallel.processes}, but cluster.gpus={cluster.gpus}: keep one")
+    source = f"cluster.nodes x {'cluster.gpus' if cluster.gpus else 'parallel.processes'}"
+    check_ranks(recipe, cluster.nodes * ranks, source)
+    if recipe.run.device == "cuda" and not cluster.gpus:
+        raise InputError("run.device=cuda, but cluster.gpus=0")
+    # A node whose GPUs have failed must not train on its CPU.
+    device = recipe.run.device if recipe.run.device != "auto" else "cuda" if cluster.gpus else "cpu"
+    paths = {key: str(Path(values[key]).expanduser().absolute()) for key in _PATH_KEYS if values[key]}
+    return recipe.changed(paths | {"parallel.processes": ranks, "run.device": device})
+
+
+def _steps_if_unfinished(recipe: Recipe) -> int | None:
+    """Refuses whatever the job would, as far as that can be known without its GPUs."""
+    inputs = Inputs.open(recipe)
+    for folder in reversed(checkpoint_folders(Path(recipe.run.dir))):
+        with contextlib.suppress(DamagedError):  # the job falls back, and says so
+            inputs.check_resumes(checkpoint := Checkpoint.at(folder))
+            return inputs.steps if checkpoint.info.progress.step < inputs.steps else None
+    inputs.initial_weights()
+    return inputs.steps

@@ -1,0 +1,167 @@
+"""`did plan` against the paper, the built model and real runs."""
+
+import gc
+import json
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from data_pipeline.prepare import prepare
+from data_pipeline.readers import ReadOptions
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.network import Network
+from did_megatron.ops.kernels import Kernels
+from did_megatron.recipes.loading import load_recipe, shipped_names
+from did_megatron.training import loop
+from helpers import forked, metrics, needs_gpu, overrides, train, write_jsonl
+from launchers.cli import main
+from launchers.demo_text import sentences
+
+
+@pytest.fixture
+def plan(did):
+    return lambda *arguments: json.loads(did("plan", *arguments, "--json").out)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("1.1b", 324), ("1.1b-8e20", 259), ("1.1b-1.2e21", 389), ("1.1b-1.6e21", 519)]
+)
+def test_the_papers_budgets(name, billions, plan):
+    assert plan(name)["tokens"] / 1e9 == pytest.approx(billions, abs=1)
+
+
+def test_a_length_in_steps_tokens_or_flops_is_one_length(plan):
+    figures = plan("1.1b", "train.steps=1000")
+    assert figures["tokens"] == 1000 * 524_288
+    assert plan("1.1b", f"train.tokens={figures['tokens']}") == figures
+    assert plan("1.1b", f"train.flops={figures['paper_flops']}") == figures
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names() if not name.startswith("1.1b-")])
+def test_parameters_are_the_built_models(name, plan):
+    recipe = load_recipe(name, ["data.train=unused"])
+    with torch.device("meta"):
+        network = Network(Architecture.of(recipe, recipe.data.assumed_vocab_size), Kernels())
+    assert plan(name)["parameters"] == sum(piece.values.numel() for piece in network.pieces())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"data.mode": "fixed"}, {"objective.schedule": "cosine"}], ids=["fixed", "cosine"]
+)
+def test_tokens_flops_and_checkpoint_size_are_a_real_runs(settings, plan, data, tmp_path):
+    settings = settings | {"train.batch_size": 300, "model.width": 64}
+    train(tmp_path, data, settings)
+    figures, last = plan("tiny", *overrides(settings | {"data.train": data})), metrics(tmp_path)[-1]
+    assert figures["tokens"] == pytest.approx(last["clean_tokens"], rel=0.01)
+    assert figures["flops"] == pytest.approx(last["flops"], rel=0.03)
+    written = sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*/*.safetensors"))
+    assert figures["checkpoint_gib"] * 2**30 == pytest.approx(written, rel=0.02)
+
+
+def _held_bytes(run):
+    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+    return sum(sizes.values()) - sum(piece.values.nbytes for kind in run.saver._copies.values() for piece in kind)
+
+
+class _Growth(TorchDispatchMode):
+    """The most bytes that the tensors made inside it hold at once."""
+
+    now = peak = 0
+
+    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        given = {id(item.untyped_storage()) for item in tree_leaves((arguments, options)) if torch.is_tensor(item)}
+        for storage in (item.untyped_storage() for item in tree_leaves(result) if torch.is_tensor(item)):
+            if id(storage) not in given:
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _record_the_peak(folder):
+    """Of step 2, less the copies for a checkpoint, which a GPU would not hold."""
+    take_step = loop.take_step
+
+    def measured_step(run, plan):
+        if plan.step == 1:
+            return take_step(run, plan)
+        held = _held_bytes(run)
+        with _Growth() as growth:
+            result = take_step(run, plan)
+        (folder / f"peak-{run.world.rank}").write_text(str(held + growth.peak))
+        return result
+
+    loop.take_step = measured_step
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, {"train.precision": "bf16", "model.style": "llama"}),
+        (1, {"data.mode": "fixed", "model.dropout": 0.1}),
+        (2, {"train.precision": "bf16", "parallel.zero": 3, "train.activation_checkpointing": True}),
+        (2, {"parallel.zero": 2}),
+        (2, {"parallel.tp": 2, "parallel.sequence": True}),
+        (2, {"parallel.pp": 2}),
+    ],
+)
+def test_memory_is_within_15_percent_of_a_real_steps_tensors(ranks, settings, plan, data, tmp_path):
+    settings = settings | {"model.layers": 6, "model.width": 96, "model.mlp_width": 384, "kernels.compile": False}
+    settings |= {"train.steps": 2, "train.batch_size": 170, "train.micro_batch_tokens": 250, "eval.samples": 0}
+    train(tmp_path, data, settings, ranks, prelude=partial(_record_the_peak, tmp_path))
+    measured = max(int(path.read_text()) for path in tmp_path.glob("peak-*"))
+    figures = plan("tiny", *overrides(settings | {"data.train": data}), "--gpus", ranks)
+    assert figures["memory_gib"] * 2**30 == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(("gpus", "gib"), [(8, 40), (8, 16), (4, 11), (14, 6), (1, 16)])
+def test_the_suggested_layout_is_valid_and_fits(gpus, gib, plan):
+    hardware = ("--gpus", gpus, "--gpu-memory", gib)
+    figures = plan("1.1b", *hardware)
+    taken = plan("1.1b", *hardware, *(f"{key}={value}" for key, value in figures["suggested"].items()))
+    assert taken["memory_gib"] == figures["suggested_memory_gib"] < min(gib, figures["memory_gib"])
+    assert taken["suggested"] == {}
+
+
+def test_the_report(did):
+    report = did("plan", "1.1b", "--gpus", 64, "--gpu-memory", 0.5, "--mfu", 0.2).out
+    for phrase in ("assuming a vocabulary of 32,000", "324.4B clean", "dp 64", "no layout fits", "20% of 989"):
+        assert phrase in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpus", 0], "--gpus 0: it must be above 0"),
+        (["--mfu", 40], "--mfu 40: it must be above 0 and at most 1"),
+        (["--tflops", "nan"], "--tflops nan"),
+        (["--gpus", 3, "parallel.tp=2"], "needs a multiple of 2 ranks, and --gpus is 3"),
+        (["parallel.tp=4"], "parallel.tp could be 1, 2"),
+    ],
+)
+def test_refusals(arguments, message, did):
+    assert message in did("plan", "1.1b", *arguments, status=2).err
+
+
+@needs_gpu
+def test_the_1b_model_trains_within_15_percent_of_its_planned_memory(plan, tmp_path):
+    if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
+        pytest.skip("needs 70 GiB of GPU memory")
+    prepare([write_jsonl(tmp_path / "text.jsonl", [" ".join(sentences())])], tmp_path / "data", "bytes", ReadOptions())
+    arguments = ["1.1b", f"run.dir={tmp_path}", f"data.train={tmp_path / 'data'}", "train.steps=6", "log.every=1"]
+    arguments += ["train.batch_tokens=131072", "log.mlflow=false", "eval.samples=0"]
+    result = forked(main, ["train", *arguments])
+    assert result.statuses == [0], result.stderr
+    lines = metrics(tmp_path)
+    assert lines[-1]["loss"] < lines[0]["loss"]
+    assert plan(*arguments)["memory_gib"] == pytest.approx(lines[-1]["peak_memory_gib"], rel=0.15)
