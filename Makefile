@@ -13,10 +13,10 @@ demo: data/demo/train data/demo/valid
 install: .venv/.installed
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-slurm: .venv/.installed-dev
-	tests/with-slurm $(BIN)/python -m pytest -m slurm
+	tests/with-slurm $(BIN)/python -m pytest -m slurm -n 3 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ def examine_ranks(overrides: Sequence[str]) -> int:
                     if world.is_main:
                         print(f"{'ok' if passed else 'FAILED':<7}{text}", flush=True)
             if world.is_main:
-                print(f"{failures} checks FAILED" if failures else "all checks passed", flush=True)
+                print(f"{failures} of the checks FAILED" if failures else "all checks passed", flush=True)
             world.largest(0)  # none leaves before the verdict is out
         return int(failures > 0)
 

@@ -3,6 +3,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from data_pipeline.prepare import prepare
 from data_pipeline.readers import ReadOptions
@@ -13,6 +14,9 @@ from launchers.demo_text import sentences
 # Tests reach no hub and no tracking server but their own.
 os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Tests run side by side, and idle OpenMP threads would spin on each other's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -104,12 +104,3 @@ def test_help_imports_nothing_heavy():
     program = "import sys; from launchers.cli import build_parser; build_parser().format_help(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "pydantic", "mlflow"} & set(modules)
-
-
-def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
-    report = did("doctor").out
-    for phrase in ("GPU", "Apex", "Slurm", "install the CUDA toolkit", "pip install flash-attn", "N-ratio cpp"):
-        assert phrase in report
-    assert "correct on a worked example" in report

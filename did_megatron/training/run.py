@@ -121,7 +121,7 @@ def _engine(
 
 def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:
     recipe, on_gpu = inputs.recipe, world.device.type == "cuda"
-    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU with {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU (threads: {torch.get_num_threads()})"
     return {
         "model": f"{inputs.architecture.parameters:,} parameters, {recipe.data.mode} length, {recipe.train.precision}",
         "ranks": f"{world.size} x {device}, {describe_layout(recipe.parallel, world.size)}",

@@ -1,5 +1,8 @@
 """A job's batch script, and its way into the queue."""
 
+import contextlib
+import io
+import os
 import re
 import shlex
 import shutil
@@ -11,12 +14,14 @@ from typing import Any
 
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
+from submitit.helpers import clean_env
 
 from data_pipeline.errors import InputError
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.jobs import ATTEMPTS_FILE, FOLDER, Job
 from launchers.slurm.node import FIRST_NODE, run_node
 
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT", "SBATCH_")
 # In shell, so that it works when Python does not, and outside any container. A job that Slurm is already
 # cancelling or requeueing is left alone.
 _REQUEUE = """\
@@ -79,10 +84,15 @@ class Batch:
         for task in self.tasks:
             (task.folder / FOLDER).mkdir(parents=True, exist_ok=True)
             (task.folder / ATTEMPTS_FILE).unlink(missing_ok=True)
+        site = {name: value for name, value in os.environ.items() if name.startswith(_SITE_VARIABLES)}
         try:
-            submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])
+            # Or a job submitted from inside another would inherit its cores and memory.
+            with clean_env(), contextlib.redirect_stderr(io.StringIO()) as warnings:
+                os.environ.update(site)
+                submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])
         except FailedJobError as error:
             raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
+        sys.stderr.write(warnings.getvalue())
         jobs = []
         for task, job in zip(self.tasks, submitted, strict=True):
             log = self._log.replace("%A_%a" if self._is_array else "%j", job.job_id)
@@ -139,7 +149,7 @@ class Batch:
     def _setup(self) -> list[str]:
         variables = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
         own = ["set -e", *self.cluster.setup, "set +e"] if self.cluster.setup else []
-        return [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME"]
+        return [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
 
     def _teardown(self) -> list[str] | None:
         if not self.requeues:

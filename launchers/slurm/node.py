@@ -20,5 +20,7 @@ def run_node(ranks: int, patience: float, module_and_arguments: list[str]) -> No
     attempt = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     port = _PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)]
     node = Node(os.environ["SLURM_LAUNCH_NODE_IPADDR"], port, names.index(os.environ["SLURMD_NODENAME"]), len(names))
+    # Not every cluster hides the cores that a job did not ask for.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) // ranks)))
     if status := run_local_ranks(ranks, module_and_arguments, node, patience):
         sys.exit(status)

@@ -1,0 +1,135 @@
+"""Jobs on a real Slurm of two nodes: `make test-slurm`."""
+
+import os
+import subprocess
+
+import psutil
+import pytest
+import yaml
+
+from helpers import assert_identical_runs, curve, metrics, overrides, saved_steps, train, wait_until
+from launchers.slurm.jobs import Job
+
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.skipif("DID_TEST_SLURM" not in os.environ, reason="submits only to the Slurm of tests/with-slurm"),
+]
+AWKWARD = "a b'c\"d $(touch pwned) `touch pwned`;#*é"
+# Each logged step waits for the disk, so this holds a run back until the test deletes the file.
+BRAKE = """
+import os, time
+flush = os.fsync
+os.fsync = lambda descriptor: (time.sleep(0.5 * os.path.exists(os.environ["BRAKE"])), flush(descriptor))[1]
+"""
+
+
+@pytest.fixture
+def submit(did, data, tmp_path, monkeypatch):
+    """Submits a small run, which goes slowly for as long as the file `brake` exists."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text(BRAKE)
+    environment = [f"cluster.env.PYTHONPATH={tmp_path}", f"cluster.env.BRAKE={tmp_path / 'brake'}"]
+
+    def run(folder, settings, *flags, recipe="tiny", status=0):
+        keys = overrides({"run.dir": folder, "data.train": data, "cluster.cpus": 1} | settings)
+        return did("submit", recipe, *keys, *environment, "--cluster", "cpu", *flags, status=status)
+
+    return run
+
+
+def wait_for_the_end(folder):
+    wait_until(lambda: Job.of(folder).in_queue() is None, 400, 0.5)
+    return Job.of(folder).log.read_text()
+
+
+def wait_for_log(folder, text):
+    log = Job.of(folder).log
+    wait_until(lambda: log.exists() and text in log.read_text(), 300, 0.2)
+
+
+def test_a_job_that_is_requeued_and_hits_its_time_limit_ends_as_an_unbroken_run(submit, did, data, tmp_path):
+    settings = {"train.steps": 160, "model.dropout": 0.1, "log.mlflow": True}
+    folder, recipe = tmp_path / AWKWARD, tmp_path / "mine.yaml"
+    (tmp_path / "brake").touch()
+    recipe.write_text("extends: tiny\n")
+    limits = {"cluster.nodes": 2, "cluster.time": 10, "cluster.save_seconds": 15}
+    submit(folder, settings | limits, recipe=recipe)
+    recipe.write_text("extends: tiny\noptimizer:\n  lr: 1\n")
+
+    def scontrol(command, *changes):
+        job = Job.of(folder).id
+        subprocess.run(["scontrol", command, f"JobId={job}" if changes else job, *changes], check=True)
+
+    wait_for_log(folder, "step 3/160")
+    scontrol("requeue")
+    wait_for_log(folder, "stopped by SIGTERM at step")
+    wait_for_log(folder, "resuming from step")
+    scontrol("update", "TimeLimit=1")  # only now, as a slow machine could use up a minute in starting
+    wait_for_log(folder, "stopped by SIGUSR2 at step")
+    wait_for_log(folder, "status 140")
+    scontrol("update", "TimeLimit=10")
+    (tmp_path / "brake").unlink()
+    log = did("logs", "--follow", folder).out
+
+    assert log.count("resuming from step") == 2
+    assert "ranks: 2 x CPU" in log
+    assert "has finished" in did("status", folder).out
+    train(tmp_path / "unbroken", data, settings | {"log.mlflow": False}, ranks=2)
+    assert_identical_runs(folder, tmp_path / "unbroken")
+    assert not list(tmp_path.rglob("pwned"))
+
+
+def test_a_dead_rank_is_requeued_and_a_cancelled_job_is_not(submit, did, tmp_path):
+    folder, settings = tmp_path / "run", {"train.steps": 5000, "checkpoint.every": 2, "cluster.nodes": 2}
+    (tmp_path / "brake").touch()
+    submit(folder, settings)
+    assert "is still" in submit(folder, settings, status=2).err
+
+    def ranks():
+        recipe = str(folder / "slurm/recipe.yaml")
+        return [process for process in psutil.process_iter(["cmdline"]) if recipe in (process.info["cmdline"] or [])]
+
+    wait_for_log(folder, "step 2: saved")
+    assert "RUNNING" in did("status", folder).out
+    ranks()[-1].kill()
+    wait_for_log(folder, "resuming from step")
+    wait_until(lambda: ": saved" in Job.of(folder).log.read_text().partition("resuming from step")[2])
+    assert "cancelled job" in did("cancel", folder).out
+    assert wait_for_the_end(folder).count("requeueing") == 1
+    assert saved_steps(folder)[-1] == metrics(folder)[-1]["step"]
+    assert "has ended before the run did" in did("status", folder).out
+    assert not ranks()
+
+
+def test_a_job_that_always_crashes_is_given_up(submit, did, tmp_path):
+    submit(tmp_path / "run", {"cluster.python": "false", "cluster.retries": 1})
+    log = wait_for_the_end(tmp_path / "run")
+    assert log.count("requeueing") == log.count("no new checkpoint after 1 requeues") == 1
+    assert "2 attempts ended early" in did("status", tmp_path / "run").out
+
+
+def test_a_sweep_is_one_array(submit, did, finished_run, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    folder = tmp_path / "a sweep"
+    submit(folder, {}, "--sweep", "run.seed=0,1")
+    runs = [folder / f"run.seed={seed}" for seed in (0, 1)]
+    assert len({Job.of(run).id.partition("_")[0] for run in runs}) == 1
+    for seed, run in enumerate(runs):
+        assert f"trained 6 steps in {run}" in wait_for_the_end(run)
+        assert "CPU (threads: 1)" in (run / "train.log").read_text()
+        assert yaml.safe_load((run / "resolved-recipe.yaml").read_text())["run"]["seed"] == seed
+    assert curve(runs[0]) == pytest.approx(curve(finished_run), rel=1e-5)
+    assert did("status", folder).out.count("has finished") == 2
+    assert submit(folder, {}, "--sweep", "run.seed=0,1").err.count("already complete") == 2
+
+
+def test_a_job_that_slurm_refuses(submit, tmp_path):
+    assert submit(tmp_path / "run", {"cluster.partition": "other"}, status=2).err.count("invalid partition") == 1
+
+
+def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    did("doctor", "--distributed", "--cluster", "cpu", "cluster.nodes=2", "cluster.cpus=1")
+    report = did("logs", "--follow", "runs/doctor").out
+    for phrase in ("2 x CPU", "all-reduce over gloo", "dp 1 x tp 2 x pp 1", "ZeRO-3", "all checks passed"):
+        assert phrase in report
