@@ -25,7 +25,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 docs: .venv/.installed
-	$(BIN)/python -m did_megatron.recipes.reference > docs/recipe-keys.md
+	$(BIN)/python -m launchers.key_reference > docs/recipe-keys.md
 
 data/demo/train data/demo/valid: | .venv/.installed
 	$(BIN)/python -m launchers.demo_text data/demo

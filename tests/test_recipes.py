@@ -2,8 +2,8 @@ import pytest
 
 from data_pipeline.errors import InputError
 from did_megatron.recipes.loading import load_recipe, shipped_names
-from did_megatron.recipes.reference import reference_page
 from helpers import ROOT
+from launchers.key_reference import reference_page
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def _read_pieces(path: Path, names: Iterable[str]) -> Iterator[Piece]:
         with safe_open(path, "pt") as file:
             for key in file.offset_keys():
                 name, row, column = _KEY.fullmatch(key).groups("0")  # type: ignore[union-attr]
-                if name in names and (values := file.get_tensor(key)).dim() in (1, 2):
-                    yield Piece(name, int(row), int(column), values if values.dim() == 2 else values[:, None])
+                if name in names and (values := file.get_tensor(key)).dim() == 2:
+                    yield Piece(name, int(row), int(column), values)
     except SafetensorError as error:
         raise DamagedError(f"{path} is damaged: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Prints the page of recipe keys: `python -m did_megatron.recipes.reference`."""
+"""Prints the page of recipe and cluster keys: `python -m launchers.key_reference`."""
 
 import json
 from typing import Literal, get_args, get_origin
@@ -6,13 +6,15 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from did_megatron.recipes.schema import KEYS, Recipe
+from launchers.slurm.cluster import CLUSTER_KEYS
 
 _INTRODUCTION = """# Recipe keys
 
-<!-- Generated from did_megatron/recipes/schema.py by `make docs`. -->
+<!-- Generated from did_megatron/recipes/schema.py and launchers/slurm/cluster.py by `make docs`. -->
 
 Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
-The defaults below apply where the recipe is silent.
+The defaults below apply where the recipe is silent. The `cluster` keys belong to `did submit`, and in a
+[profile](cluster.md#2-describe-the-cluster) they are written without `cluster.`.
 """
 _TYPES: dict[object, str] = {
     int: "integer",
@@ -21,12 +23,15 @@ _TYPES: dict[object, str] = {
     bool: "`true`, `false`",
     type(None): "`null`",
 }
+_COLLECTIONS: dict[object, str] = {list: "list of text", dict: "table of text"}
 _LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 def _values(field: FieldInfo) -> str:
     if get_origin(field.annotation) is Literal:
         return ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+    if collection := _COLLECTIONS.get(get_origin(field.annotation)):
+        return collection
     first, *others = (_TYPES[kind] for kind in get_args(field.annotation) or [field.annotation])
     limits = [
         f"{sign} {getattr(rule, name)}"
@@ -39,9 +44,9 @@ def _values(field: FieldInfo) -> str:
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
-    for section in Recipe.model_fields:
+    for section in [*Recipe.model_fields, "cluster"]:
         lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
-        for key, field in KEYS.items():
+        for key, field in (KEYS | CLUSTER_KEYS).items():
             if key.startswith(f"{section}."):
                 default = "" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
                 lines.append(f"| `{key}` | {_values(field)} | {default} | {field.description} |")
