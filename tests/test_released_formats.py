@@ -25,7 +25,7 @@ def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(yaml.safe_dump(json.loads((V1 / "checkpoint" / "checkpoint.json").read_text())["recipe"]))
     paths = [f"run.dir={tmp_path}", f"data.train={V1 / 'shards'}", f"data.valid={V1 / 'shards'}"]
-    result = forked(main, ["train", str(recipe), *paths])
+    result = forked(main, ["train", str(recipe), *paths, "parallel.processes=1", "parallel.tp=1"])
     assert result.statuses == [0], result.stderr
-    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([2.098442, 1.732649], rel=1e-4)
+    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([2.098443, 1.732650], rel=1e-4)
     assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(2.448322, rel=1e-4)
