@@ -3,12 +3,11 @@
 import argparse
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from data_pipeline.shards import Dataset
+from data_pipeline.examples import Cutting
 from data_pipeline.stream import Stream
 from did_megatron import n_ratio
 from did_megatron.objectives.did import DeletionInsertion
@@ -17,9 +16,10 @@ from did_megatron.recipes.schema import ObjectiveSettings
 BATCHES = 30
 
 
-def time_batches(dataset: Dataset, count: int, length: int, device: str) -> list[float]:
+def time_batches(data: str, count: int, length: int, device: str) -> list[float]:
     """Seconds for each of several batches, corrupted as in training. Checks and allocation are included."""
-    stream, objective = Stream(dataset, "fixed", length, seed=0), DeletionInsertion(ObjectiveSettings(), True, length)
+    stream = Stream(data, Cutting("fixed", length), seed=0)
+    objective = DeletionInsertion(ObjectiveSettings(), True, length)
     seconds = []
     for number in range(BATCHES + 1):
         batch = objective.corrupt(stream.take(number * count, count), np.random.default_rng(number), 0.001)
@@ -34,13 +34,13 @@ def time_batches(dataset: Dataset, count: int, length: int, device: str) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print("batch         median ms   slowest ms   mean ns a token")
     for count, length in ((64, 128), (64, 1024), (4, 16_384), (64, 16_384)):
-        seconds = time_batches(Dataset(arguments.data), count, length, arguments.device)
+        seconds = time_batches(arguments.data, count, length, arguments.device)
         median, slowest, per_token = statistics.median(seconds), max(seconds), statistics.mean(seconds) / count / length
         print(f"{count:2} x {length:<8,} {median * 1e3:9.2f} {slowest * 1e3:12.2f} {per_token * 1e9:17.1f}")
 

@@ -2,6 +2,7 @@
 data:
   mode: variable
   seq_len: 2048
+  long_documents: truncate
   assumed_vocab_size: 32000
 model:
   layers: 20

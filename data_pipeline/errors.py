@@ -1,5 +1,9 @@
 """The error for mistakes that a user can fix."""
 
+from collections.abc import Callable
+
+Say = Callable[[str], None]  # takes a warning, or a line of progress
+
 
 class InputError(ValueError):
     """A bad file, key or set-up. Commands print its message and no stack."""
@@ -13,3 +17,7 @@ def describe(error: InputError | OSError) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

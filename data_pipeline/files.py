@@ -4,11 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from data_pipeline.errors import DamagedError, InputError
@@ -16,16 +16,21 @@ from data_pipeline.errors import DamagedError, InputError
 PARTIAL_PATTERN = ".*.partial"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "did-megatron"
+
+
 @contextlib.contextmanager
-def atomic_folder(final: Path) -> Iterator[Path]:
-    """A folder to fill with files, which takes its final name once they are all on disk."""
-    partial = partial_name(final, os.urandom(4).hex())
-    partial.mkdir(parents=True)
+def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
+    """The system drops the lock when its process dies, so a killed job blocks nobody."""
     try:
-        yield partial
-        publish(partial, final)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        held = FileLock(folder / ".lock", blocking=False, fallback_to_soft=False).acquire()
+    except Timeout:
+        raise InputError(if_taken) from None
+    except OSError as error:
+        raise InputError(f"cannot lock {folder}: {error.strerror}. Its file system must support flock") from None
+    with held:
+        yield
 
 
 def partial_name(final: Path, token: str) -> Path:
@@ -62,7 +67,7 @@ def _sha256(path: Path) -> str:
 class StoredFile(BaseModel):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # never a path out of the folder
     size: int
-    sha256: str
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
     @classmethod
     def of(cls, path: Path) -> "StoredFile":
@@ -72,15 +77,33 @@ class StoredFile(BaseModel):
         path = folder / self.name
         if not path.is_file():
             raise DamagedError(f"{path} is missing")
-        if (size := path.stat().st_size) != self.size:
-            raise DamagedError(f"{path} is damaged: it has {size:,} bytes and was written with {self.size:,}")
+        self._check_size(path.stat().st_size, path)
         return path
 
     def intact_in(self, folder: Path) -> Path:
         path = self.present_in(folder)
-        if _sha256(path) != self.sha256:
-            raise DamagedError(f"{path} is damaged: its checksum has changed since it was written")
+        self._check_digest(_sha256(path), path)
         return path
+
+    def read_from(self, folder: Path) -> bytes:
+        path = self.present_in(folder)
+        try:
+            return self.checked(path.read_bytes(), str(path))
+        except OSError as error:
+            raise DamagedError(f"{path} could not be read: {error.strerror}") from None
+
+    def checked(self, content: bytes, origin: str) -> bytes:
+        self._check_size(len(content), origin)
+        self._check_digest(hashlib.sha256(content).hexdigest(), origin)
+        return content
+
+    def _check_size(self, size: int, origin: Path | str) -> None:
+        if size != self.size:
+            raise DamagedError(f"{origin} is damaged: it has {size:,} bytes and was written with {self.size:,}")
+
+    def _check_digest(self, digest: str, origin: Path | str) -> None:
+        if digest != self.sha256:
+            raise DamagedError(f"{origin} is damaged: its checksum has changed since it was written")
 
 
 class Index(BaseModel):
@@ -99,10 +122,15 @@ class Index(BaseModel):
     def read(cls, folder: Path) -> Self:
         path = folder / cls.FILE
         try:
-            content = json.loads(path.read_bytes())
+            return cls.parse(path.read_bytes(), str(path))
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing") from None
-        except ValueError as error:
+
+    @classmethod
+    def parse(cls, text: bytes, path: str) -> Self:
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise DamagedError(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict) or content.get("format") != cls.FORMAT:
             raise DamagedError(f"{path} does not describe {cls.FORMAT}")

@@ -1,70 +1,152 @@
-"""`did prepare`: users' files to a folder of shards."""
+"""`did prepare`: divides the input into parts, and gathers their shards into a folder that appears whole."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from tqdm import tqdm
+from data_pipeline.documents import SHOWN_SKIPS
+from data_pipeline.errors import InputError, Say
+from data_pipeline.files import exclusive, flush, publish, replace_text
+from data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
+from data_pipeline.readers import ReadOptions
+from data_pipeline.shards import Manifest
+from data_pipeline.sources import Source, listed
+from data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from data_pipeline.workers import run_parts
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import atomic_folder
-from data_pipeline.readers import ReadOptions, check_inputs, read_documents
-from data_pipeline.sequences import Sequences
-from data_pipeline.shards import Manifest, write_shard
-from data_pipeline.tokenizer import Tokenizer
-
-BLOCK_CHARACTERS = 2**21
-SHARD_TOKENS = 2**24
-
-Item = TypeVar("Item")
+# Bytes of input in a part, for each token of a shard. Every part ends in one short shard.
+_PART_SIZE = 16
+_FROZEN_FILE = "preparation.json"
 
 
-def prepare(inputs: list[Path], out: Path, tokenizer_name: str, options: ReadOptions) -> Manifest:
-    check_inputs(inputs, options)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists and is not an empty folder: remove it or choose another --out")
-    tokenizer = Tokenizer.named(tokenizer_name)
-    dtype = "<u2" if tokenizer.info.vocab_size <= 2**16 else "<u4"
-    text_bytes = 0
+@dataclass(frozen=True)
+class Preparation:
+    """The output depends on these alone, and not on who does which part."""
 
-    def tokenize(texts: list[str]) -> Sequences:
-        nonlocal text_bytes
-        block = Sequences.of(tokenizer.encode(texts))
-        text_bytes += sum(len(text.encode()) for text in texts)
-        progress.update(len(block.tokens))
-        return Sequences(block.tokens.astype(dtype), block.offsets)
+    sources: list[Source]
+    settings: Settings
+    tokenizer: Tokenizer
+    out: Path
 
-    documents = itertools.chain.from_iterable(read_documents(path, options) for path in inputs)
-    # Each document weighs one extra, so that empty ones fill a block too.
-    blocks = map(tokenize, _batched(documents, lambda text: len(text) + 1, BLOCK_CHARACTERS))
-    batches = _batched(blocks, lambda block: len(block.tokens) + len(block), SHARD_TOKENS)
-    with (
-        atomic_folder(out.resolve()) as folder,
-        tqdm(unit=" tokens", unit_scale=True, disable=None, leave=False) as progress,
-    ):
-        shards = [write_shard(folder / f"shard-{number:06d}.tar", batch) for number, batch in enumerate(batches)]
-        if not shards:
-            raise InputError(f"no documents in {', '.join(map(str, inputs))}")
-        tokenizer.store_in(folder)
+    @property
+    def work(self) -> Path:
+        out = self.out.resolve()
+        return out.with_name(f".{out.name}.partial")
+
+    @property
+    def is_done(self) -> bool:
+        return (self.out / Manifest.FILE).exists()
+
+    def parts(self) -> list[Part]:
+        runs: list[list[Source]] = []
+        room, work = 0, self.work
+        for source in self.sources:
+            if room <= 0:
+                runs.append([])
+                room = _PART_SIZE * self.settings.shard_tokens
+            runs[-1].append(source)
+            room -= source.size
+        return [Part(number, run, self.settings, self.tokenizer, work) for number, run in enumerate(runs)]
+
+    def run(self, workers: int, say: Say) -> dict[Path, Manifest]:
+        with self.claimed():
+            parts = self.parts()
+            try:
+                if kept := sum(len(written.shards) for part in parts for written in part.record().splits.values()):
+                    say(f"resuming: {kept:,} shards are already written")
+                run_parts(parts, workers, say)
+                return self.assemble(say)
+            except BaseException:
+                if any(self.work.rglob("*.tar")):
+                    say(f"the finished shards are kept in {self.work}, and `did prepare` goes on from them")
+                else:
+                    shutil.rmtree(self.work, ignore_errors=True)
+                raise
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        if self.is_done:
+            shutil.rmtree(self.work, ignore_errors=True)  # left by a kill at the very end
+            raise InputError(f"{self.out} already holds prepared data: remove it or choose another --out")
+        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise InputError(f"{self.out} already exists and is not an empty folder: remove it or choose another --out")
+        if os.path.ismount(self.out.resolve()) or self.out.resolve() == Path.cwd():
+            raise InputError(f"{self.out} cannot be replaced in one step: give --out a new folder inside it")
+        self.work.mkdir(parents=True, exist_ok=True)
+        with exclusive(self.work, f"another `did prepare` is writing {self.out}"):
+            yield
+
+    def assemble(self, say: Say) -> dict[Path, Manifest]:
+        """Once every part is finished."""
+        splits = {TRAIN: Written()} | ({VALID: Written()} if self.settings.valid_fraction else {})
+        skipped, first_skips = 0, list[str]()
+        for part in self.parts():
+            if not (record := part.record()).finished:
+                raise InputError(f"{self.work} was changed while it was being written: run the command again")
+            skipped, first_skips = skipped + record.skipped, [*first_skips, *record.first_skips][:SHOWN_SKIPS]
+            for split, written in splits.items():
+                written.add(record.splits[split])
+        if skipped:
+            say("\n  ".join([f"warning: skipped {skipped:,} bad record{'s' * (skipped > 1)}, such as", *first_skips]))
+        if not (documents := sum(written.lengths.total() for written in splits.values())):
+            raise InputError(f"no documents in {listed([source.name for source in self.sources])}")
+        if not all(written.shards for written in splits.values()):
+            shutil.rmtree(self.work / "data")
+            side = "none" if splits[TRAIN].shards else "all"
+            raise InputError(
+                f"--valid-fraction {self.settings.valid_fraction:g} takes {side} of {documents:,} documents"
+            )
+
+        manifests = {self.out / split: self._describe(split, splits, skipped) for split in splits}
+        publish(self.work / "data", self.out.resolve())
+        shutil.rmtree(self.work, ignore_errors=True)
+        return manifests
+
+    def _describe(self, split: str, splits: dict[str, Written], skipped: int) -> Manifest:
+        folder, written = self.work / "data" / split, splits[split]
+        wanted = {shard.name for shard in written.shards} | set(splits)
+        for path in folder.iterdir():  # an attempt with other input may have left more
+            if path.name not in wanted:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
         manifest = Manifest(
-            tokenizer=tokenizer.info,
-            documents=sum(shard.documents for shard in shards),
-            tokens=sum(shard.tokens for shard in shards),
-            text_bytes=text_bytes,
-            shards=shards,
+            tokenizer=self.tokenizer.info,
+            has_prompts=len(self.settings.read.fields) > 1,
+            documents=written.lengths.total(),
+            tokens=sum(shard.tokens for shard in written.shards),
+            text_bytes=written.text_bytes,
+            skipped_records=skipped,
+            lengths=dict(sorted(written.lengths.items())),
+            shards=written.shards,
         )
+        self.tokenizer.store_in(folder)
         manifest.write(folder)
-    return manifest
+        for path in folder.glob("*.json"):
+            flush(path)
+        return manifest
 
+    def freeze_in(self, folder: Path) -> None:
+        """For jobs that run later, and with no network."""
+        self.tokenizer.store_in(folder)
+        content = {
+            "sources": [vars(source) for source in self.sources],
+            "settings": dataclasses.asdict(self.settings),
+            "tokenizer": self.tokenizer.info.model_dump(),
+            "out": str(self.out.absolute()),
+        }
+        replace_text(folder / _FROZEN_FILE, json.dumps(content))
 
-def _batched(items: Iterable[Item], weigh: Callable[[Item], int], full: int) -> Iterator[list[Item]]:
-    batch, weight = [], 0
-    for item in items:
-        batch.append(item)
-        weight += weigh(item)
-        if weight >= full:
-            yield batch
-            batch, weight = [], 0
-    if batch:
-        yield batch
+    @classmethod
+    def frozen_in(cls, folder: Path) -> "Preparation":
+        content = json.loads((folder / _FROZEN_FILE).read_bytes())
+        read = content["settings"].pop("read")
+        return cls(
+            [Source(**source) for source in content["sources"]],
+            Settings(ReadOptions(**read | {"fields": tuple(read["fields"])}), **content["settings"]),
+            Tokenizer.stored_in(folder, TokenizerInfo(**content["tokenizer"])),
+            Path(content["out"]),
+        )

@@ -1,103 +1,302 @@
-"""Users' files to documents."""
+"""Each file format to numbered records."""
 
+import bz2
+import contextlib
+import csv
+import gzip
+import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import lzma
+import sys
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TextIO
+from pathlib import PurePosixPath
+from typing import IO, Any
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, first_line
+from data_pipeline.sources import Source
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_DOCUMENT_CHARACTERS = 2**24
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_SUFFIXES = (".txt", ".text", ".md")
-TEXT_UNITS = ("file", "line", "paragraph")
+_ARROW_ROWS = 128
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    text_field: str = "text"
-    text_unit: str = "file"
+    fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and the response's
     encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding {self.encoding} is not a known text encoding") from None
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"--delimiter {self.delimiter!r} must be one character, and no quote or line break")
 
 
-def check_inputs(paths: Iterable[Path], options: ReadOptions) -> None:
-    """Refuses what can be seen to be wrong before hours go into the files ahead of it."""
+class BadRecord(Exception):
+    """A fault that leaves the records after it readable. Readers yield it, so that they can go on."""
+
+
+Record = dict[str, Any] | BadRecord
+Records = Iterator[tuple[int | str, Record]]  # each with its line, its row or its name
+
+
+def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Records:
     try:
-        "a".encode(options.encoding)
-    except LookupError:
-        raise InputError(f"--encoding {options.encoding} is not a known text encoding") from None
-    for path in paths:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder: name the files in it, as in {path / '*.jsonl'}")
-        if not path.exists():
-            raise InputError(f"{path}: no such file")
-        if path.suffix.lower() not in JSONL_SUFFIXES + TEXT_SUFFIXES:
-            raise InputError(
-                f"{path}: the name must end in {', '.join(JSONL_SUFFIXES)} for JSON Lines, "
-                f"or in {', '.join(TEXT_SUFFIXES)} for plain text"
-            )
-
-
-def read_documents(path: Path, options: ReadOptions) -> Iterator[str]:
-    with path.open(encoding=options.encoding) as file:
-        lines = _lines(file, path, options.encoding)
-        if path.suffix.lower() in JSONL_SUFFIXES:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield _text_of_record(line, options.text_field, f"{path}, line {number}")
-        elif options.text_unit == "line":
-            yield from (line.removesuffix("\n") for line in lines if line.strip())
-        elif options.text_unit == "paragraph":
-            runs = itertools.groupby(lines, key=str.isspace)
-            yield from (_joined(run, path).removesuffix("\n") for blank, run in runs if not blank)
-        elif (text := _joined(lines, path)).strip():
-            yield text
-
-
-def _lines(file: TextIO, path: Path, encoding: str) -> Iterator[str]:
-    try:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_DOCUMENT_CHARACTERS:
-                raise InputError(f"{path}, line {number}: over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters")
-            if "\0" in line:
-                raise UnicodeError("it holds NUL characters, as UTF-16 does")
-            # On any line, because files that were joined with `cat` keep their byte-order marks.
-            yield line.removeprefix("\ufeff")
+        yield from _READERS[source.format](_DECOMPRESSORS[source.compression](raw), source, options)
     except UnicodeError as error:
-        reason = error.reason if isinstance(error, UnicodeDecodeError) else error
-        raise InputError(f"{path} is not {encoding} text ({reason}): name its encoding with --encoding") from None
+        raise InputError(f"{source.name}: {_wrong_encoding(options, getattr(error, 'reason', error))}") from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError) as error:
+        raise _damaged(source, error) from None
 
 
-def _joined(lines: Iterable[str], path: Path) -> str:
-    parts, size = [], 0
-    for line in lines:
-        parts.append(line)
-        size += len(line)
-        if size > MAX_DOCUMENT_CHARACTERS:
-            raise InputError(
-                f"{path}: a document is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; "
-                "--text-unit line or paragraph makes smaller ones"
-            )
-    return "".join(parts)
+def place_of(source: Source, place: int | str) -> str:
+    unit = "sample" if isinstance(place, str) else "row" if source.format in ("parquet", "arrow") else "line"
+    return f"{source.name}, {unit} {place}"
 
 
-def _text_of_record(line: str, field: str, place: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{place}: not JSON ({reason}); JSON Lines has one whole object on each line") from None
-    if not isinstance(record, dict):
-        raise InputError(f"{place}: expected one JSON object on the line, found {type(record).__name__}")
-    if field not in record:
-        raise InputError(f"{place}: no field {field!r}; choose one of {list(record)} with --text-field")
-    text = record[field]
-    if not isinstance(text, str):
-        raise InputError(f"{place}: field {field!r} must be a string, and is {json.dumps(text)[:40]}")
+def missing_field(field: str, present: list[str], options: ReadOptions) -> str:
+    flag = "text" if len(options.fields) == 1 else "prompt" if field == options.fields[0] else "response"
+    names = str(present[:50])[:2000]
+    return f"no field {field!r}; choose one of {names} with --{flag}-field"
+
+
+def over_the_limit(advice: str = "") -> BadRecord:
+    return BadRecord(f"over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters{advice}")
+
+
+def _damaged(source: Source, error: Exception) -> InputError:
+    kind = " ".join(filter(None, [source.compression, source.format]))
+    return InputError(f"{source.name} is cut short, damaged or not {kind}: {first_line(error)}")
+
+
+def _wrong_encoding(options: ReadOptions, reason: object) -> BadRecord:
+    return BadRecord(f"not {options.encoding} text ({reason}): name its encoding with --encoding")
+
+
+def _as_text(file: IO[bytes], options: ReadOptions) -> IO[str]:
+    # A bad byte is kept for `_fault_in`, so that it spoils one record and not the file.
+    return io.TextIOWrapper(file, options.encoding, errors="surrogateescape")
+
+
+def _fault_in(text: str, options: ReadOptions, advice: str = "") -> BadRecord | None:
+    if "\0" in text:
+        return _wrong_encoding(options, "it holds NUL characters, as UTF-16 does")
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        return over_the_limit(advice)
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{place}: {text[error.start]!a} is half of a character (a lone surrogate)") from None
-    return text
+        return _wrong_encoding(options, f"it holds the byte {ord(text[error.start]) % 256:#x}")
+    return None
+
+
+def _lines(file: IO[bytes], options: ReadOptions) -> Iterator[tuple[int, str]]:
+    """A line that is over the limit is cut just past it."""
+    with _as_text(file, options) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
+            # On any line, because files that were joined with `cat` keep their byte-order marks.
+            yield number, line.removeprefix("\ufeff")
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_DOCUMENT_CHARACTERS)
+
+
+def _is_blank(line: str) -> bool:
+    return not line or (line.isspace() and len(line) <= MAX_DOCUMENT_CHARACTERS)
+
+
+def _jsonl(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    for number, line in _lines(file, options):
+        if not _is_blank(line):
+            yield number, _json_object(line.removesuffix("\n"), options)
+
+
+def _json_object(text: str, options: ReadOptions) -> Record:
+    if fault := _fault_in(text, options):
+        return fault
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        return BadRecord(f"not JSON ({reason}); JSON Lines has one whole object on each line")
+    if not isinstance(record, dict):
+        return BadRecord(f"expected one JSON object on the line, found {type(record).__name__}")
+    return record
+
+
+def _text(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    if len(options.fields) > 1:
+        raise InputError(f"{source.name} is plain text, which has no prompt and response fields")
+    lines, unit = _lines(file, options), source.text_unit
+    runs: Iterator[Iterator[tuple[int, str]]] = iter([lines])
+    if unit == "line":
+        runs = (iter([line]) for line in lines)
+    elif unit == "paragraph":
+        runs = (run for _, run in itertools.groupby(lines, key=lambda line: _is_blank(line[1])))
+    advice = "" if unit == "line" else "; --text-unit line or paragraph makes smaller documents"
+    for run in runs:
+        text, number = io.StringIO(), 1
+        for number, line in run:  # noqa: B007
+            text.write(line)
+            if text.tell() > MAX_DOCUMENT_CHARACTERS + 1 or _fault_in(line.removesuffix("\n"), options):
+                break
+        document = text.getvalue() if unit == "file" else text.getvalue().removesuffix("\n")
+        if not _is_blank(document):
+            yield number, _fault_in(document, options, advice) or {options.fields[0]: document}
+
+
+def _table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    """Every cell stays text."""
+    numbered = itertools.dropwhile(lambda line: _is_blank(line[1]), _lines(file, options))
+    if not (first := next(numbered, None)):
+        return
+    start, held = first[0], []  # the row's first line, and its lines so far
+
+    def lines() -> Iterator[str]:
+        for number, line in itertools.chain([first], numbered):
+            if len(line) > MAX_DOCUMENT_CHARACTERS:
+                raise InputError(f"{place_of(source, number)}: {over_the_limit()}")
+            held.append(line)
+            yield line
+
+    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
+    delimiter = options.delimiter or ("\t" if source.format == "tsv" else _delimiter_of(first[1]))
+    header: list[str] = []
+    quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
+    try:
+        for row in csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True):
+            fault = _fault_in("".join(held), options)
+            if not header:
+                if fault:
+                    raise InputError(f"{place_of(source, start)}: {fault}")
+                header = [name.strip() for name in row]
+                _check_columns(header, place_of(source, start), options)
+            elif _is_blank(held[0]) or (len(row) > 1 and not any(row)):
+                pass  # a spreadsheet's empty row
+            elif fault or len(row) != len(header):
+                cells = f"{len(row)} cells, where the header has {len(header)} that are split at {delimiter!r}"
+                yield start, fault or BadRecord(f"{cells}; a cell that holds one needs quotes. See --delimiter")
+            else:
+                yield start, dict(zip(header, row, strict=True))
+            start += len(held)
+            held.clear()
+    except csv.Error as error:
+        raise InputError(
+            f"{place_of(source, start)}: the row is broken ({error}). If quotes in this file are text, add --no-quotes"
+        ) from None
+
+
+def _delimiter_of(header: str) -> str:
+    """From the header alone: the prose under it is full of commas."""
+    with contextlib.suppress(csv.Error):
+        return csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
+    return "\0"  # one column
+
+
+def _check_columns(columns: list[str], place: str, options: ReadOptions) -> None:
+    for field in options.fields:
+        if field not in columns:
+            raise InputError(f"{place}: {missing_field(field, columns, options)}")
+        if columns.count(field) > 1:
+            raise InputError(f"{place}: {columns.count(field)} columns are called {field!r}")
+
+
+def _columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    fields = list(dict.fromkeys(options.fields))
+    try:
+        if source.format == "parquet":
+            table = pyarrow.parquet.ParquetFile(
+                file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            schema, batches = table.schema_arrow, table.iter_batches(_ARROW_ROWS, columns=fields, use_threads=False)
+        else:
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+            table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file)
+            schema, batches = (
+                table.schema,
+                table if is_stream else map(table.get_batch, range(table.num_record_batches)),
+            )
+        _check_columns(schema.names, source.name, options)
+        yield from enumerate((row for batch in batches for row in _rows_of(batch.select(fields))), 1)
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise _damaged(source, error) from None
+
+
+def _rows_of(batch: Any) -> Iterator[dict[str, Any]]:
+    batch.validate(full=True)  # Arrow trusts a file's offsets
+    for start in range(0, len(batch), _ARROW_ROWS):
+        yield from batch.slice(start, _ARROW_ROWS).to_pylist()
+
+
+def _webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        for key, members in itertools.groupby(_members(archive), key=lambda member: member[0]):
+            texts = {}
+            for _, ending, member in members:
+                name = "text" if ending == "txt" and "txt" not in options.fields else ending
+                texts[name] = _member_text(archive, member, options) if name in (*options.fields, "json") else ""
+            yield key, _sample(texts, options)
+
+
+def _member_text(archive: Any, member: tarfile.TarInfo, options: ReadOptions) -> str:
+    with _as_text(archive.extractfile(member), options) as text:
+        return text.read(MAX_DOCUMENT_CHARACTERS + 2).removeprefix("\ufeff")
+
+
+def _sample(texts: dict[str, str], options: ReadOptions) -> Record:
+    """A field is the sample's file with that ending or, if it has none, that key of its `.json`."""
+    for field in options.fields:
+        if fault := _fault_in(texts.get(field, ""), options):
+            return fault
+    if "json" not in texts or texts.keys() >= set(options.fields):
+        return texts
+    record = _json_object(texts["json"], options)
+    return record if isinstance(record, BadRecord) else record | texts
+
+
+def _members(archive: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    """Each file's key and ending, which WebDataset divides at the first dot of its name."""
+    for member in iter(archive.next, None):
+        archive.members.clear()  # or it would remember them all
+        path = PurePosixPath(member.name)
+        if member.isfile() and not path.name.startswith("."):
+            stem, _, ending = path.name.partition(".")
+            yield str(path.parent / stem), ending.lower(), member
+    # tarfile takes a cut or a broken header for the end, and so does webdataset. A whole tar ends in zeros.
+    rest = archive.fileobj.read(2**24)
+    if not rest or rest.strip(b"\0"):
+        raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
+
+
+_READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
+    "jsonl": _jsonl,
+    "csv": _table,
+    "tsv": _table,
+    "parquet": _columnar,
+    "arrow": _columnar,
+    "text": _text,
+    "webdataset": _webdataset,
+}
+_DECOMPRESSORS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda file: file,
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    # The widest window, which `zstd --long=31` writes.
+    "zstd": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),
+}

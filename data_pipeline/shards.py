@@ -1,25 +1,28 @@
-"""The prepared-data format: WebDataset tar shards and their manifest. docs/formats.md describes it."""
+"""The prepared-data format: WebDataset tar shards and their manifest. docs/data.md describes it."""
 
-import hashlib
 import io
 import tarfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import NonNegativeInt, PositiveInt
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import Index, StoredFile
+from data_pipeline.errors import DamagedError
+from data_pipeline.files import Index, StoredFile, flush
 from data_pipeline.sequences import Sequences, offsets_of
-from data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from data_pipeline.tokenizer import TokenizerInfo
+
+# The manifest counts lengths exactly up to this, which no sequence exceeds.
+LONGEST_COUNTED = 2**15
 
 
-class Shard(BaseModel):
-    file: StoredFile
-    documents: int
-    tokens: int
-    longest_document: int
+class Shard(StoredFile):
+    documents: PositiveInt
+    tokens: NonNegativeInt
+    longest_document: NonNegativeInt
+    splits: list[NonNegativeInt]  # by `count_splits`, for sequences of 2, 4, 8, ... tokens, until there are none
 
 
 class Manifest(Index):
@@ -28,9 +31,12 @@ class Manifest(Index):
     VERSION = 1
 
     tokenizer: TokenizerInfo
-    documents: int
-    tokens: int
-    text_bytes: int
+    has_prompts: bool
+    documents: PositiveInt
+    tokens: NonNegativeInt
+    text_bytes: NonNegativeInt
+    skipped_records: NonNegativeInt
+    lengths: dict[int, int]  # documents by length; longer ones count as LONGEST_COUNTED
     shards: list[Shard]
 
     def __str__(self) -> str:
@@ -40,53 +46,58 @@ class Manifest(Index):
         )
 
 
-def write_shard(path: Path, blocks: list[Sequences]) -> Shard:
-    """Each block of documents is one WebDataset sample. A sample a document would be mostly tar headers."""
+@dataclass(frozen=True)
+class Block:
+    """Whole documents. A WebDataset sample for each document would be mostly tar headers."""
+
+    documents: Sequences
+    prompt_lengths: np.ndarray | None
+
+
+def pieces_of(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """How many sequences each document fills, after their BOS."""
+    return np.maximum(1, -(-lengths // (seq_len - 1)))
+
+
+def count_splits(lengths: np.ndarray, seq_len: int) -> int:
+    return int(pieces_of(lengths, seq_len).sum()) - len(lengths)
+
+
+def write_shard(path: Path, blocks: list[Block]) -> Shard:
     from webdataset import TarWriter
 
     with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for number, block in enumerate(blocks):
-            key = f"{path.stem}-{number:04d}"
-            writer.write({"__key__": key, "tokens.npy": block.tokens, "lengths.npy": block.lengths.astype("<u4")})
+            sample = {"tokens.npy": block.documents.tokens, "lengths.npy": block.documents.lengths.astype("<u4")}
+            if block.prompt_lengths is not None:
+                sample["prompt_lengths.npy"] = block.prompt_lengths.astype("<u4")
+            writer.write({"__key__": f"{path.stem}-{number:04d}", **sample})
+    flush(path)
+    lengths = np.concatenate([block.documents.lengths for block in blocks])
+    splits = (count_splits(lengths, 2**power) for power in range(1, LONGEST_COUNTED.bit_length()))
     return Shard(
-        file=StoredFile.of(path),
-        documents=sum(map(len, blocks)),
-        tokens=sum(len(block.tokens) for block in blocks),
-        longest_document=max(int(block.lengths.max()) for block in blocks),
+        **StoredFile.of(path).model_dump(),
+        documents=len(lengths),
+        tokens=int(lengths.sum()),
+        longest_document=int(lengths.max()),
+        splits=list(filter(None, splits)),
     )
 
 
-class Dataset:
-    """A folder written by `did prepare`."""
-
-    def __init__(self, folder: Path) -> None:
-        if not (folder / Manifest.FILE).is_file():
-            found = "holds no prepared data" if folder.exists() else "does not exist"
-            raise InputError(f"{folder} {found}: name a folder made by `did prepare INPUT --out DIR`")
-        self.folder = folder
-        self.manifest = Manifest.read(folder)
-        self.tokenizer = Tokenizer.stored_in(folder, self.manifest.tokenizer)
-        for shard in self.manifest.shards:
-            shard.file.present_in(folder)
-
-    @property
-    def fingerprint(self) -> str:
-        """The same for the same tokens in the same shards, wherever the folder is."""
-        return hashlib.sha256("".join(shard.file.sha256 for shard in self.manifest.shards).encode()).hexdigest()
-
-    def documents(self, shard: Shard) -> Sequences:
-        tokens = _read_column(shard.file.intact_in(self.folder), "tokens")
-        return Sequences(tokens, offsets_of(self.document_lengths(shard)))
-
-    def document_lengths(self, shard: Shard) -> np.ndarray:
-        return _read_column(shard.file.present_in(self.folder), "lengths").astype(np.int64)
-
-
-def _read_column(path: Path, column: str) -> np.ndarray:
-    # tarfile seeks past the other column, where webdataset would stream through it.
+def parse_shard(content: bytes, shard: Shard, manifest: Manifest, path: str) -> Block:
+    """All of its blocks as one."""
     try:
-        with tarfile.open(path, "r:") as archive:
-            files: list[Any] = [archive.extractfile(item) for item in archive if item.name.endswith(f".{column}.npy")]
-            return np.concatenate([np.load(io.BytesIO(file.read()), allow_pickle=False) for file in files])
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+
+            def column(name: str) -> np.ndarray:
+                files: list[Any] = [archive.extractfile(item) for item in archive if item.name.endswith(f".{name}.npy")]
+                return np.concatenate([np.load(io.BytesIO(file.read()), allow_pickle=False) for file in files])
+
+            tokens, offsets = column("tokens"), offsets_of(column("lengths"))
+            prompt_lengths = column("prompt_lengths") if manifest.has_prompts else None
     except (tarfile.TarError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+        raise DamagedError(f"{path} is damaged: {error}") from None
+    counts_agree = len(offsets) - 1 == shard.documents and len(tokens) == offsets[-1] == shard.tokens
+    if not counts_agree or tokens.dtype.kind != "u" or tokens.max(initial=0) >= manifest.tokenizer.vocab_size:
+        raise DamagedError(f"{path} does not hold the documents and ids that its manifest describes")
+    return Block(Sequences(tokens, offsets), prompt_lengths)

@@ -2,14 +2,17 @@
 
 import functools
 import hashlib
+import itertools
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, first_line
 from data_pipeline.files import StoredFile
+from data_pipeline.sequences import Sequences, offsets_of
 
 FILE = "tokenizer.json"
 # In order of preference. A tokenizer with no BOS starts with its separator, as GPT-2 does.
@@ -33,6 +36,9 @@ class Tokenizer:
         self.info = info
         self._definition = definition
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.info, self._definition)  # a pickled backend would forget its settings
+
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
         """`bytes`, a tokenizer.json or a folder with one, or a name on the Hugging Face Hub."""
@@ -46,12 +52,13 @@ class Tokenizer:
         separator = next((added[token] for token in _SEPARATOR_NAMES if token in added), size)
         bos = next((added[token] for token in _BOS_NAMES if token in added), separator)
         file = StoredFile(name=FILE, size=len(definition), sha256=hashlib.sha256(definition).hexdigest())
+        name = name.encode(errors="replace").decode()  # a path need not be UTF-8
         info = TokenizerInfo(name=name, vocab_size=max(size, separator + 1), bos=bos, separator=separator, file=file)
         return cls(info, definition)
 
     @classmethod
     def stored_in(cls, folder: Path, info: TokenizerInfo) -> "Tokenizer":
-        return cls(info, info.file.intact_in(folder).read_bytes() if info.file else None)
+        return cls(info, info.file.read_from(folder) if info.file else None)
 
     def store_in(self, folder: Path) -> None:
         if self._definition is not None:
@@ -62,12 +69,36 @@ class Tokenizer:
         assert self._definition is not None
         return _parse(self._definition, self.info.name)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text's ids, with no BOS or separator."""
+    @functools.cached_property
+    def _spellings(self) -> dict[int, list[int]]:
+        """Each special token as ordinary ones. The unknown token is what a tokenizer may rightly give for text."""
+        assert self._definition is not None
+        model, added = json.loads(self._definition)["model"], self._backend.get_added_tokens_decoder()
+        return {
+            index: [piece.id for character in token.content for piece in self._backend.model.tokenize(character)]
+            for index, token in added.items()
+            if (token.special or index in (self.info.bos, self.info.separator))
+            and index != model.get("unk_id")
+            and token.content != model.get("unk_token")
+        }
+
+    def encode(self, texts: list[str]) -> Sequences:
+        """Each text's ids, with no BOS or separator, in the type that shards hold."""
+        dtype = "<u2" if self.info.vocab_size <= 2**16 else "<u4"
         if self._definition is None:
-            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+            rows: list[Any] = [text.encode() for text in texts]
+            tokens = np.frombuffer(b"".join(rows), np.uint8).astype(dtype)
+        else:
+            try:
+                rows = [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            except Exception as error:  # the library raises bare Exception
+                raise InputError(f"the tokenizer {self.info.name} cannot encode the text: {error}") from None
+            tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
+            # Where special tokens are in the model's own vocabulary, as in T5's, it finds them in text.
+            if np.isin(tokens, list(self._spellings)).any():
+                rows = [[plain for token in row for plain in self._spellings.get(token, [token])] for row in rows]
+                tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
+        return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
 
     def decode(self, tokens: list[int]) -> str:
         """The text without special tokens."""
@@ -76,6 +107,11 @@ class Tokenizer:
             return bytes(tokens).decode(errors="replace")
         return self._backend.decode(tokens, skip_special_tokens=True)
 
+    def show(self, token: int) -> str:
+        """One token as a person would read it, in quotes. Part of a character appears as its id."""
+        text = self.decode([token])
+        return repr(text) if text and "\ufffd" not in text else f"#{token}"
+
 
 def _find_definition(name: str) -> Path:
     path = Path(name).expanduser()
@@ -83,6 +119,8 @@ def _find_definition(name: str) -> Path:
         return path
     if (path / FILE).is_file():
         return path / FILE
+    if path.is_dir():
+        raise InputError(f"--tokenizer {name} has no {FILE}: save_pretrained in transformers writes one")
     if path.suffix.lower() == ".json":
         raise InputError(f"--tokenizer {name}: no such file")
 
@@ -91,9 +129,8 @@ def _find_definition(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, FILE))
     except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hugging Face Hub gave none: {reason}"
+            f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hub gave none: {first_line(error)}"
         ) from None
 
 
@@ -106,5 +143,7 @@ def _parse(definition: bytes, name: str) -> Any:
         raise InputError(f"--tokenizer {name} is not a Hugging Face {FILE}: {error}") from None
     backend.no_truncation()
     backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None  # or a text would have other ids each time
     backend.encode_special_tokens = True  # a special token spelled out in a document stays text
     return backend

@@ -7,7 +7,7 @@ from data_pipeline.errors import InputError, describe
 
 INPUT_ERROR_STATUS = 2
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # the last stand for bytes of a file's name
 
 
 def status_after(signal_number: int) -> int:
@@ -17,8 +17,12 @@ def status_after(signal_number: int) -> int:
 
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a model or a file cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()) % 256:02x}", text)
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def print_error(error: InputError | OSError) -> None:
-    print(f"error: {printable(describe(error))}", file=sys.stderr, flush=True)
+    say(f"error: {describe(error)}")

@@ -42,7 +42,8 @@ def check_here(overrides: Sequence[str]) -> int:
 
 def submit_check(cluster: Cluster, overrides: Sequence[str]) -> None:
     from launchers.slurm.batch import Batch, Task, require_slurm
-    from launchers.slurm.submit import fitted_to, refuse_if_queued
+    from launchers.slurm.jobs import refuse_if_queued
+    from launchers.slurm.submit import fitted_to
 
     recipe, folder = fitted_to(cluster, checkup_recipe(overrides, 1)), FOLDER.absolute()
     require_slurm()

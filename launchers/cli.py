@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from data_pipeline.errors import InputError
-from data_pipeline.readers import TEXT_UNITS
+from data_pipeline.sources import FORMATS, TEXT_UNITS
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from launchers import commands
 
@@ -25,28 +25,14 @@ def build_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=getattr(commands, name))
         return command
 
-    prepare = add("prepare", "Turn JSON Lines or plain text into token shards.")
-    prepare.add_argument(
-        "inputs", nargs="+", type=Path, metavar="INPUT", help=".jsonl or .txt files, read in this order"
-    )
-    prepare.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    prepare.add_argument(
-        "--tokenizer",
-        default="bytes",
-        metavar="HUB_NAME|FILE|bytes",
-        help="such as openai-community/gpt2 (default: bytes)",
-    )
-    prepare.add_argument("--text-field", default="text", metavar="NAME", help="the JSON field to read (default: text)")
-    prepare.add_argument(
-        "--text-unit", default="file", choices=TEXT_UNITS, help="a document of plain text (default: file)"
-    )
-    prepare.add_argument("--encoding", default="utf-8", help="the files' encoding (default: utf-8)")
+    _add_prepare_options(add("prepare", "Turn text into token shards. Run the same command again to resume."))
 
-    inspect = add("inspect", "Show what a prepared folder holds.")
-    inspect.add_argument("folder", type=Path, metavar="DIR")
+    inspect = add("inspect", "Show what prepared data holds, and check it.")
+    inspect.add_argument("location", metavar="DIR", help="a prepared folder, or its URL")
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the counts as JSON")
     form.add_argument("--dump", action="store_true", help="print every document as a line of JSON")
+    inspect.add_argument("--check", action="store_true", help="read every shard, even if they are over 1 GiB in all")
 
     def add_with_recipe(name: str, summary: str, example: str = "data.train=DIR") -> argparse.ArgumentParser:
         command = add(name, summary)
@@ -92,6 +78,38 @@ def build_parser() -> argparse.ArgumentParser:
     doctor.add_argument("--cluster", metavar="PROFILE", help=f"submit that check to Slurm: {_PROFILES}")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as kernels.norm=apex")
     return parser
+
+
+def _add_prepare_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf:DATASET, read in this order")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    add(
+        "--tokenizer",
+        default="bytes",
+        metavar="HUB_NAME|FILE|bytes",
+        help="such as openai-community/gpt2 (default: bytes)",
+    )
+    add("--valid-fraction", type=float, default=0.0, metavar="F", help="hold out this share of documents in DIR/valid")
+    add("--skip-bad-records", action="store_true", help="count them and go on, rather than stop")
+
+    add = command.add_argument_group("reading").add_argument
+    add("--text-field", metavar="NAME", help="the field or column to read (default: text)")
+    add("--prompt-field", metavar="NAME", help="with --response-field: make pairs for fine-tuning")
+    add("--response-field", metavar="NAME")
+    add("--text-unit", choices=TEXT_UNITS, help="a document of plain text (default: file; in an hf: dataset, line)")
+    add("--format", choices=FORMATS, help="of all the files, whatever their names")
+    add("--encoding", default="utf-8", help="of the files (default: utf-8)")
+    add("--delimiter", metavar="CHARACTER", help="of a CSV (default: found from its header)")
+    add("--no-quotes", action="store_true", help="in a CSV or TSV, quotes are text like any other")
+    add("--config", metavar="NAME", help="of an hf: dataset")
+    add("--split", metavar="NAME", help="of an hf: dataset (default: train)")
+
+    add = command.add_argument_group("working").add_argument
+    add("--workers", type=int, metavar="N", help="cores to use (default: all)")
+    add("--shard-tokens", type=int, default=2**24, metavar="N", help="about this many in a shard (default: 2^24)")
+    add("--cluster", metavar="PROFILE", help=f"submit a Slurm array, a task for each of cluster.nodes: {_PROFILES}")
+    command.set_defaults(overrides=[])
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -2,36 +2,54 @@
 
 import json
 import os
-import sys
+import re
 from argparse import Namespace
 
 from data_pipeline.errors import InputError
-from did_megatron.console import printable
+from did_megatron.console import printable, say
 
 
 def prepare(arguments: Namespace) -> int:
-    from data_pipeline.prepare import prepare
+    from data_pipeline.parts import Settings
+    from data_pipeline.prepare import Preparation
     from data_pipeline.readers import ReadOptions
+    from data_pipeline.sources import FindOptions, find_sources
+    from data_pipeline.tokenizer import Tokenizer
+    from launchers.preparing import prepare_here, submit_preparation
 
-    options = ReadOptions(arguments.text_field, arguments.text_unit, arguments.encoding)
-    manifest = prepare(arguments.inputs, arguments.out, arguments.tokenizer, options)
-    print(f"{arguments.out}: {manifest}")
+    fields: tuple[str, ...] = (arguments.prompt_field, arguments.response_field)
+    if set(fields) == {None}:
+        fields = ("text" if arguments.text_field is None else arguments.text_field,)
+    elif None in fields or arguments.text_field is not None:
+        raise InputError("--prompt-field and --response-field go together, and in place of --text-field")
+    if arguments.workers is not None and not 1 <= arguments.workers <= 4096:
+        raise InputError("--workers must be from 1 to 4,096")
+    words = [*arguments.inputs, *arguments.overrides]
+    overrides = [word for word in words if re.match(r"cluster\.[\w.-]+=", word)]
+    if overrides and not arguments.cluster:
+        raise InputError(f"{overrides[0]} goes with --cluster")
+    read = ReadOptions(fields, arguments.encoding, arguments.delimiter, not arguments.no_quotes)
+    settings = Settings(read, arguments.valid_fraction, arguments.shard_tokens, arguments.skip_bad_records)
+    finding = FindOptions(arguments.format, arguments.text_unit, arguments.config, arguments.split)
+    sources = find_sources([word for word in words if word not in overrides], finding, say)
+    preparation = Preparation(sources, settings, Tokenizer.named(arguments.tokenizer), arguments.out)
+    if arguments.cluster:
+        submit_preparation(preparation, arguments.cluster, overrides, arguments.workers)
+    else:
+        prepare_here(preparation, arguments.workers)
     return 0
 
 
 def inspect(arguments: Namespace) -> int:
-    from data_pipeline.shards import Dataset
+    from data_pipeline.dataset import Dataset
+    from data_pipeline.remote import Access
+    from launchers import inspection
 
-    dataset = Dataset(arguments.folder)
-    manifest = dataset.manifest
+    dataset = Dataset(arguments.location, Access(retries=4, cache_gib=0, say=say))
     if arguments.dump:
-        for documents in map(dataset.documents, manifest.shards):
-            for index in range(len(documents)):
-                print(json.dumps({"text": dataset.tokenizer.decode(documents[index].tolist())}))
-    elif arguments.json:
-        print(json.dumps({"documents": manifest.documents, "tokens": manifest.tokens}))
+        inspection.dump(dataset)
     else:
-        print(printable(f"{arguments.folder}: {manifest}"))
+        inspection.report(dataset, arguments.check, arguments.json)
     return 0
 
 
@@ -66,7 +84,7 @@ def sample(arguments: Namespace) -> int:
             print(json.dumps({"text": one.text, "tokens": one.tokens}))
         else:
             print(f"--- sample {number}, {len(one.tokens)} tokens\n{printable(one.text)}", flush=True)
-    print(f"network calls per batch: up to {max(one.network_calls for one in samples)}", file=sys.stderr)
+    say(f"network calls per batch: up to {max(one.network_calls for one in samples)}")
     return 0
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from types import SimpleNamespace
@@ -5,9 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from data_pipeline.prepare import prepare
-from data_pipeline.readers import ReadOptions
-from helpers import train, write_jsonl
+from helpers import prepared, train
 from launchers.cli import main
 from launchers.demo_text import sentences
 
@@ -22,9 +21,7 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """A few sentences as bytes: few enough that short runs pass an epoch's end."""
-    folder = tmp_path_factory.mktemp("data")
-    prepare([write_jsonl(folder / "text.jsonl", sentences()[:6])], folder / "shards", "bytes", ReadOptions())
-    return folder / "shards"
+    return prepared(tmp_path_factory.mktemp("data") / "shards", sentences()[:6])
 
 
 @pytest.fixture(scope="session")
@@ -49,5 +46,23 @@ def did(capsys):
         output = capsys.readouterr()
         assert returned == status, output.err
         return SimpleNamespace(out=output.out, err=output.err)
+
+    return run
+
+
+@pytest.fixture
+def dumped(did):
+    """Each document of a prepared folder, by `did inspect --dump`."""
+    return lambda folder: [json.loads(line)["text"] for line in did("inspect", folder, "--dump").out.splitlines()]
+
+
+@pytest.fixture
+def documents_of(did, dumped, tmp_path):
+    """Saves a file, prepares it into `out`, and reads it back."""
+
+    def run(name, content, *options):
+        (tmp_path / name).write_bytes(content)
+        did("prepare", tmp_path / name, "--out", tmp_path / "out", *options)
+        return dumped(tmp_path / "out")
 
     return run

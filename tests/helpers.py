@@ -19,7 +19,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from data_pipeline.parts import Settings
+from data_pipeline.prepare import Preparation
 from data_pipeline.sequences import Sequences
+from data_pipeline.sources import FindOptions, find_sources
+from data_pipeline.tokenizer import Tokenizer
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
@@ -205,3 +209,26 @@ def write_index(path, content):
 def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
+
+
+def prepared(out, texts, **settings):
+    """As bytes, from a file beside `out`."""
+    sources = find_sources([str(write_jsonl(out.with_suffix(".jsonl"), texts))], FindOptions(), print)
+    Preparation(sources, Settings(**settings), Tokenizer.named("bytes"), out).run(1, print)
+    return out
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_corpus(folder, files=4, documents=60):
+    """Files that each make a part of their own at `--shard-tokens 128`. Returns their documents."""
+    folder.mkdir()
+    texts = [
+        [f"file {file}, document {number}" + "!" * (number % 17) for number in range(documents)]
+        for file in range(files)
+    ]
+    for file, own in enumerate(texts):
+        write_jsonl(folder / f"{file}.jsonl", own)
+    return [text for own in texts for text in own]

@@ -11,9 +11,7 @@ import time
 import pytest
 from mlflow import MlflowClient
 
-from data_pipeline.prepare import prepare
-from data_pipeline.readers import ReadOptions
-from data_pipeline.shards import Dataset
+from data_pipeline.dataset import Dataset
 from did_megatron.checkpoints import saver
 from did_megatron.training import loop, mlflow_mirror
 from did_megatron.training.run_folder import sole_writer
@@ -22,11 +20,11 @@ from helpers import (
     assert_near,
     curve,
     metrics,
+    prepared,
     saved,
     saved_steps,
     train,
     wait_until,
-    write_jsonl,
 )
 
 KILLS = int(os.environ.get("DID_TEST_KILLS", 2))
@@ -165,7 +163,7 @@ def test_a_finished_run_is_left_as_it_is(run_copy, finished_run, data):
 
 
 def test_resuming_a_different_run_is_refused_by_name(run_copy, finished_run, tmp_path):
-    prepare([write_jsonl(tmp_path / "other.jsonl", ["other text"])], tmp_path / "other", "bytes", ReadOptions())
+    prepared(tmp_path / "other", ["other text"])
     settings = {"model.width": 16, "run.seed": 1, "train.steps": 2}
     message = train(run_copy, tmp_path / "other", settings, ranks=2, status=2).stderr
     assert message.count("error:") == 1

@@ -10,14 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from data_pipeline.prepare import prepare
-from data_pipeline.readers import ReadOptions
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe, shipped_names
 from did_megatron.training import loop
-from helpers import forked, metrics, needs_gpu, overrides, train, write_jsonl
+from helpers import forked, metrics, needs_gpu, overrides, prepared, train
 from launchers.cli import main
 from launchers.demo_text import sentences
 
@@ -157,7 +155,7 @@ def test_refusals(arguments, message, did):
 def test_the_1b_model_trains_within_15_percent_of_its_planned_memory(plan, tmp_path):
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
-    prepare([write_jsonl(tmp_path / "text.jsonl", [" ".join(sentences())])], tmp_path / "data", "bytes", ReadOptions())
+    prepared(tmp_path / "data", [" ".join(sentences())])
     arguments = ["1.1b", f"run.dir={tmp_path}", f"data.train={tmp_path / 'data'}", "train.steps=6", "log.every=1"]
     arguments += ["train.batch_tokens=131072", "log.mlflow=false", "eval.samples=0"]
     result = forked(main, ["train", *arguments])

@@ -1,152 +1,156 @@
+import itertools
 import json
+import os
+import random
+import signal
+import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
-import tokenizers
 import webdataset
 
-from data_pipeline import prepare as preparing
-from data_pipeline import readers
-from data_pipeline.shards import Dataset
-from helpers import train, write_jsonl
+from data_pipeline import parts
+from data_pipeline.files import exclusive
+from helpers import contents, forked, train, wait_until, write_corpus, write_jsonl
+from launchers.cli import main
 
-TEXTS = ["Café ☕ <|endoftext|>", "", "two\nlines\u2028and\r\nmore", "0012"]
-CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]
 
 
 @pytest.fixture
-def documents_of(did, tmp_path):
-    def run(name, content, *options):
-        (tmp_path / name).write_bytes(content)
-        did("prepare", tmp_path / name, "--out", tmp_path / "out", *options)
-        return [json.loads(line)["text"] for line in did("inspect", tmp_path / "out", "--dump").out.splitlines()]
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "options"),
-    [
-        ("a.jsonl", CLEAN.encode(), []),
-        ("a [1] $x*.JSONL", CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"), []),
-        ("joined.ndjson", CLEAN.replace("\n", "\n\ufeff").encode(), []),
-        ("a.json", CLEAN.rstrip("\n").encode("utf-16"), ["--encoding", "utf-16"]),
-        ("a.jsonl", CLEAN.replace('"text"', '"body"').encode(), ["--text-field", "body"]),
-    ],
-)
-def test_jsonl_round_trips_however_it_was_saved(documents_of, name, content, options):
-    assert documents_of(name, content, *options) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("unit", "expected"), [("file", ["a\n b\n \n\nc\n"]), ("line", ["a", " b", "c"]), ("paragraph", ["a\n b", "c"])]
-)
-def test_plain_text(documents_of, unit, expected):
-    assert documents_of("a.txt", "a\r\n b\r\n \r\n\r\nc\r\n".encode("utf-8-sig"), "--text-unit", unit) == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not JSON"),
-        ("a.json", b'[{"text": "a"}]', "line 1: expected one JSON object"),
-        ("a.jsonl", b'{"body": "a", "id": 1}', "choose one of ['body', 'id'] with --text-field"),
-        ("a.jsonl", b'{"text": null}', "must be a string, and is null"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "lone surrogate"),
-        ("a.txt", "café".encode("latin-1"), "--encoding"),
-        ("a.txt", "cafe".encode("utf-16-le"), "--encoding"),
-        ("a.jsonl", b"\n \n", "no documents"),
-        ("a.txt", b"", "no documents"),
-        ("a.csv", b"text\na", "must end in .jsonl"),
-        ("a.txt", b"a" * 101, "line 1: over the limit"),
-        ("a.txt", b"a\n" * 51, "--text-unit line"),
-    ],
-)
-def test_bad_input_is_refused_and_leaves_nothing(did, tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARACTERS", 100)
-    (tmp_path / name).write_bytes(content)
-    assert message in did("prepare", tmp_path / name, "--out", tmp_path / "out", status=2).err
-    assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def test_an_existing_folder_is_never_overwritten(did, tmp_path):
-    source = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    assert "already exists" in did("prepare", source, "--out", tmp_path, status=2).err
-    assert list(tmp_path.iterdir()) == [source]
-
-
-def test_shards_are_repeatable_and_stock_webdataset_reads_them(did, tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "BLOCK_CHARACTERS", 50)
-    monkeypatch.setattr(preparing, "SHARD_TOKENS", 200)
-    texts = [f"document {number}" for number in range(100)]
-    for out in ("a", "b"):
-        did("prepare", write_jsonl(tmp_path / "a.jsonl", texts), "--out", tmp_path / out)
-    shards = sorted((tmp_path / "a").glob("*.tar"))
-    assert len(shards) > 3
-    assert all(path.read_bytes() == (tmp_path / "b" / path.name).read_bytes() for path in (tmp_path / "a").iterdir())
-
-    read = []
-    for sample in webdataset.WebDataset([str(path) for path in shards], shardshuffle=False).decode():
-        read += [
-            bytes(part.tolist()).decode()
-            for part in np.split(sample["tokens.npy"], sample["lengths.npy"].cumsum()[:-1])
-        ]
-    assert read == texts
-    assert json.loads(did("inspect", tmp_path / "a", "--json").out) == {"documents": 100, "tokens": len("".join(texts))}
-
-
-def save_tokenizer(path, specials):
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(
-        ["two lines and more"] * 9, vocab_size=270, special_tokens=specials, show_progress=False
-    )
-    tokenizer.enable_truncation(2)
-    tokenizer.enable_padding(length=50)
-    tokenizer.save(str(path))
-    return tokenizer.get_vocab_size()
-
-
-@pytest.mark.parametrize(
-    ("specials", "bos", "separator"),
-    [
-        (["<|endoftext|>"], 0, 0),
-        (["[PAD]", "[CLS]", "[SEP]"], 1, 2),
-        (["<unk>", "<s>", "</s>"], 1, 2),
-        ([], None, None),
-    ],
-)
-def test_hugging_face_tokenizers(documents_of, tmp_path, specials, bos, separator):
-    size = save_tokenizer(tmp_path / "mine.json", specials)
-    assert documents_of("a.jsonl", CLEAN.encode(), "--tokenizer", tmp_path / "mine.json") == TEXTS
-    (tmp_path / "mine.json").unlink()
-    dataset = Dataset(tmp_path / "out")
-    info = dataset.tokenizer.info
-    assert (info.bos, info.separator, info.vocab_size) == (
-        (bos, separator, size) if specials else (size, size, size + 1)
-    )
-    assert info.separator not in dataset.documents(dataset.manifest.shards[0]).tokens
-
-
-def test_a_run_keeps_its_tokenizer_and_refuses_another(documents_of, did, data, tmp_path):
-    save_tokenizer(tmp_path / "mine.json", ["<s>", "</s>"])
-    documents_of("a.jsonl", CLEAN.encode(), "--tokenizer", tmp_path / "mine.json")
-    run = tmp_path / "run"
-    assert (
-        "data.valid was prepared with the tokenizer bytes"
-        in train(run, tmp_path / "out", {"data.valid": data}, status=2).stderr
-    )
-    train(run, tmp_path / "out", {"train.steps": 1})
-    assert "another tokenizer" in train(run, data, status=2).stderr
-    for path in (tmp_path / "mine.json", tmp_path / "out" / "tokenizer.json"):
-        path.unlink()
-    assert json.loads(did("sample", run, "-n", 1, "--prompt", "two", "--json").out)["text"].startswith("two")
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("a.jsonl", "is not a Hugging Face"), ("gone.json", "no such file"), ("no/such", "Hub gave none")],
-)
-def test_a_bad_tokenizer_is_named(did, tmp_path, monkeypatch, name, message):
+def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    assert message in did("prepare", "a.jsonl", "--out", "out", "--tokenizer", name, status=2).err
+    return write_corpus(tmp_path / "corpus")
+
+
+@pytest.fixture
+def unbroken(did, texts, tmp_path):
+    did(*COMMAND, "--out", "unbroken", "--workers", 1)
+    return contents(tmp_path / "unbroken")
+
+
+def test_stock_webdataset_reads_the_shards(did, texts, tmp_path):
+    did("prepare", "corpus", "--shard-tokens", 1024, "--out", "out")
+    shards, read = sorted(map(str, tmp_path.glob("out/*.tar"))), []
+    for sample in webdataset.WebDataset(shards, shardshuffle=False).decode():
+        documents = np.split(sample["tokens.npy"], sample["lengths.npy"].cumsum()[:-1])
+        read += [bytes(document.tolist()).decode() for document in documents]
+    assert read == texts
+    counts = json.loads(did("inspect", "out", "--json").out)
+    assert (counts["documents"], counts["tokens"], counts["shards"]) == (240, len("".join(texts)), len(shards))
+    assert len(shards) > 3
+
+
+@pytest.mark.parametrize("workers", [3, 8])
+def test_the_bytes_do_not_depend_on_the_workers(did, unbroken, tmp_path, workers):
+    did(*COMMAND, "--out", "out", "--workers", workers)
+    assert contents(tmp_path / "out") == unbroken
+    assert {name.split("-")[1] for name in unbroken if name.endswith(".tar")} == {"00000", "00001", "00002", "00003"}
+
+
+def test_a_document_is_held_out_for_its_text_alone(did, dumped, texts, unbroken, tmp_path):
+    held_out = dumped("unbroken/valid")
+    assert dumped("unbroken") == [text for text in texts if text not in held_out]
+    assert 30 < len(held_out) < 66  # 48, with a standard deviation of 6
+    shuffled = random.Random(0).sample(texts * 2, 300)
+    did("prepare", write_jsonl(tmp_path / "other.jsonl", shuffled), "--valid-fraction", 0.2, "--out", "other")
+    assert dumped("other/valid") == [text for text in shuffled if text in held_out]
+
+
+def die_at_flush(count, arguments):
+    """Every file is flushed just before or after it starts to count, so these are the moments that matter."""
+    flushes = itertools.count()
+    os.fsync = lambda descriptor: next(flushes) == count and os.kill(os.getpid(), signal.SIGKILL)
+    return main(arguments)
+
+
+def test_a_prepare_that_is_killed_again_and_again_gives_the_same_bytes(unbroken, tmp_path):
+    rng, kills, resumed = random.Random(0), 0, 0
+    while not (tmp_path / "out").exists():
+        assert kills < 60
+        result = forked(die_at_flush, rng.randrange(40) + 4 * kills, [*COMMAND, "--out", "out"])
+        assert result.statuses in ([0], [-signal.SIGKILL]), result.stderr
+        kills, resumed = kills + 1, resumed + ("resuming: " in result.stderr)
+    assert resumed > 4
+    assert contents(tmp_path / "out") == unbroken
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_workers_end_with_the_command(did, tmp_path, monkeypatch, number):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus", files=2, documents=3000)
+    program = "import sys; from launchers.cli import main; sys.exit(main())"
+    arguments = [sys.executable, "-c", program, *COMMAND, "--out", "out", "--workers", "8"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as command:
+        wait_until(lambda: list(tmp_path.glob(".out.partial/data/*.tar")), pause=0.01)
+        workers = psutil.Process(command.pid).children()
+        command.send_signal(number)
+        assert "Traceback" not in command.communicate(timeout=60)[1]  # the pipe stays open while any worker lives
+    assert len(workers) >= 2
+    assert len(list(tmp_path.glob(".out.partial/data/*.tar"))) < 500
+    assert not (tmp_path / "out").exists()
+
+
+def test_work_is_kept_across_a_bad_record_only_while_it_is_right(did, dumped, texts, tmp_path, monkeypatch):
+    with (tmp_path / "corpus/2.jsonl").open("a") as file:
+        file.write("{\n")
+    arguments = ["prepare", "corpus", "--shard-tokens", 128, "--out", "out", "--workers", 1]
+    assert "2.jsonl, line 61" in did(*arguments, status=2).err
+    assert not (tmp_path / "out").exists()
+
+    write_jsonl(tmp_path / "corpus/0.jsonl", ["changed" * 400])
+    max(tmp_path.glob(".out.partial/data/shard-00002-*")).with_name("shard-00002-00001.tar").unlink()
+    written, write = [], parts.write_shard
+    monkeypatch.setattr(parts, "write_shard", lambda path, blocks: written.append(path.name) or write(path, blocks))
+    assert "skipped 1 bad record," in did(*arguments, "--skip-bad-records").err
+    assert dumped("out") == ["changed" * 400, *texts[60:]]
+    assert not any(name.startswith("shard-00001") for name in written)
+    did(*arguments, "--skip-bad-records", "--out", "afresh")
+    assert contents(tmp_path / "out") == contents(tmp_path / "afresh")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["afresh", "corpus", "out"]
+
+
+def test_a_skip_is_not_inherited_by_a_run_that_did_not_ask_for_it(did, texts, tmp_path):
+    with (tmp_path / "corpus/0.jsonl").open("a") as file:
+        file.write("{\n")
+    (tmp_path / "corpus/9.json.gz").write_text("not gzip")
+    assert "9.json.gz" in did(*COMMAND, "--out", "out", "--skip-bad-records", status=2).err
+    (tmp_path / "corpus/9.json.gz").unlink()
+    assert "0.jsonl, line 61" in did(*COMMAND, "--out", "out", status=2).err
+
+
+def test_an_output_is_never_overwritten_or_shared(did, unbroken, tmp_path):
+    assert "not an empty folder" in did(*COMMAND, "--out", "corpus", status=2).err
+    assert "already holds prepared data" in did(*COMMAND, "--out", "unbroken", status=2).err
+    assert contents(tmp_path / "unbroken") == unbroken
+    (tmp_path / ".out.partial").mkdir()
+    with exclusive(tmp_path / ".out.partial", ""):
+        assert "another `did prepare`" in forked(main, [*COMMAND, "--out", "out"]).stderr
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "out").symlink_to("empty")
+    did(*COMMAND, "--out", "out")
+    assert contents(tmp_path / "empty") == unbroken
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--valid-fraction 1e-9", "takes none of 240 documents"),
+        ("--valid-fraction 0.9999999", "takes all of 240 documents"),
+        ("--valid-fraction nan", "below 1"),
+        ("--workers 0", "--workers must be"),
+        ("--shard-tokens 1", "--shard-tokens must be"),
+        ("--prompt-field text", "go together"),
+        ("cluster.nodes=2", "goes with --cluster"),
+    ],
+)
+def test_bad_options(did, texts, tmp_path, options, message):
+    assert message in did("prepare", "corpus", "--out", "out", *options.split(), status=2).err
+    assert [path.name for path in tmp_path.iterdir()] == ["corpus"]
+
+
+def test_pairs_are_not_trained_on_as_plain_text(did, texts, tmp_path):
+    did("prepare", "corpus", "--out", "out", "--prompt-field", "text", "--response-field", "text")
+    assert "holds prompts and responses" in train(tmp_path / "run", tmp_path / "out", status=2).stderr

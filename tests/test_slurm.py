@@ -7,7 +7,17 @@ import psutil
 import pytest
 import yaml
 
-from helpers import assert_identical_runs, curve, metrics, overrides, saved_steps, train, wait_until
+from helpers import (
+    assert_identical_runs,
+    contents,
+    curve,
+    metrics,
+    overrides,
+    saved_steps,
+    train,
+    wait_until,
+    write_corpus,
+)
 from launchers.slurm.jobs import Job
 
 pytestmark = [
@@ -24,15 +34,18 @@ os.fsync = lambda descriptor: (time.sleep(0.5 * os.path.exists(os.environ["BRAKE
 
 
 @pytest.fixture
-def submit(did, data, tmp_path, monkeypatch):
-    """Submits a small run, which goes slowly for as long as the file `brake` exists."""
+def braked(tmp_path, monkeypatch):
+    """Overrides for a job that goes slowly for as long as the file `brake` exists."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sitecustomize.py").write_text(BRAKE)
-    environment = [f"cluster.env.PYTHONPATH={tmp_path}", f"cluster.env.BRAKE={tmp_path / 'brake'}"]
+    return [f"cluster.env.PYTHONPATH={tmp_path}", f"cluster.env.BRAKE={tmp_path / 'brake'}"]
 
+
+@pytest.fixture
+def submit(did, data, braked):
     def run(folder, settings, *flags, recipe="tiny", status=0):
         keys = overrides({"run.dir": folder, "data.train": data, "cluster.cpus": 1} | settings)
-        return did("submit", recipe, *keys, *environment, "--cluster", "cpu", *flags, status=status)
+        return did("submit", recipe, *keys, *braked, "--cluster", "cpu", *flags, status=status)
 
     return run
 
@@ -104,7 +117,7 @@ def test_a_dead_rank_is_requeued_and_a_cancelled_job_is_not(submit, did, tmp_pat
 def test_a_job_that_always_crashes_is_given_up(submit, did, tmp_path):
     submit(tmp_path / "run", {"cluster.python": "false", "cluster.retries": 1})
     log = wait_for_the_end(tmp_path / "run")
-    assert log.count("requeueing") == log.count("no new checkpoint after 1 requeues") == 1
+    assert log.count("requeueing") == log.count("nothing new was saved after 1 requeues") == 1
     assert "2 attempts ended early" in did("status", tmp_path / "run").out
 
 
@@ -125,6 +138,37 @@ def test_a_sweep_is_one_array(submit, did, finished_run, tmp_path, monkeypatch):
 
 def test_a_job_that_slurm_refuses(submit, tmp_path):
     assert submit(tmp_path / "run", {"cluster.partition": "other"}, status=2).err.count("invalid partition") == 1
+
+
+def test_a_prepare_array_that_is_killed_and_cancelled_gives_the_bytes_of_a_local_one(did, braked, tmp_path):
+    write_corpus(tmp_path / "corpus")
+    command, out = ["prepare", "corpus", "--shard-tokens", 128, "--valid-fraction", 0.2], tmp_path / AWKWARD
+    did(*command, "--out", "local")
+    array = [*command, "--out", out, "--cluster", "cpu", "cluster.nodes=3", "cluster.cpus=1", *braked]
+    jobs, work = tmp_path / f"{AWKWARD}.slurm", tmp_path / f".{AWKWARD}.partial"
+    (tmp_path / "brake").touch()
+    did(*array)
+    for again in (array, [*command, "--out", out]):
+        assert "is still" in did(*again, status=2).err
+
+    wait_until(lambda: (work / "data/shard-00001-00001.tar").exists())
+    tasks = psutil.process_iter(["cmdline"])
+    next(task for task in tasks if (task.info["cmdline"] or [])[-4:-2] == [str(jobs), "1"]).kill()
+    wait_for_log(jobs / "task-1", "shards; requeueing")
+    assert "saved 0 shards" not in Job.of(jobs / "task-1").log.read_text()
+    assert did("cancel", jobs).out.count("cancelled job") == 3
+    for task in jobs.glob("task-*"):
+        wait_for_the_end(task)
+    assert not out.exists()
+
+    first = (work / "data/shard-00001-00000.tar").stat().st_mtime_ns
+    (tmp_path / "brake").unlink()
+    did(*array, "cluster.nodes=2")
+    assert "".join(wait_for_the_end(jobs / f"task-{index}") for index in (0, 1)).count(f"{out}: documents") == 1
+    assert contents(out) == contents(tmp_path / "local")
+    assert (out / "shard-00001-00000.tar").stat().st_mtime_ns == first
+    assert not work.exists()
+    assert not list(tmp_path.rglob("pwned"))
 
 
 def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):

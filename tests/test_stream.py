@@ -1,27 +1,43 @@
+import itertools
 import json
 import random
 import shutil
+import threading
+from collections import Counter
 
 import pytest
 
-from data_pipeline import prepare as preparing
+from data_pipeline import examples
+from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
-from data_pipeline.readers import ReadOptions
-from data_pipeline.shards import Dataset
-from data_pipeline.stream import SHARDS_PER_POOL, Stream
-from helpers import write_index, write_jsonl
+from data_pipeline.examples import Cutting
+from data_pipeline.locations import absolute_mix, parse_mix
+from data_pipeline.stream import POOL_GROUPS, Stream
+from helpers import prepared, wait_until, write_index
 
-BOS = 256
+BOS, GROUP = 256, 150
 TEXTS = [f"{number}:" * (number % 9) for number in range(300)]
+KINDS = [("fixed", "split"), ("variable", "split"), ("variable", "truncate")]
+
+
+@pytest.fixture(autouse=True)
+def small_groups(monkeypatch):
+    monkeypatch.setattr(examples, "GROUP_TOKENS", GROUP)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("stream") / "digits", TEXTS, shard_tokens=80)
 
 
 @pytest.fixture
-def dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "BLOCK_CHARACTERS", 60)
-    monkeypatch.setattr(preparing, "SHARD_TOKENS", 150)
-    manifest = preparing.prepare([write_jsonl(tmp_path / "a.jsonl", TEXTS)], tmp_path / "out", "bytes", ReadOptions())
-    assert len(manifest.shards) > 2 * SHARDS_PER_POOL
-    return Dataset(tmp_path / "out")
+def reads(monkeypatch):
+    """Each shard that is read, and the thread that reads it."""
+    seen, read = [], Dataset.read
+    monkeypatch.setattr(
+        Dataset, "read", lambda self, shard: seen.append((shard.name, threading.get_ident())) or read(self, shard)
+    )
+    return seen
 
 
 def bodies(stream, position, count):
@@ -30,38 +46,129 @@ def bodies(stream, position, count):
     return [batch[index][1:].tolist() for index in range(count)]
 
 
-def expected_epoch(dataset, mode, room):
-    if mode == "variable":
-        return [list(text[start : start + room].encode()) for text in TEXTS for start in range(0, len(text) or 1, room)]
-    texts, windows = iter(TEXTS), []
-    for shard in dataset.manifest.shards:
-        joined = [token for _ in range(shard.documents) for token in (*next(texts).encode(), BOS)]
-        windows += [joined[end - room : end] for end in range(room, len(joined) + 1, room)]
-    return windows
+def expected_epoch(folder, texts, cutting):
+    """As docs/data.md words it."""
+    room = cutting.seq_len - 1
+    if cutting.mode == "variable":
+        last = (lambda text: len(text) or 1) if cutting.long_documents == "split" else (lambda text: 1)
+        return [list(text[start : start + room].encode()) for text in texts for start in range(0, last(text), room)]
+    texts, groups = iter(texts), [[]]
+    for shard in json.loads((folder / "manifest.json").read_text())["shards"]:
+        if len(groups[-1]) >= GROUP:
+            groups.append([])
+        groups[-1] += [token for _ in range(shard["documents"]) for token in (*next(texts).encode(), BOS)]
+    return [joined[end - room : end] for joined in groups for end in range(room, len(joined) + 1, room)]
 
 
-@pytest.mark.parametrize("mode", ["fixed", "variable"])
-@pytest.mark.parametrize("seq_len", [2, 9, 160])
-def test_each_epoch_has_every_example_once_in_a_new_order(dataset, mode, seq_len):
-    stream, expected = Stream(dataset, mode, seq_len, seed=0), expected_epoch(dataset, mode, seq_len - 1)
-    first, second = (bodies(stream, epoch * len(expected), len(expected)) for epoch in (0, 1))
-    assert sorted(first) == sorted(second) == sorted(expected)
-    assert first != second
-    assert first != bodies(Stream(dataset, mode, seq_len, seed=1), 0, len(expected))
-
-
-@pytest.mark.parametrize("mode", ["fixed", "variable"])
-def test_a_position_holds_the_same_example_however_it_is_reached(dataset, mode):
-    whole, rng = bodies(Stream(dataset, mode, 9, seed=0), 0, 2000), random.Random(0)
-    seeking = Stream(dataset, mode, 9, seed=0)
-    for _ in range(20):
-        position, count = rng.randrange(1700), rng.randrange(1, 300)
+@pytest.mark.parametrize("seed", range(30))
+def test_each_epoch_has_every_example_once_and_a_position_is_the_same_however_it_is_reached(tmp_path, seed):
+    rng = random.Random(seed)
+    texts = ["x" * 70, *(f"{number}:" * rng.choice([0, 1, 2, 5, 30]) for number in range(rng.choice([1, 20, 200])))]
+    folder = prepared(tmp_path / "data", texts, shard_tokens=rng.choice([64, 200, 2**24]))
+    mode, long_documents = KINDS[seed % 3]
+    cutting = Cutting(mode, rng.choice([2, 3, 8, 13, 64]), long_documents)
+    stream, expected = Stream(str(folder), cutting, seed), expected_epoch(folder, texts, cutting)
+    size = len(expected)
+    whole = bodies(stream, 0, 3 * size)
+    for epoch in range(3):
+        assert sorted(whole[epoch * size : (epoch + 1) * size]) == sorted(expected)
+    assert stream.mean_length == pytest.approx(1 + sum(map(len, expected)) / size)
+    for _ in range(5):
+        position, count = rng.randrange(2 * size), rng.randint(1, size)
+        seeking = rng.choice([stream, Stream(str(folder), cutting, seed)])
         assert bodies(seeking, position, count) == whole[position : position + count]
 
 
-def test_too_little_text_for_one_window(dataset):
+def test_the_order_mixes_shards_and_changes_with_the_epoch_and_the_seed(folder):
+    def order(seed, epoch):
+        stream = Stream(str(folder), Cutting("variable", 64), seed)
+        return [int(bytes(body).split(b":")[0]) for body in bodies(stream, epoch * len(TEXTS), len(TEXTS)) if body]
+
+    first = order(0, 0)
+    assert sum(abs(a - b) < 10 for a, b in itertools.pairwise(first)) < 0.3 * len(first)
+    for other in (order(0, 1), order(1, 0)):
+        assert len(set(first[:60]) & set(other[:60])) < 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "report"),
+    list(
+        zip(
+            KINDS,
+            [
+                "2 examples an epoch (5 tokens fill no window)",
+                "1 long documents are split into 3",
+                "1 long documents are truncated, and lose 9 tokens",
+            ],
+            strict=True,
+        )
+    ),
+)
+def test_what_was_cut_is_reported(tmp_path, kind, report):
+    folder = prepared(tmp_path / "data", ["x" * 16, "x"])
+    assert report in str(Stream(str(folder), Cutting(kind[0], 8, kind[1]), 0))
+
+
+def test_a_seek_reads_one_pool_and_the_next_is_read_ahead_in_another_thread(folder, reads):
+    stream = Stream(str(folder), Cutting("variable", 8), 0)
+    size = stream.sources[0].examples.size
+    assert not reads
+    position = 10**12 * size
+    stream.take(position, 1)
+    pool = len(reads)
+    assert 4 < pool <= 2 * POOL_GROUPS < len(stream.datasets[0].manifest.shards) / 2
+    stream.take(position + size // 5, 1)  # there are four pools, so this is late in the first
+    wait_until(lambda: len(reads) > pool + 4, 10)
+    assert threading.get_ident() not in {thread for _, thread in reads}
+
+
+def test_a_small_dataset_is_read_once(data, reads):
+    Stream(str(data), Cutting("fixed", 9), 0).take(0, 5000)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("mode", ["fixed", "variable"])
+def test_a_mix_keeps_its_shares_its_epochs_and_its_positions(folder, tmp_path, mode):
+    long, short = [letter * 30 for letter in "abcdefg"], list("ABC") * 9
+    folders = [folder, prepared(tmp_path / "long", long), prepared(tmp_path / "short", short)]
+    mix, cutting = "5:{}, 3:{},2.0:{}".format(*folders), Cutting(mode, 32)
+    whole = bodies(stream := Stream(mix, cutting, 0), 0, 9000)
+
+    def source_of(body):
+        text = bytes(token for token in body if token != BOS)
+        return 1 if text.islower() else 2 if text.isupper() else 0
+
+    tokens = Counter()
+    for body in whole:
+        tokens[source_of(body)] += len(body) + 1
+    assert [tokens[index] / tokens.total() for index in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.005)
+    assert tokens.total() / len(whole) == pytest.approx(stream.mean_length, rel=0.01)
+    for index, texts in enumerate((TEXTS, long, short)):
+        expected = expected_epoch(folders[index], texts, cutting)
+        assert sorted([body for body in whole if source_of(body) == index][: len(expected)]) == sorted(expected)
+    for position in random.Random(0).sample(range(8000), 10):
+        assert bodies(Stream(mix, cutting, 0), position, 50) == whole[position : position + 50]
+    assert stream.fingerprint == Stream(".5:{},.3:{},.2:{}".format(*folders), cutting, 0).fingerprint
+    assert stream.fingerprint != Stream("5:{},3:{},1:{}".format(*folders), cutting, 0).fingerprint
+
+
+def test_how_a_mix_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parse_mix("a,1:b") == [(1, "a,1:b")]
+    assert parse_mix("3:http://localhost:80/a,b, 1:c") == [(0.75, "http://localhost:80/a,b"), (0.25, "c")]
+    assert absolute_mix("3:s3://a/b, 1e0:c") == f"3:s3://a/b,1e0:{tmp_path}/c"
+    for text in ("0:a,1:b", "1:a,-1:b", "1:", "http://me:secret@localhost/a", "http://localhost/a?key=secret"):
+        with pytest.raises(InputError) as refusal:
+            parse_mix(text)
+        assert "secret" not in str(refusal.value)
+
+
+def test_lengths_that_cannot_be_served(folder, monkeypatch):
     with pytest.raises(InputError, match=r"too few for one window of data\.seq_len=1000"):
-        Stream(dataset, "fixed", 1000, seed=0)
+        Stream(str(folder), Cutting("fixed", 1000), seed=0)
+    monkeypatch.setattr(examples, "MAX_RECOUNTED_TOKENS", 1000)
+    with pytest.raises(InputError, match="choose a power of two"):
+        Stream(str(folder), Cutting("variable", 9), seed=0)
 
 
 @pytest.mark.parametrize(
@@ -72,22 +179,28 @@ def test_too_little_text_for_one_window(dataset):
         (lambda path: path.write_bytes(path.read_bytes().replace(b":\0", b";\0")), "is damaged: its checksum"),
     ],
 )
-def test_a_bad_shard_stops_the_stream_with_its_name(dataset, harm, message):
-    harm(dataset.folder / "shard-000003.tar")
-    with pytest.raises(InputError, match=rf"shard-000003\.tar {message}"):
-        Stream(Dataset(dataset.folder), "fixed", 9, seed=0).take(0, 1000)
+def test_a_bad_shard_stops_the_stream_with_its_name(folder, tmp_path, harm, message):
+    stream = Stream(str(copy := shutil.copytree(folder, tmp_path / "copy")), Cutting("fixed", 9), seed=0)
+    harm(copy / "shard-00000-00003.tar")
+    with pytest.raises(InputError, match=rf"shard-00000-00003\.tar {message}"):
+        stream.take(0, 1000)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
-        ({"format": "x"}, "does not describe"),
-        ({"shards": 1}, "did-megatron: shards"),
+        (lambda content: content.update(version=2), "format version 2"),
+        (lambda content: content.update(format="x"), "does not describe"),
+        (lambda content: content.update(shards=1), "did-megatron: shards"),
+        (lambda content: content["shards"][0].update(name="../shard.tar"), "shards.0.name"),
+        (lambda content: content["shards"][0].update(sha256="../x"), "shards.0.sha256"),
+        (lambda content: content["shards"][0].update(documents=99), "does not hold the documents"),
+        (lambda content: content["tokenizer"].update(vocab_size=9), "does not hold the documents and ids"),
     ],
 )
-def test_a_manifest_that_cannot_be_read(data, tmp_path, change, message):
+def test_a_manifest_that_cannot_be_right(data, tmp_path, change, message):
     manifest = shutil.copytree(data, tmp_path / "copy") / "manifest.json"
-    write_index(manifest, json.loads(manifest.read_text()) | change)
+    change(content := json.loads(manifest.read_text()))
+    write_index(manifest, content)
     with pytest.raises(InputError, match=message):
-        Dataset(manifest.parent)
+        Stream(str(manifest.parent), Cutting("fixed", 9), seed=0).take(0, 1)

@@ -8,16 +8,14 @@ import pytest
 import torch
 
 import plain_torch
-from data_pipeline.prepare import prepare
-from data_pipeline.readers import ReadOptions
-from data_pipeline.shards import Dataset
+from data_pipeline.examples import Cutting
 from data_pipeline.stream import Stream
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
-from helpers import assert_near, curve, metrics, saved, small_recipe, train, write_jsonl
+from helpers import assert_near, curve, metrics, prepared, saved, small_recipe, train
 from launchers.demo_text import sentences
 
 
@@ -31,7 +29,7 @@ def plain_training(recipe, data):
     average = {name: weight.detach().clone() for name, weight in weights.items()}
     groups = [{"params": [weight], "weight_decay": 0.5 * (weight.dim() > 1)} for weight in weights.values()]
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
-    stream, rows = Stream(Dataset(data), recipe.data.mode, 24, derive_seed(0, "data.train")), []
+    stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
         corrupted = objective_for(recipe).corrupt(stream.take(7 * (step - 1), 7), rng, 0.001)
@@ -96,7 +94,7 @@ def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
 def test_tiny_learns_more_than_letter_frequencies(mode, tmp_path):
     texts = {"train": sentences()[100:], "valid": sentences()[:100]}
     for name, part in texts.items():
-        prepare([write_jsonl(tmp_path / f"{name}.jsonl", part)], tmp_path / name, "bytes", ReadOptions())
+        prepared(tmp_path / name, part)
     settings = {"data.mode": mode, "train.steps": 500, "train.batch_size": 48, "optimizer.warmup_steps": 20}
     settings |= {"data.valid": tmp_path / "valid", "eval.sequences": 4000, "log.every": 100}
     train(tmp_path / "run", tmp_path / "train", settings)

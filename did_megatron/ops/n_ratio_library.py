@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from data_pipeline.errors import InputError
+from data_pipeline.files import cache_folder
 
 SOURCES = Path(__file__).parent / "csrc"
 
@@ -89,7 +90,7 @@ def build_cuda_library(architecture: str) -> Path:
     key.update(repr((flags, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "did-megatron"
+    cache = cache_folder()
     library = cache / f"n_ratio-sm{architecture}-{key.hexdigest()[:16]}.so"
     if library.exists():
         return library

@@ -6,6 +6,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from data_pipeline.errors import InputError
+from data_pipeline.locations import parse_mix
 
 MAX_SEQ_LEN = 32_768
 # Ways to say one thing. Setting one key of a group clears the others.
@@ -37,15 +38,39 @@ class RunSettings(Section):
 
 
 class DataSettings(Section):
-    train: str = key(..., "A folder made by `did prepare`. It brings the tokenizer.", min_length=1)
-    valid: str | None = key(None, "A prepared folder to validate on. It may equal `data.train`.", min_length=1)
+    train: str = key(
+        ...,
+        "A folder made by `did prepare`, or its URL; or a mix with shares of the tokens, as in `0.7:web,0.3:books`. "
+        "It brings the tokenizer.",
+        min_length=1,
+    )
+    valid: str | None = key(
+        None, "Data to validate on, named in the same way. It may equal `data.train`.", min_length=1
+    )
     seq_len: int = key(1024, "The longest clean sequence, with its BOS.", ge=2, le=MAX_SEQ_LEN)
     mode: Literal["fixed", "variable"] = key(
         "variable",
         "`fixed` joins documents and cuts full windows (the DICE loss). "
-        "`variable` keeps documents apart and splits long ones (the DISE loss).",
+        "`variable` keeps documents apart (the DISE loss).",
     )
+    long_documents: Literal["split", "truncate"] = key(
+        "split", "In variable mode, a document that is too long becomes several examples, or loses its end."
+    )
+    retries: int = key(10, "Further tries of a failed download. The pauses double from 0.25 s to 60 s.", ge=0, le=1000)
+    cache_dir: str | None = key(
+        None, "Where shards from a URL are kept. If null, `did-megatron/shards` in the user's cache.", min_length=1
+    )
+    cache_gib: float = key(4, "The most that they may take there. With 0, each rank downloads its own.", ge=0)
     assumed_vocab_size: int = key(50_257, "What `did plan` assumes when it is given no `data.train`.", ge=1)
+
+    @model_validator(mode="after")
+    def _mixes_parse(self) -> Self:
+        for name, mix in (("data.train", self.train), ("data.valid", self.valid)):
+            try:
+                parse_mix(mix or ".")
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+        return self
 
 
 class ModelSettings(Section):

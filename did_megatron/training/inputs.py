@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_pipeline.errors import InputError
-from data_pipeline.shards import Dataset
+from data_pipeline.examples import Cutting
+from data_pipeline.remote import Access
 from data_pipeline.stream import Stream
 from did_megatron.checkpoints.store import Checkpoint, find_checkpoint
+from did_megatron.console import say
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed
@@ -17,7 +19,7 @@ _MODEL_KEYS = (
     *("model.layers", "model.width", "model.heads", "model.style", "model.mlp_width", "model.time_width"),
     *("data.mode", "objective.name"),
 )
-_RUN_KEYS = (*_MODEL_KEYS, "run.seed", "data.seq_len")
+_RUN_KEYS = (*_MODEL_KEYS, "run.seed", "data.seq_len", "data.long_documents")
 
 
 def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
@@ -50,18 +52,22 @@ class Inputs:
     def open(cls, recipe: Recipe) -> "Inputs":
         train = _open_stream(recipe, "data.train", recipe.data.train)
         valid = _open_stream(recipe, "data.valid", recipe.data.valid) if recipe.data.valid else None
-        ours = train.dataset.tokenizer.info
-        if valid and not ours.same_as(theirs := valid.dataset.tokenizer.info):
+        ours = train.tokenizer.info
+        if valid and not ours.same_as(theirs := valid.tokenizer.info):
             raise InputError(
                 f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}"
             )
         architecture = Architecture.of(recipe, ours.vocab_size)
         return cls(recipe, train, valid, architecture, total_steps(recipe, architecture, train.mean_length))
 
+    def check_present(self) -> None:
+        """For one rank only: a large dataset has many shards."""
+        for dataset in self.train.datasets + (self.valid.datasets if self.valid else []):
+            dataset.check_present()
+
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        saved, dataset = checkpoint.info, self.train.dataset
-        problems = self._conflicts(checkpoint, _RUN_KEYS)
-        if saved.tokenizer.same_as(dataset.tokenizer.info) and saved.data_fingerprint != dataset.fingerprint:
+        saved, problems = checkpoint.info, self._conflicts(checkpoint, _RUN_KEYS)
+        if saved.tokenizer.same_as(self.train.tokenizer.info) and saved.data_fingerprint != self.train.fingerprint:
             problems.append(f"data.train holds other data than {saved.recipe.data.train} did")
         if self.steps < saved.progress.step:
             problems.append(f"train.steps is {self.steps} and the run is at step {saved.progress.step}")
@@ -83,15 +89,20 @@ class Inputs:
 
     def _conflicts(self, checkpoint: Checkpoint, keys: tuple[str, ...]) -> list[str]:
         problems = [text for key, text in changed_keys(checkpoint.info.recipe, self.recipe).items() if key in keys]
-        ours, theirs = self.train.dataset.tokenizer.info, checkpoint.info.tokenizer
+        ours, theirs = self.train.tokenizer.info, checkpoint.info.tokenizer
         if not ours.same_as(theirs):
             problems.append(f"data.train has another tokenizer ({ours.name}, not {theirs.name})")
         return problems
 
 
-def _open_stream(recipe: Recipe, key: str, folder: str) -> Stream:
+def _open_stream(recipe: Recipe, key: str, mix: str) -> Stream:
+    data = recipe.data
+    cutting, seed = Cutting(data.mode, data.seq_len, data.long_documents), derive_seed(recipe.run.seed, key)
     try:
-        dataset = Dataset(Path(folder).expanduser())
+        stream = Stream(mix, cutting, seed, Access(data.retries, data.cache_dir, data.cache_gib, say))
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    return Stream(dataset, recipe.data.mode, recipe.data.seq_len, derive_seed(recipe.run.seed, key))
+    for dataset in stream.datasets:
+        if dataset.manifest.has_prompts:
+            raise InputError(f"{key}: {dataset.location} holds prompts and responses, and no objective fine-tunes yet")
+    return stream

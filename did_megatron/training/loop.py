@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from data_pipeline.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import MicroBatch
 from did_megatron.seeds import derive_seed
@@ -29,13 +30,18 @@ def train(run: Run, request: StopRequest) -> int:
     if step == steps:
         run.tracker.say("the run is already complete; raise train.steps to go on")
         return 0
-    stop = world.largest(request.number)
+    stop, saved_step = world.largest(request.number), step
     plans = run.planner.plans(run.inputs.train, run.start.progress, steps)
     run.tracker.start_steps()
     while step < steps and not stop:
-        with world.together():
-            plan = next(plans)
-            run.saver.raise_if_failed()
+        try:
+            with world.together():
+                plan = next(plans)
+                run.saver.raise_if_failed()
+        except InputError:  # a bad shard costs none of the steps before it; after a failed save, this raises again
+            if step > saved_step:
+                save(run)
+            raise
         step, result = plan.step, take_step(run, plan)
         run.meter.count(plan)
         run.tracker.advance()
@@ -55,14 +61,19 @@ def train(run: Run, request: StopRequest) -> int:
             with world.together():
                 run.tracker.log_metrics(metrics)
         if stop or any(saves_due):
-            update = {"progress": run.meter.progress(), "health": run.guard.health.model_copy()}
-            run.saver.start(run.start.model_copy(update=update))
+            saved_step = step
+            save(run)
     run.saver.wait()
     if step == steps:
         return 0
     run.tracker.say(f"stopped by {signal.Signals(stop).name} at step {step} of {steps}; the same command resumes")
     run.tracker.status = "KILLED"
     return stop
+
+
+def save(run: Run) -> None:
+    update = {"progress": run.meter.progress(), "health": run.guard.health.model_copy()}
+    run.saver.start(run.start.model_copy(update=update))
 
 
 def take_step(run: Run, plan: Plan) -> StepResult:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from data_pipeline.errors import InputError
+from data_pipeline.sequences import Sequences
 from did_megatron.checkpoints.recovery import newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, Health, Progress
@@ -33,8 +34,8 @@ from did_megatron.versions import versions
 
 @dataclass(frozen=True)
 class Run:
-    recipe: Recipe
     inputs: Inputs
+    valid: Sequences | None
     world: World
     layout: Layout
     start: CheckpointInfo
@@ -46,6 +47,10 @@ class Run:
     saver: Saver
     tracker: Tracker
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.inputs.recipe
+
 
 @contextlib.contextmanager
 def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
@@ -54,8 +59,10 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
         with world.together():
             kernels = choose_kernels(recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size)
             inputs = Inputs.open(recipe)
+            valid = inputs.valid.take(0, recipe.eval.sequences) if inputs.valid else None
             library_for(world.device if kernels.n_ratio == "cuda" else torch.device("cpu"))
             if world.is_main:
+                inputs.check_present()
                 stack.enter_context(sole_writer(folder))
         checkpoint, warnings = newest_whole_checkpoint(folder, world, inputs.check_resumes)
         progress, health = (checkpoint.info.progress, checkpoint.info.health) if checkpoint else (Progress(), Health())
@@ -74,20 +81,20 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
                 stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
                 for line in [*_introduction(inputs, facts, world), *warnings, *origin]:
                     tracker.say(line)
-        dataset, objective = inputs.train.dataset, objective_for(recipe)
+        tokenizer, objective = inputs.train.tokenizer, objective_for(recipe)
         start = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
-            tokenizer=dataset.tokenizer.info,
-            data_fingerprint=dataset.fingerprint,
+            tokenizer=tokenizer.info,
+            data_fingerprint=inputs.train.fingerprint,
             progress=progress,
             health=health,
         )
         planner = Planner(recipe, objective, engine.networks[0], layout, world.device)
-        saver = Saver(folder, dataset.tokenizer, engine, world, tracker.say)
+        saver = Saver(folder, tokenizer, engine, world, tracker.say)
         guard, meter = Guard(recipe, health, tracker.say), Meter(progress, world, peak)
         try:
-            yield Run(recipe, inputs, world, layout, start, objective, engine, planner, guard, meter, saver, tracker)
+            yield Run(inputs, valid, world, layout, start, objective, engine, planner, guard, meter, saver, tracker)
         except BaseException as error:
             tracker.status = "FAILED"
             if isinstance(error, InputError):  # every rank is alive, so a save under way can still finish

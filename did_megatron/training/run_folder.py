@@ -3,14 +3,10 @@
 import contextlib
 import json
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from data_pipeline.errors import InputError
-from data_pipeline.files import replace_text
+from data_pipeline.files import exclusive, replace_text
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.recipes.schema import Recipe
 
@@ -18,18 +14,9 @@ RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metr
 _RUN_ID_FILE = ".run-id"
 
 
-@contextlib.contextmanager
-def sole_writer(run_dir: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so a killed job blocks nobody."""
+def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
     run_dir.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(run_dir / ".lock", blocking=False, fallback_to_soft=False).acquire()
-    except Timeout:
-        raise InputError(f"another job is training in {run_dir}: stop it, or choose another run.dir") from None
-    except OSError as error:
-        raise InputError(f"cannot lock {run_dir}: {error.strerror}. Its file system must support flock") from None
-    with held:
-        yield
+    return exclusive(run_dir, f"another job is training in {run_dir}: stop it, or choose another run.dir")
 
 
 def record_start(run_dir: Path, recipe: Recipe, checkpoint: Checkpoint | None) -> str:

@@ -20,11 +20,10 @@ from did_megatron.training.run import Run
 
 def validate(run: Run) -> dict[str, float]:
     """The same sequences and noise every time, over all of t, so that the curve shows the model alone."""
-    if run.inputs.valid is None:
+    if run.valid is None:
         return {}
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    with run.world.together():
-        corrupted = run.objective.corrupt(run.inputs.valid.take(0, run.recipe.eval.sequences), rng, min_t=0.0)
+    corrupted = run.objective.corrupt(run.valid, rng, min_t=0.0)
     share = run.planner.deal(corrupted)[run.layout.dp_rank]
     nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
 
@@ -46,7 +45,7 @@ def sample_texts(run: Run) -> list[str]:
     network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
     if network is None or not run.world.is_main:
         return []
-    model = Model(network, run.objective, run.inputs.train.dataset.tokenizer)
+    model = Model(network, run.objective, run.inputs.train.tokenizer)
     try:
         samples = model.generate(settings.samples, steps=settings.sample_steps, seed=run.recipe.run.seed)
     except InputError as error:

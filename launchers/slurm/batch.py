@@ -22,16 +22,17 @@ from launchers.slurm.jobs import ATTEMPTS_FILE, FOLDER, Job
 from launchers.slurm.node import FIRST_NODE, run_node
 
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT", "SBATCH_")
+_NEWEST_CHECKPOINT = """ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1"""
 # In shell, so that it works when Python does not, and outside any container. A job that Slurm is already
 # cancelling or requeueing is left alone.
 _REQUEUE = """\
 [ "$status" = 0 ] && exit 0
-saved=$(ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1)
+saved=$({saved})
 saved=${{saved:-nothing}}
 [ "$(squeue --noheader --jobs="$job" --format=%T)" = COMPLETING ] && exit "$status"
 echo "$(date '+%F %T') status $status, saved $saved" >> "$run/{attempts}" || exit "$status"
 if [ "$(grep -c "saved $saved\\$" "$run/{attempts}")" -gt {retries} ]; then
-  echo "error: no new checkpoint after {retries} requeues (cluster.retries), so the job ends"
+  echo "error: nothing new was saved after {retries} requeues (cluster.retries), so the job ends"
   exit "$status"
 fi
 echo "the run ended with status $status and has saved $saved; requeueing"
@@ -67,6 +68,7 @@ class Batch:
     ranks: int  # on each node
     tasks: list[Task]
     requeues: bool = True
+    saved: str = _NEWEST_CHECKPOINT  # a shell command whose output changes when the task in `$run` gets further
 
     def __post_init__(self) -> None:
         if {"%", "\\"} & set(str(self.folder)) or not str(self.folder).isprintable():
@@ -159,4 +161,5 @@ class Batch:
         if self._is_array:
             which = ["runs=(", *(f"  {folder}" for folder in folders), ")", "run=${runs[$SLURM_ARRAY_TASK_ID]}"]
             which.append("job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID")
-        return ["status=$?", *which, _REQUEUE.format(attempts=ATTEMPTS_FILE, retries=self.cluster.retries)]
+        requeue = _REQUEUE.format(saved=self.saved, attempts=ATTEMPTS_FILE, retries=self.cluster.retries)
+        return ["status=$?", *which, requeue]

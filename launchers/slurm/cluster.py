@@ -32,7 +32,7 @@ class Cluster(Section):
     cpus: int | None = key(None, "Cores on each node. If null, eight for each GPU, or one for each CPU rank.", ge=1)
     time: str = key("24:00:00", "The limit of one allocation: minutes, `HH:MM:SS` or `D-HH:MM:SS`.")
     save_seconds: int = key(300, "How long before that limit the run is told to save and stop.", ge=10, le=65_535)
-    retries: int = key(3, "How many times in a row the job is requeued without reaching a new checkpoint.", ge=1)
+    retries: int = key(3, "How many times in a row the job is requeued without saving anything new.", ge=1)
     setup: list[str] = key([], "Shell lines to run first, such as `module load cuda`. One that fails ends the job.")
     env: dict[str, str] = key({}, "Environment variables. Their values stay text: `$HOME` is not expanded.")
     python: str | None = key(None, "A shell command that starts Python on a node. If null, the one that submits.")

@@ -48,6 +48,11 @@ class Job(BaseModel):
         _slurm("scancel", self.id)
 
 
+def refuse_if_queued(folder: Path) -> None:
+    if (job := Job.of(folder)) and (queued := job.in_queue()):
+        raise InputError(f"job {job.id} for {folder} is still {queued.state}: wait, or end it with `did cancel`")
+
+
 def _slurm(*command: str) -> str:
     if not shutil.which(command[0]):
         raise InputError(f"no {command[0]} on PATH: run this on the cluster's login node")

@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import math
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from data_pipeline.errors import DamagedError, InputError
 from data_pipeline.files import replace_text
+from data_pipeline.locations import absolute_mix
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders
-from did_megatron.console import printable
+from did_megatron.console import printable, say
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.recipes.loading import known_key, load_recipe, split_override
 from did_megatron.recipes.schema import KEYS, Recipe
@@ -19,11 +19,11 @@ from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import sole_writer
 from launchers.slurm.batch import Batch, Task, require_slurm
 from launchers.slurm.cluster import Cluster
-from launchers.slurm.jobs import FOLDER, Job
+from launchers.slurm.jobs import FOLDER, refuse_if_queued
 
 MAX_SWEEP = 1000  # Slurm's default limit for an array
 _FROZEN_RECIPE = f"{FOLDER}/recipe.yaml"
-_PATH_KEYS = ("run.dir", "run.init_from", "data.train", "data.valid")
+_PATH_KEYS, _MIX_KEYS = ("run.dir", "run.init_from", "data.cache_dir"), ("data.train", "data.valid")
 
 
 def submit(name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], dry_run: bool) -> None:
@@ -38,7 +38,7 @@ def submit(name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequen
             tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], steps))
             frozen[run_dir] = recipe.to_yaml()
         else:
-            print(printable(f"{run_dir} is already complete; raise train.steps to go on"), file=sys.stderr)
+            say(f"{run_dir} is already complete; raise train.steps to go on")
     if not tasks:
         return
     batch = Batch(folder, cluster, ranks, tasks)
@@ -56,12 +56,7 @@ def submit(name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequen
             replace_text(run_dir / _FROZEN_RECIPE, text)
         for task, job in zip(tasks, batch.submit(), strict=True):
             print(printable(f"submitted job {job.id} for {task.folder}"))
-    print("`did status`, `did logs --follow` and `did cancel` take the run's folder", file=sys.stderr)
-
-
-def refuse_if_queued(folder: Path) -> None:
-    if (job := Job.of(folder)) and (queued := job.in_queue()):
-        raise InputError(f"job {job.id} for {folder} is still {queued.state}: wait, or end it with `did cancel`")
+    say("`did status`, `did logs --follow` and `did cancel` take the run's folder")
 
 
 def _sweep_points(sweeps: Sequence[str]) -> dict[str, list[str]]:
@@ -94,12 +89,14 @@ def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
     # A node whose GPUs have failed must not train on its CPU.
     device = recipe.run.device if recipe.run.device != "auto" else "cuda" if cluster.gpus else "cpu"
     paths = {key: str(Path(values[key]).expanduser().absolute()) for key in _PATH_KEYS if values[key]}
+    paths |= {key: absolute_mix(values[key]) for key in _MIX_KEYS if values[key]}
     return recipe.changed(paths | {"parallel.processes": ranks, "run.device": device})
 
 
 def _steps_if_unfinished(recipe: Recipe) -> int | None:
     """Refuses whatever the job would, as far as that can be known without its GPUs."""
     inputs = Inputs.open(recipe)
+    inputs.check_present()
     for folder in reversed(checkpoint_folders(Path(recipe.run.dir))):
         with contextlib.suppress(DamagedError):  # the job falls back, and says so
             inputs.check_resumes(checkpoint := Checkpoint.at(folder))

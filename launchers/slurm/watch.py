@@ -79,7 +79,8 @@ def _state_of(run_dir: Path) -> Iterator[tuple[str, str]]:
         yield "step", f"{last['step']:,}{total}, logged {age:,.0f} minutes ago"
         yield "loss", "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
         yield "speed", f"{last['clean_tokens_per_second']:,.0f} clean tokens a second"
-    yield "checkpoint", f"step {saved[-1]:,}" if saved else "none"
+    if job is None or job.steps:
+        yield "checkpoint", f"step {saved[-1]:,}" if saved else "none"
     if (attempts := run_dir / ATTEMPTS_FILE).exists() and (ends := attempts.read_text().splitlines()):
         yield "restarts", f"{len(ends)} attempts ended early, the last at {ends[-1]}"
     if job:

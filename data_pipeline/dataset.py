@@ -1,0 +1,43 @@
+"""A folder written by `did prepare`, on disk or at a URL. Whatever is read from it is checked first."""
+
+import hashlib
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+from data_pipeline.files import StoredFile
+from data_pipeline.locations import is_url
+from data_pipeline.remote import Access, Remote
+from data_pipeline.shards import Block, Manifest, Shard, parse_shard
+from data_pipeline.tokenizer import Tokenizer
+
+
+class Dataset:
+    def __init__(self, location: str | Path, access: Access | None = None) -> None:
+        self.location, self._folder = str(location), Path(location).expanduser()
+        self._remote = Remote(self.location, access or Access()) if is_url(self.location) else None
+        if self._remote:
+            self.manifest = self._remote.fetch(Manifest.FILE, Manifest.parse)
+        elif (self._folder / Manifest.FILE).is_file():
+            self.manifest = Manifest.read(self._folder)
+        else:
+            found = "holds no prepared data" if self._folder.exists() else "does not exist"
+            raise InputError(f"{location} {found}: name a folder made by `did prepare INPUT --out DIR`")
+        info = self.manifest.tokenizer
+        self.tokenizer = Tokenizer(info, self._read(info.file) if info.file else None)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same tokens in the same shards, wherever the folder is."""
+        return hashlib.sha256("".join(shard.sha256 for shard in self.manifest.shards).encode()).hexdigest()
+
+    def check_present(self) -> None:
+        """A quick look at a folder on disk, so that a missing shard is not first found in the third week."""
+        if not self._remote:
+            for shard in self.manifest.shards:
+                shard.present_in(self._folder)
+
+    def read(self, shard: Shard) -> Block:
+        return parse_shard(self._read(shard), shard, self.manifest, f"{self.location.rstrip('/')}/{shard.name}")
+
+    def _read(self, file: StoredFile) -> bytes:
+        return self._remote.read(file) if self._remote else file.read_from(self._folder)

@@ -1,0 +1,72 @@
+"""A list of files to its documents, with bad records refused, or skipped and counted."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from data_pipeline import readers
+from data_pipeline.errors import InputError
+from data_pipeline.readers import BadRecord, ReadOptions, Record, missing_field, over_the_limit, place_of, read_records
+from data_pipeline.sources import Source
+
+SHOWN_SKIPS = 3
+
+Document = tuple[str, ...]  # a text, or a prompt and its response
+
+
+class Documents:
+    def __init__(self, sources: Sequence[Source], options: ReadOptions, skips_bad_records: bool) -> None:
+        self._sources, self._options, self._skips = sources, options, skips_bad_records
+        self.skipped = 0
+        self.first_skips: list[str] = []
+        self._finished_bytes = 0
+        self._file: IO[bytes] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the files as they are stored."""
+        return self._finished_bytes + (self._file.tell() if self._file and not self._file.closed else 0)
+
+    def __iter__(self) -> Iterator[Document]:
+        for source in self._sources:
+            with _open(source.location) as self._file:
+                for place, record in read_records(self._file, source, self._options):
+                    try:
+                        yield self._document_of(record)
+                    except BadRecord as fault:
+                        self._refuse_or_skip(f"{place_of(source, place)}: {fault}")
+            self._finished_bytes += source.size
+
+    def _refuse_or_skip(self, message: str) -> None:
+        if not self._skips:
+            raise InputError(f"{message}\n(--skip-bad-records leaves such records out, and counts them)") from None
+        self.skipped += 1
+        if len(self.first_skips) < SHOWN_SKIPS:
+            self.first_skips.append(message)
+
+    def _document_of(self, record: Record) -> Document:
+        if isinstance(record, BadRecord):
+            raise record
+        return tuple(self._text_of(record, field) for field in self._options.fields)
+
+    def _text_of(self, record: dict[str, Any], field: str) -> str:
+        if field not in record:
+            raise BadRecord(missing_field(field, list(record), self._options))
+        if not isinstance(text := record[field], str):
+            raise BadRecord(f"field {field!r} must be a string, and is {'null' if text is None else repr(text)[:40]}")
+        if len(text) > readers.MAX_DOCUMENT_CHARACTERS:
+            raise over_the_limit()
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(f"{text[error.start]!a} is half of a character (a lone surrogate)") from None
+        return text
+
+
+def _open(location: str) -> IO[bytes]:
+    if Path(location).is_absolute():
+        return Path(location).open("rb")
+    import fsspec
+
+    system, path = fsspec.url_to_fs(location)
+    return system.open(path, "rb")

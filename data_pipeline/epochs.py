@@ -1,0 +1,88 @@
+"""One dataset's examples, shuffled anew in each epoch, and read ahead of their turn."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_pipeline.examples import Examples, Group
+from data_pipeline.sequences import offsets_of
+
+
+@dataclass(frozen=True)
+class _Place:
+    epoch: int
+    number: int  # of the pool in its epoch
+    start: int  # the position of its first example
+    members: list[int]
+
+
+@dataclass(frozen=True)
+class _Pool:
+    start: int
+    groups: list[Group]
+    order: np.ndarray  # per example: which of `groups`, and where it starts and ends
+
+
+class Epochs:
+    """An epoch shuffles the groups, deals them into pools, and shuffles the examples of each pool together."""
+
+    def __init__(self, examples: Examples, pool_size: int, seed: int) -> None:
+        self.examples, self._pool_size, self._seed = examples, pool_size, seed
+        self._pool = _Pool(0, [], np.empty((0, 3), np.int64))
+        self._groups: dict[int, Future[Group]] = {}
+        self._has_read_ahead = False
+
+    def bodies(self, position: int) -> Iterator[np.ndarray]:
+        """From `position` on, without end. Seeking reads only the pool that holds it."""
+        while True:
+            if not 0 <= position - self._pool.start < len(self._pool.order):
+                self._load_pool(self._place_of(position))
+            within = position - self._pool.start
+            # Not at once, so that a stream that is only sampled reads no more than it must.
+            if not self._has_read_ahead and 2 * within >= len(self._pool.order):
+                self._has_read_ahead = True
+                self._request(self._place_of(self._pool.start + len(self._pool.order)).members)
+            wanted = self._pool.order[within : within + 64].tolist()
+            yield from (self._pool.groups[group].tokens[start:end] for group, start, end in wanted)
+            position += len(wanted)
+
+    def _place_of(self, position: int) -> _Place:
+        counts, (epoch, within) = self.examples.counts, divmod(position, self.examples.size)
+        shuffled = np.random.default_rng([self._seed, epoch, 0]).permutation(len(counts))
+        pools = -(-len(counts) // self._pool_size)
+        edges = np.arange(pools + 1) * len(counts) // pools
+        starts = offsets_of(counts[shuffled])[edges]
+        number = int(np.searchsorted(starts, within, side="right")) - 1
+        members = shuffled[edges[number] : edges[number + 1]].tolist()
+        return _Place(epoch, number, position - within + int(starts[number]), members)
+
+    def _load_pool(self, place: _Place) -> None:
+        self._pool = _Pool(0, [], np.empty((0, 3), np.int64))
+        # A small dataset is one pool, which is read once and not every epoch.
+        self._groups = {index: group for index, group in self._groups.items() if index in place.members}
+        self._request(place.members)
+        groups = [self._groups[index].result() for index in place.members]
+        rows = [np.stack([np.full_like(g.starts, which), g.starts, g.ends], axis=1) for which, g in enumerate(groups)]
+        order = np.concatenate(rows)
+        order = order[np.random.default_rng([self._seed, place.epoch, 1 + place.number]).permutation(len(order))]
+        self._pool, self._has_read_ahead = _Pool(place.start, groups, order), False
+
+    def _request(self, members: list[int]) -> None:
+        wanted: dict[int, Future[Group]] = {index: Future() for index in members if index not in self._groups}
+        if wanted:
+            self._groups |= wanted
+            # A daemon, so that a download that hangs does not keep a stopped run alive.
+            threading.Thread(target=self._read, args=(wanted,), name="shards", daemon=True).start()
+
+    def _read(self, wanted: dict[int, Future[Group]]) -> None:
+        """A failure waits until its pool is needed, so training goes as far as it can."""
+        try:
+            for index, future in wanted.items():
+                future.set_result(self.examples.read(index))
+        except Exception as error:
+            for future in wanted.values():
+                if not future.done():
+                    future.set_exception(error)

@@ -1,0 +1,124 @@
+"""How documents become examples. An example is BOS and then at most `seq_len - 1` tokens."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.sequences import offsets_of
+from data_pipeline.shards import Shard, count_splits, pieces_of
+
+# Short shards are taken together until they have this many tokens. A window may cross their ends.
+GROUP_TOKENS = 2**24
+# Splits at a length that the manifest has not counted are counted by reading the shards, up to this many tokens.
+MAX_RECOUNTED_TOKENS = 2**34
+
+
+@dataclass(frozen=True)
+class Cutting:
+    mode: Literal["fixed", "variable"]
+    seq_len: int
+    long_documents: Literal["split", "truncate"] = "split"
+
+    @property
+    def room(self) -> int:
+        return self.seq_len - 1
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its examples without their BOS."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+
+class Examples:
+    """A dataset's examples, in groups that are counted from the manifest and read on demand."""
+
+    def __init__(self, dataset: Dataset, cutting: Cutting) -> None:
+        self.dataset, self._cutting = dataset, cutting
+        self._groups: list[list[Shard]] = []
+        room = 0
+        for shard in dataset.manifest.shards:
+            if room <= 0:
+                self._groups.append([])
+                room = GROUP_TOKENS
+            self._groups[-1].append(shard)
+            room -= shard.tokens + shard.documents
+        self._refuse_long_recount()
+        self.counts = np.array([self._count(group) for group in self._groups], dtype=np.int64)
+        self.size = int(self.counts.sum())
+        if self.size == 0:
+            raise InputError(
+                f"{dataset.location} has {dataset.manifest.tokens:,} tokens, too few for one window of "
+                f"data.seq_len={cutting.seq_len}: lower it, or use data.mode=variable"
+            )
+
+    @property
+    def tokens(self) -> int:
+        """In all examples, without their BOS."""
+        manifest, room = self.dataset.manifest, self._cutting.room
+        if self._cutting.mode == "fixed":
+            return self.size * room
+        if self._cutting.long_documents == "split":
+            return manifest.tokens
+        return sum(min(length, room) * count for length, count in manifest.lengths.items())
+
+    def __str__(self) -> str:
+        manifest = self.dataset.manifest
+        long = sum(count for length, count in manifest.lengths.items() if length > self._cutting.room)
+        if self._cutting.mode == "fixed":
+            detail = f"{manifest.tokens + manifest.documents - self.tokens:,} tokens fill no window"
+        elif self._cutting.long_documents == "split":
+            detail = f"{long:,} long documents are split into {self.size - manifest.documents + long:,}"
+        else:
+            detail = f"{long:,} long documents are truncated, and lose {manifest.tokens - self.tokens:,} tokens"
+        return f"{self.dataset.location}: {manifest.tokens:,} tokens, {self.size:,} examples an epoch ({detail})"
+
+    def read(self, index: int) -> Group:
+        shards = [self.dataset.read(shard).documents for shard in self._groups[index]]
+        tokens, room = np.concatenate([documents.tokens for documents in shards]), self._cutting.room
+        lengths = np.concatenate([documents.lengths for documents in shards])
+        offsets = offsets_of(lengths)
+        if self._cutting.mode == "fixed":
+            starts = np.arange(self.counts[index]) * room
+            return Group(np.insert(tokens, offsets[1:], self.dataset.tokenizer.info.separator), starts, starts + room)
+        starts, ends = offsets[:-1], offsets[1:]
+        if self._cutting.long_documents == "split":
+            pieces = pieces_of(lengths, self._cutting.seq_len)
+            document = np.repeat(np.arange(len(lengths)), pieces)
+            starts = starts[document] + (np.arange(len(document)) - offsets_of(pieces)[document]) * room
+            ends = ends[document]
+        return Group(tokens, starts, np.minimum(ends, starts + room))
+
+    def _count(self, group: list[Shard]) -> int:
+        if self._cutting.mode == "fixed":
+            return sum(shard.tokens + shard.documents for shard in group) // self._cutting.room
+        return sum(shard.documents + self._splits(shard) for shard in group)
+
+    def _splits(self, shard: Shard) -> int:
+        if self._needs_recount(shard):
+            return count_splits(self.dataset.read(shard).documents.lengths, self._cutting.seq_len)
+        return shard.splits[self._cutting.room.bit_length() - 1] if self._is_split(shard) else 0
+
+    def _is_split(self, shard: Shard) -> bool:
+        cutting = self._cutting
+        return (cutting.mode, cutting.long_documents) == ("variable", "split") and shard.longest_document > cutting.room
+
+    def _needs_recount(self, shard: Shard) -> bool:
+        return self._cutting.seq_len.bit_count() > 1 and self._is_split(shard)
+
+    def _refuse_long_recount(self) -> None:
+        if (
+            sum(shard.tokens for shard in filter(self._needs_recount, self.dataset.manifest.shards))
+            > MAX_RECOUNTED_TOKENS
+        ):
+            raise InputError(
+                f"to split documents at data.seq_len={self._cutting.seq_len}, every start would read all of "
+                f"{self.dataset.location}, which is over the limit of {MAX_RECOUNTED_TOKENS:,} tokens for that: "
+                "choose a power of two, or data.long_documents=truncate"
+            )

@@ -1,0 +1,96 @@
+"""Prepared data over HTTP or in an object store: bounded retries, and a bounded cache that ranks share."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from data_pipeline.errors import DamagedError, InputError, Say, first_line
+from data_pipeline.files import StoredFile, cache_folder
+
+T = TypeVar("T")
+FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60
+SILENCE_SECONDS = 60.0
+_CACHED = ".did-shard"
+
+
+@dataclass(frozen=True)
+class Access:
+    retries: int = 10
+    cache_dir: str | None = None
+    cache_gib: float = 4.0
+    say: Say = lambda line: None
+
+
+class Remote:
+    def __init__(self, url: str, access: Access) -> None:
+        import aiohttp
+        import fsspec
+
+        self.url, self._access = url.rstrip("/"), access
+        options: dict[str, Any] = {}
+        if url.startswith(("http://", "https://")):
+            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+            options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
+        try:
+            self._system, self._root = fsspec.url_to_fs(self.url, **options)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"cannot read {url}: {first_line(error)}") from None
+
+    def fetch(self, name: str, check: Callable[[bytes, str], T]) -> T:
+        """A transfer that `check` finds damaged is tried again, like one that fails."""
+        url, retries = f"{self.url}/{name}", self._access.retries
+        for attempt in range(retries + 1):
+            try:
+                return check(self._system.cat_file(f"{self._root}/{name}"), url)
+            except FileNotFoundError:
+                raise DamagedError(f"{url} is missing") from None
+            except DamagedError as error:
+                problem = str(error)
+            except InputError:
+                raise
+            except Exception as error:  # each store's client has errors of its own
+                problem = f"{url} could not be read: {first_line(error)}"
+                if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+                    raise DamagedError(problem) from None
+            if attempt < retries:
+                self._access.say(f"warning: {problem}; retry {attempt + 1} of {retries}")
+                time.sleep(min(FIRST_PAUSE_SECONDS * 2**attempt, _LONGEST_PAUSE_SECONDS))
+        raise DamagedError(f"{problem}; gave up after {retries} retries")
+
+    def read(self, file: StoredFile) -> bytes:
+        limit = self._access.cache_gib * 2**30
+        if file.size > limit:
+            return self.fetch(file.name, file.checked)
+        cache = Path(self._access.cache_dir).expanduser() if self._access.cache_dir else cache_folder() / "shards"
+        cache.mkdir(parents=True, exist_ok=True)
+        path = cache / (file.sha256 + _CACHED)
+        # One rank downloads while the others wait. Files share 256 locks, so that those do not pile up.
+        with FileLock(cache / f".{file.sha256[:2]}.lock"):
+            # Another may evict it at any time, and a kill may have cut it.
+            with contextlib.suppress(OSError, DamagedError):
+                os.utime(path)
+                return file.checked(path.read_bytes(), str(path))
+            content = self.fetch(file.name, file.checked)
+            try:
+                with FileLock(cache / ".lock"):
+                    _evict(cache, limit - file.size)
+                    path.write_bytes(content)
+            except OSError as error:
+                path.unlink(missing_ok=True)
+                self._access.say(f"warning: could not keep {file.name} in {cache}: {error.strerror}")
+            return content
+
+
+def _evict(cache: Path, room: float) -> None:
+    """Keeps the most recently used files that fit."""
+    held = [(path.stat(), path) for path in cache.glob(f"*{_CACHED}")]
+    for status, path in sorted(held, key=lambda entry: -entry[0].st_mtime_ns):
+        room -= status.st_size
+        if room < 0:
+            path.unlink()

@@ -1,0 +1,82 @@
+"""Starts `did prepare` on this machine or as a Slurm array. Run as a module, it is one task of that array."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_pipeline.errors import InputError
+from data_pipeline.prepare import Preparation
+from data_pipeline.shards import Manifest
+from data_pipeline.workers import run_parts, usable_cores
+from did_megatron.console import INPUT_ERROR_STATUS, print_error, printable, say
+from launchers.slurm.jobs import refuse_if_queued
+
+
+def prepare_here(preparation: Preparation, workers: int | None) -> None:
+    _refuse_while_queued(preparation)
+    _print(preparation.run(workers or usable_cores(), say))
+
+
+def submit_preparation(preparation: Preparation, profile: str, overrides: Sequence[str], workers: int | None) -> None:
+    from launchers.slurm.batch import Batch, Task, require_slurm
+    from launchers.slurm.cluster import take_cluster
+
+    cluster, _ = take_cluster(profile, overrides)
+    folder, parts = _job_folder(preparation), len(preparation.parts())
+    count, cpus = min(cluster.nodes, parts), cluster.cpus or 8 * cluster.gpus or 1
+    tasks = [
+        Task(folder / f"task-{index}", [__name__, str(folder), str(index), str(count), str(workers or cpus)])
+        for index in range(count)
+    ]
+    records = shlex.quote(str(preparation.work / "parts"))
+    own_records = f"for part in $(seq ${{run##*-}} {count} {parts - 1}); do cat {records}/$part.json; done 2>/dev/null"
+    saved = f"""echo $({own_records} | grep -o '"sha256"' | wc -l) shards"""
+    batch = Batch(folder, cluster.model_copy(update={"nodes": 1, "gpus": 0, "cpus": cpus}), 1, tasks, saved=saved)
+    require_slurm()
+    _refuse_while_queued(preparation)
+    with preparation.claimed():
+        folder.mkdir(exist_ok=True)
+        preparation.freeze_in(folder)
+        jobs = batch.submit()
+    if count < cluster.nodes:
+        say(f"the input makes {parts} parts, so the array has {count} tasks: a file is never divided")
+    print(printable(f"submitted job {jobs[0].id.partition('_')[0]}; {preparation.out} appears when its last task ends"))
+    say(f"`did status` and `did cancel` take {folder}, and `did logs` takes a task's folder in it")
+
+
+def _job_folder(preparation: Preparation) -> Path:
+    out = preparation.out.resolve()
+    return out.parent / f"{out.name}.slurm"
+
+
+def _refuse_while_queued(preparation: Preparation) -> None:
+    for task in sorted(_job_folder(preparation).glob("task-*")):
+        refuse_if_queued(task)
+
+
+def _print(manifests: dict[Path, Manifest]) -> None:
+    for folder, manifest in manifests.items():
+        print(printable(f"{folder}: {manifest}"))
+
+
+def _run_task(folder: Path, index: int, count: int, workers: int) -> None:
+    preparation = Preparation.frozen_in(folder)
+    parts = preparation.parts()
+    if not preparation.is_done:
+        run_parts(parts[index::count], workers, say)
+    with FileLock(folder / ".lock"):  # whichever task ends last finds every part finished
+        if not preparation.is_done and all(part.record().finished for part in reversed(parts)):
+            _print(preparation.assemble(say))
+        else:
+            say(f"task {index} has finished its parts")
+
+
+if __name__ == "__main__":
+    try:
+        _run_task(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    except (InputError, OSError) as error:
+        print_error(error)
+        sys.exit(INPUT_ERROR_STATUS)
