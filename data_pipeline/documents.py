@@ -39,7 +39,7 @@ class Documents:
 
     def _refuse_or_skip(self, message: str) -> None:
         if not self._skips:
-            raise InputError(f"{message}\n(--skip-bad-records leaves such records out, and counts them)") from None
+            raise InputError(f"{message} (or leave such records out with --skip-bad-records)") from None
         self.skipped += 1
         if len(self.first_skips) < SHOWN_SKIPS:
             self.first_skips.append(message)

@@ -171,7 +171,7 @@ def _table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
             yield line
 
     csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
-    delimiter = options.delimiter or ("\t" if source.format == "tsv" else _delimiter_of(first[1]))
+    delimiter = options.delimiter or ("\t" if source.format == "tsv" and "\t" in first[1] else _delimiter_of(first[1]))
     header: list[str] = []
     quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     try:
@@ -180,8 +180,8 @@ def _table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
             if not header:
                 if fault:
                     raise InputError(f"{place_of(source, start)}: {fault}")
-                header = [name.strip() for name in row]
-                _check_columns(header, place_of(source, start), options)
+                header = _header([name.strip() for name in row], options)
+                _check_columns(header, f"{place_of(source, start)}, which must be the header", options)
             elif _is_blank(held[0]) or (len(row) > 1 and not any(row)):
                 pass  # a spreadsheet's empty row
             elif fault or len(row) != len(header):
@@ -202,6 +202,12 @@ def _delimiter_of(header: str) -> str:
     with contextlib.suppress(csv.Error):
         return csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
     return "\0"  # one column
+
+
+def _header(names: list[str], options: ReadOptions) -> list[str]:
+    """People type `Text` for `text`."""
+    absent = {field.lower(): field for field in options.fields if field not in names}
+    return [name if name in options.fields else absent.get(name.lower(), name) for name in names]
 
 
 def _check_columns(columns: list[str], place: str, options: ReadOptions) -> None:
