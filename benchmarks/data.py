@@ -68,13 +68,15 @@ def make_up_huge(folder: Path, huge: Path) -> None:
     dataset.manifest.model_copy(update=totals).write(huge)
 
 
-def seek_seconds(huge: Path, cutting: Cutting) -> tuple[float, float]:
-    """To open it, and then to have the last step's batch in hand."""
+def seek_seconds(huge: Path, cutting: Cutting) -> tuple[float, float, float]:
+    """To open it, to find the last step's shards, and to read those as any start must."""
     start = time.perf_counter()
     stream = Stream(str(huge), cutting, seed=0)
     opened, count = time.perf_counter(), round(STEP_TOKENS / stream.mean_length)
-    stream.take(stream.sources[0].examples.size - count, count)
-    return opened - start, time.perf_counter() - opened
+    stream.sources[0].place_of(position := stream.sources[0].examples.size - count)
+    found = time.perf_counter()
+    stream.take(position, count)
+    return opened - start, found - opened, time.perf_counter() - found
 
 
 def main() -> None:
@@ -97,12 +99,13 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         for cutting in CUTTINGS:
             speed = statistics.median(loader_speed(large, cutting) for _ in range(ROUNDS))
-            opening, seeking = map(
+            opening, seeking, reading = map(
                 statistics.median, zip(*(seek_seconds(huge, cutting) for _ in range(ROUNDS)), strict=True)
             )
             print(
                 f"{cutting.mode} {cutting.seq_len}, one core: {speed / 1e6:.0f}M tokens a second; "
-                f"600B tokens open in {opening:.2f} s, and seek to their last step in {seeking:.2f} s"
+                f"600B tokens open in {opening:.2f} s, seek to their last step in {seeking:.3f} s, "
+                f"and read its pool in {reading:.2f} s"
             )
 
 

@@ -12,6 +12,7 @@ from data_pipeline.stream import Stream
 from did_megatron import n_ratio
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.recipes.schema import ObjectiveSettings
+from did_megatron.training.planning import corrupt_for_training
 
 BATCHES = 30
 
@@ -19,10 +20,11 @@ BATCHES = 30
 def time_batches(data: str, count: int, length: int, device: str) -> list[float]:
     """Seconds for each of several batches, corrupted as in training. Checks and allocation are included."""
     stream = Stream(data, Cutting("fixed", length), seed=0)
-    objective = DeletionInsertion(ObjectiveSettings(), True, length)
+    objective = DeletionInsertion(ObjectiveSettings(), True)
     seconds = []
     for number in range(BATCHES + 1):
-        batch = objective.corrupt(stream.take(number * count, count), np.random.default_rng(number), 0.001)
+        clean, rng = stream.take(number * count, count), np.random.default_rng(number)
+        batch = corrupt_for_training(objective, ObjectiveSettings(), clean, rng)
         arrays = (batch.clean.tokens, batch.clean.offsets, batch.noisy.tokens, batch.noisy.offsets)
         inputs = [torch.from_numpy(array).to(device) for array in arrays]
         start = time.perf_counter()

@@ -7,7 +7,7 @@ from typing import IO, Any
 from data_pipeline import readers
 from data_pipeline.errors import InputError
 from data_pipeline.readers import BadRecord, ReadOptions, Record, missing_field, over_the_limit, place_of, read_records
-from data_pipeline.sources import Source
+from data_pipeline.sources import FindOptions, Source, find_sources
 
 SHOWN_SKIPS = 3
 
@@ -39,7 +39,8 @@ class Documents:
 
     def _refuse_or_skip(self, message: str) -> None:
         if not self._skips:
-            raise InputError(f"{message} (or leave such records out with --skip-bad-records)") from None
+            advice = " (or leave such records out with --skip-bad-records)" * self._options.has_flags
+            raise InputError(message + advice) from None
         self.skipped += 1
         if len(self.first_skips) < SHOWN_SKIPS:
             self.first_skips.append(message)
@@ -61,6 +62,21 @@ class Documents:
         except UnicodeEncodeError as error:
             raise BadRecord(f"{text[error.start]!a} is half of a character (a lone surrogate)") from None
         return text
+
+
+def json_rows(path: Path) -> list[dict[str, Any]]:
+    """A small JSON Lines file, whole. Its lines must all have the same fields."""
+    (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
+    with _open(source.location) as file:
+        for place, record in read_records(file, source, ReadOptions(has_flags=False)):
+            if isinstance(record, BadRecord):
+                raise InputError(f"{place_of(source, place)}: {record}")
+            rows.append(record)
+            if odd := sorted(record.keys() ^ rows[0].keys()):
+                raise InputError(f"{place_of(source, place)}: it differs from the first line in the field {odd[0]!r}")
+    if not rows:
+        raise InputError(f"{path} is empty")
+    return rows
 
 
 def _open(location: str) -> IO[bytes]:

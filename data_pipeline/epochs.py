@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_pipeline.examples import Examples, Group
-from data_pipeline.sequences import offsets_of
+from data_pipeline.sequences import Body, offsets_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,13 @@ class _Place:
 class _Pool:
     start: int
     groups: list[Group]
-    order: np.ndarray  # per example: which of `groups`, and where it starts and ends
+    order: np.ndarray  # of the examples, numbered through all of `groups`
+
+    def bodies(self, first: int, count: int) -> list[Body]:
+        numbers, offsets = self.order[first : first + count], offsets_of(np.array(list(map(len, self.groups))))
+        which = np.searchsorted(offsets, numbers, side="right") - 1
+        places = zip(which.tolist(), (numbers - offsets[which]).tolist(), strict=True)
+        return [self.groups[group][index] for group, index in places]
 
 
 class Epochs:
@@ -31,25 +37,25 @@ class Epochs:
 
     def __init__(self, examples: Examples, pool_size: int, seed: int) -> None:
         self.examples, self._pool_size, self._seed = examples, pool_size, seed
-        self._pool = _Pool(0, [], np.empty((0, 3), np.int64))
+        self._pool = _Pool(0, [], np.empty(0, np.int64))
         self._groups: dict[int, Future[Group]] = {}
         self._has_read_ahead = False
 
-    def bodies(self, position: int) -> Iterator[np.ndarray]:
+    def bodies(self, position: int) -> Iterator[Body]:
         """From `position` on, without end. Seeking reads only the pool that holds it."""
         while True:
             if not 0 <= position - self._pool.start < len(self._pool.order):
-                self._load_pool(self._place_of(position))
+                self._load_pool(self.place_of(position))
             within = position - self._pool.start
             # Not at once, so that a stream that is only sampled reads no more than it must.
             if not self._has_read_ahead and 2 * within >= len(self._pool.order):
                 self._has_read_ahead = True
-                self._request(self._place_of(self._pool.start + len(self._pool.order)).members)
-            wanted = self._pool.order[within : within + 64].tolist()
-            yield from (self._pool.groups[group].tokens[start:end] for group, start, end in wanted)
+                self._request(self.place_of(self._pool.start + len(self._pool.order)).members)
+            wanted = self._pool.bodies(within, 64)
+            yield from wanted
             position += len(wanted)
 
-    def _place_of(self, position: int) -> _Place:
+    def place_of(self, position: int) -> _Place:
         counts, (epoch, within) = self.examples.counts, divmod(position, self.examples.size)
         shuffled = np.random.default_rng([self._seed, epoch, 0]).permutation(len(counts))
         pools = -(-len(counts) // self._pool_size)
@@ -60,14 +66,12 @@ class Epochs:
         return _Place(epoch, number, position - within + int(starts[number]), members)
 
     def _load_pool(self, place: _Place) -> None:
-        self._pool = _Pool(0, [], np.empty((0, 3), np.int64))
+        self._pool = _Pool(0, [], np.empty(0, np.int64))
         # A small dataset is one pool, which is read once and not every epoch.
         self._groups = {index: group for index, group in self._groups.items() if index in place.members}
         self._request(place.members)
         groups = [self._groups[index].result() for index in place.members]
-        rows = [np.stack([np.full_like(g.starts, which), g.starts, g.ends], axis=1) for which, g in enumerate(groups)]
-        order = np.concatenate(rows)
-        order = order[np.random.default_rng([self._seed, place.epoch, 1 + place.number]).permutation(len(order))]
+        order = np.random.default_rng([self._seed, place.epoch, 1 + place.number]).permutation(sum(map(len, groups)))
         self._pool, self._has_read_ahead = _Pool(place.start, groups, order), False
 
     def _request(self, members: list[int]) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
-from data_pipeline.sequences import offsets_of
-from data_pipeline.shards import Shard, count_splits, pieces_of
+from data_pipeline.sequences import Body, offsets_of
+from data_pipeline.shards import Block, Shard, count_splits, pieces_of
 
 # Short shards are taken together until they have this many tokens. A window may cross their ends.
 GROUP_TOKENS = 2**24
@@ -21,10 +21,14 @@ class Cutting:
     mode: Literal["fixed", "variable"]
     seq_len: int
     long_documents: Literal["split", "truncate"] = "split"
+    part_windows: bool = False  # whether fixed mode keeps the short window at a group's end
 
     @property
     def room(self) -> int:
         return self.seq_len - 1
+
+    def windows_in(self, tokens: int) -> int:
+        return -(-tokens // self.room) if self.part_windows else tokens // self.room
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,35 @@ class Group:
     tokens: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
+    prompt_lengths: np.ndarray | None = None
+    padding: np.ndarray | None = None  # what each is laid over, if all are to have one length
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> Body:
+        tokens = self.tokens[self.starts[index] : self.ends[index]]
+        if self.padding is not None:
+            tokens = np.concatenate([tokens, self.padding[len(tokens) :]])
+        return Body(tokens, 0 if self.prompt_lengths is None else int(self.prompt_lengths[index]))
+
+
+def cut(block: Block, cutting: Cutting, separator: int) -> Group:
+    tokens, offsets, room = block.documents.tokens, block.documents.offsets, cutting.room
+    starts, ends = offsets[:-1], offsets[1:]
+    if block.prompt_lengths is not None:
+        padding = np.full(room, separator, tokens.dtype) if cutting.mode == "fixed" else None
+        return Group(tokens, starts, np.minimum(ends, starts + room), np.minimum(block.prompt_lengths, room), padding)
+    if cutting.mode == "fixed":
+        tokens = np.insert(tokens, ends, separator)
+        starts = np.arange(cutting.windows_in(len(tokens))) * room
+        return Group(tokens, starts, np.minimum(len(tokens), starts + room))
+    if cutting.long_documents == "split":
+        pieces = pieces_of(block.documents.lengths, cutting.seq_len)
+        document = np.repeat(np.arange(len(pieces)), pieces)
+        starts = starts[document] + (np.arange(len(document)) - offsets_of(pieces)[document]) * room
+        ends = ends[document]
+    return Group(tokens, starts, np.minimum(ends, starts + room))
 
 
 class Examples:
@@ -41,6 +74,8 @@ class Examples:
 
     def __init__(self, dataset: Dataset, cutting: Cutting) -> None:
         self.dataset, self._cutting = dataset, cutting
+        self._has_prompts = dataset.manifest.has_prompts
+        self._refuse_long_pairs()
         self._groups: list[list[Shard]] = []
         room = 0
         for shard in dataset.manifest.shards:
@@ -63,7 +98,8 @@ class Examples:
         """In all examples, without their BOS."""
         manifest, room = self.dataset.manifest, self._cutting.room
         if self._cutting.mode == "fixed":
-            return self.size * room
+            whole = self._cutting.part_windows and not self._has_prompts
+            return manifest.tokens + manifest.documents if whole else self.size * room
         if self._cutting.long_documents == "split":
             return manifest.tokens
         return sum(min(length, room) * count for length, count in manifest.lengths.items())
@@ -71,7 +107,9 @@ class Examples:
     def __str__(self) -> str:
         manifest = self.dataset.manifest
         long = sum(count for length, count in manifest.lengths.items() if length > self._cutting.room)
-        if self._cutting.mode == "fixed":
+        if self._has_prompts:
+            detail = f"prompts and responses, of which {long:,} are truncated"
+        elif self._cutting.mode == "fixed":
             detail = f"{manifest.tokens + manifest.documents - self.tokens:,} tokens fill no window"
         elif self._cutting.long_documents == "split":
             detail = f"{long:,} long documents are split into {self.size - manifest.documents + long:,}"
@@ -80,24 +118,12 @@ class Examples:
         return f"{self.dataset.location}: {manifest.tokens:,} tokens, {self.size:,} examples an epoch ({detail})"
 
     def read(self, index: int) -> Group:
-        shards = [self.dataset.read(shard).documents for shard in self._groups[index]]
-        tokens, room = np.concatenate([documents.tokens for documents in shards]), self._cutting.room
-        lengths = np.concatenate([documents.lengths for documents in shards])
-        offsets = offsets_of(lengths)
-        if self._cutting.mode == "fixed":
-            starts = np.arange(self.counts[index]) * room
-            return Group(np.insert(tokens, offsets[1:], self.dataset.tokenizer.info.separator), starts, starts + room)
-        starts, ends = offsets[:-1], offsets[1:]
-        if self._cutting.long_documents == "split":
-            pieces = pieces_of(lengths, self._cutting.seq_len)
-            document = np.repeat(np.arange(len(lengths)), pieces)
-            starts = starts[document] + (np.arange(len(document)) - offsets_of(pieces)[document]) * room
-            ends = ends[document]
-        return Group(tokens, starts, np.minimum(ends, starts + room))
+        blocks = [self.dataset.read(shard) for shard in self._groups[index]]
+        return cut(Block.joined(blocks), self._cutting, self.dataset.tokenizer.info.separator)
 
     def _count(self, group: list[Shard]) -> int:
-        if self._cutting.mode == "fixed":
-            return sum(shard.tokens + shard.documents for shard in group) // self._cutting.room
+        if self._cutting.mode == "fixed" and not self._has_prompts:
+            return self._cutting.windows_in(sum(shard.tokens + shard.documents for shard in group))
         return sum(shard.documents + self._splits(shard) for shard in group)
 
     def _splits(self, shard: Shard) -> int:
@@ -111,6 +137,15 @@ class Examples:
 
     def _needs_recount(self, shard: Shard) -> bool:
         return self._cutting.seq_len.bit_count() > 1 and self._is_split(shard)
+
+    def _refuse_long_pairs(self) -> None:
+        """The second half of a pair would have no prompt, and the first would teach a false ending."""
+        longest = max(shard.longest_document for shard in self.dataset.manifest.shards)
+        if self._has_prompts and self._cutting.long_documents == "split" and longest > self._cutting.room:
+            raise InputError(
+                f"a prompt and response in {self.dataset.location} need data.seq_len={longest + 1}, and it is "
+                f"{self._cutting.seq_len}. To cut off such responses, train with data.long_documents=truncate"
+            )
 
     def _refuse_long_recount(self) -> None:
         if (

@@ -45,8 +45,12 @@ def publish(partial: Path, final: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode())
+
+
+def replace_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content)
     flush(partial)
     partial.replace(path)
 
@@ -133,7 +137,7 @@ class Index(BaseModel):
         except (ValueError, RecursionError) as error:
             raise DamagedError(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict) or content.get("format") != cls.FORMAT:
-            raise DamagedError(f"{path} does not describe {cls.FORMAT}")
+            raise DamagedError(f"{path} is not in the format {cls.FORMAT!r}")
         if content.get("version") != cls.VERSION:
             raise InputError(
                 f"{path} has format version {content.get('version')}, and this did-megatron reads "

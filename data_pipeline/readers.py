@@ -34,6 +34,7 @@ class ReadOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     quotes: bool = True
+    has_flags: bool = True  # whether the command that reads can be told otherwise, as `did prepare` can
 
     def __post_init__(self) -> None:
         try:
@@ -69,7 +70,8 @@ def place_of(source: Source, place: int | str) -> str:
 def missing_field(field: str, present: list[str], options: ReadOptions) -> str:
     flag = "text" if len(options.fields) == 1 else "prompt" if field == options.fields[0] else "response"
     names = str(present[:50])[:2000]
-    return f"no field {field!r}; choose one of {names} with --{flag}-field"
+    advice = f"choose one of {names} with --{flag}-field" if options.has_flags else f"it has {names}"
+    return f"no field {field!r}; {advice}"
 
 
 def over_the_limit(advice: str = "") -> BadRecord:
@@ -82,7 +84,8 @@ def _damaged(source: Source, error: Exception) -> InputError:
 
 
 def _wrong_encoding(options: ReadOptions, reason: object) -> BadRecord:
-    return BadRecord(f"not {options.encoding} text ({reason}): name its encoding with --encoding")
+    advice = "name its encoding with --encoding" if options.has_flags else "save it as UTF-8"
+    return BadRecord(f"not {options.encoding} text ({reason}): {advice}")
 
 
 def _as_text(file: IO[bytes], options: ReadOptions) -> IO[str]:

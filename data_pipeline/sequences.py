@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,11 @@ class Sequences:
     tokens: np.ndarray
     offsets: np.ndarray  # from 0 to len(tokens)
 
-    @classmethod
-    def of(cls, sequences: Iterable[np.ndarray | list[int]]) -> "Sequences":
+    @staticmethod
+    def of(sequences: Iterable[np.ndarray | list[int]]) -> "Sequences":
         parts = [np.asarray(sequence, dtype=np.int64) for sequence in sequences]
         lengths = np.array([len(part) for part in parts], dtype=np.int64)
-        return cls(np.concatenate([np.empty(0, np.int64), *parts]), offsets_of(lengths))
+        return Sequences(np.concatenate([np.empty(0, np.int64), *parts]), offsets_of(lengths))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -31,5 +32,23 @@ class Sequences:
     def __getitem__(self, index: int) -> np.ndarray:
         return self.tokens[self.offsets[index] : self.offsets[index + 1]]
 
-    def select(self, indices: Iterable[int]) -> "Sequences":
-        return Sequences.of(self[index] for index in indices)
+
+@dataclass(frozen=True)
+class Batch(Sequences):
+    """Examples, each of which starts with BOS."""
+
+    prompt_lengths: np.ndarray  # without the BOS; 0 for plain text
+
+    @classmethod
+    def after(cls, bos: int, bodies: "list[Body]") -> "Batch":
+        start = np.array([bos], bodies[0].tokens.dtype)
+        tokens = np.concatenate([part for body in bodies for part in (start, body.tokens)]).astype(np.int64)
+        offsets = offsets_of(np.array([len(body.tokens) + 1 for body in bodies]))
+        return cls(tokens, offsets, np.array([body.prompt_length for body in bodies], np.int64))
+
+
+class Body(NamedTuple):
+    """An example without its BOS."""
+
+    tokens: np.ndarray
+    prompt_length: int

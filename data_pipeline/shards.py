@@ -53,6 +53,15 @@ class Block:
     documents: Sequences
     prompt_lengths: np.ndarray | None
 
+    @classmethod
+    def joined(cls, blocks: "list[Block]") -> "Block":
+        if len(blocks) == 1:
+            return blocks[0]
+        tokens = np.concatenate([block.documents.tokens for block in blocks])
+        offsets = offsets_of(np.concatenate([block.documents.lengths for block in blocks]))
+        prompts = [block.prompt_lengths for block in blocks if block.prompt_lengths is not None]
+        return cls(Sequences(tokens, offsets), np.concatenate(prompts) if prompts else None)
+
 
 def pieces_of(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     """How many sequences each document fills, after their BOS."""

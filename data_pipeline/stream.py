@@ -6,15 +6,13 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 
-import numpy as np
-
 from data_pipeline.dataset import Dataset
 from data_pipeline.epochs import Epochs
 from data_pipeline.errors import InputError
 from data_pipeline.examples import Cutting, Examples
 from data_pipeline.locations import parse_mix
 from data_pipeline.remote import Access
-from data_pipeline.sequences import Sequences, offsets_of
+from data_pipeline.sequences import Batch, Body
 
 # Groups in memory at once, over all sources of a mix.
 POOL_GROUPS = 8
@@ -57,21 +55,21 @@ class Stream:
         parts = (f"{share}:{dataset.fingerprint}" for share, dataset in zip(self._shares, self.datasets, strict=True))
         return hashlib.sha256(",".join(parts).encode()).hexdigest()
 
-    def take(self, position: int, count: int) -> Sequences:
+    def take(self, position: int, count: int) -> Batch:
         """The `count` examples from `position` on."""
-        return self._with_bos(list(itertools.islice(self._bodies(position), count)))
+        return Batch.after(self.tokenizer.info.bos, list(itertools.islice(self._bodies(position), count)))
 
-    def take_tokens(self, position: int, tokens: int) -> Sequences:
+    def take_tokens(self, position: int, tokens: int) -> Batch:
         """As many examples from `position` on as come nearest to `tokens`, and at least one."""
-        bodies: list[np.ndarray] = []
+        bodies: list[Body] = []
         for body in self._bodies(position):
-            if bodies and 2 * tokens < len(body) + 1:
+            if bodies and 2 * tokens < len(body.tokens) + 1:
                 break
             bodies.append(body)
-            tokens -= len(body) + 1
-        return self._with_bos(bodies)
+            tokens -= len(body.tokens) + 1
+        return Batch.after(self.tokenizer.info.bos, bodies)
 
-    def _bodies(self, position: int, first: int = 0) -> Iterator[np.ndarray]:
+    def _bodies(self, position: int, first: int = 0) -> Iterator[Body]:
         """Of the mix of the sources from `first` on."""
         if first == len(self.sources) - 1:
             return self.sources[first].bodies(position)
@@ -80,14 +78,9 @@ class Stream:
         taken, excess = divmod(position * numerator + denominator // 2, denominator)
         own, others = self.sources[first].bodies(taken), self._bodies(position - taken, first + 1)
 
-        def take_turns(excess: int) -> Iterator[np.ndarray]:
+        def take_turns(excess: int) -> Iterator[Body]:
             while True:
                 rises, excess = divmod(excess + numerator, denominator)
                 yield next(own if rises else others)
 
         return take_turns(excess)
-
-    def _with_bos(self, bodies: list[np.ndarray]) -> Sequences:
-        bos = np.array([self.tokenizer.info.bos], bodies[0].dtype)
-        tokens = np.concatenate([part for body in bodies for part in (bos, body)]).astype(np.int64)
-        return Sequences(tokens, offsets_of(np.array([len(body) + 1 for body in bodies])))

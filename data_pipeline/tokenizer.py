@@ -100,6 +100,16 @@ class Tokenizer:
                 tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
         return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
 
+    def encode_after_text(self, text: str) -> list[int]:
+        """Ids for the middle of a document. At its start, some tokenizers add a space."""
+        before, together, alone = (self.encode([part]).tokens.tolist() for part in ("\n", "\n" + text, text))
+        return together[len(before) :] if together[: len(before)] == before else alone
+
+    def decode_after(self, before: list[int], tokens: list[int]) -> str:
+        """What `tokens` add to the text of `before`, with any space between them."""
+        start, whole = self.decode(before), self.decode(before + tokens)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
+
     def decode(self, tokens: list[int]) -> str:
         """The text without special tokens."""
         tokens = [token for token in tokens if token not in (self.info.bos, self.info.separator)]

@@ -10,8 +10,9 @@ from data_pipeline.errors import InputError
 from data_pipeline.sources import FORMATS, TEXT_UNITS
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from launchers import commands
+from launchers.options import add_eval_options, add_model, add_sample_options
 
-_RECIPES = "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b or 1.1b-{8e20,1.2e21,1.6e21}"
+_RECIPES = "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21} or gsm8k"
 _PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 
 
@@ -22,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         # No abbreviations: a later flag would break the scripts that used them.
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=getattr(commands, name))
+        command.set_defaults(run=getattr(commands, "evaluate" if name == "eval" else name))
         return command
 
     _add_prepare_options(add("prepare", "Turn text into token shards. Run the same command again to resume."))
@@ -52,6 +53,9 @@ def build_parser() -> argparse.ArgumentParser:
     submit = add_with_recipe("submit", "Queue a run on Slurm, to be requeued until it ends.", "cluster.nodes=2")
     submit.add_argument("--cluster", default="one-node", metavar="PROFILE", help=f"{_PROFILES} (default: one-node)")
     submit.add_argument("--sweep", action="append", default=[], metavar="key=a,b", help="a run for each; repeatable")
+    submit.add_argument(
+        "--eval", metavar="OPTIONS", help="of `did eval`, for each kept checkpoint: --eval='--data DIR'"
+    )
     submit.add_argument("--dry-run", action="store_true", help="check everything and print the sbatch script")
 
     add("status", "Show the state of a run or a sweep.").add_argument("folder", type=Path, metavar="RUN_DIR")
@@ -60,18 +64,13 @@ def build_parser() -> argparse.ArgumentParser:
     logs.add_argument("-f", "--follow", action="store_true", help="keep printing, until its job ends or Ctrl-C")
     add("cancel", "End the job of a run or a sweep for good.").add_argument("folder", type=Path, metavar="RUN_DIR")
 
-    sample = add("sample", "Generate text from a trained model.")
-    sample.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
-    sample.add_argument("-n", type=int, default=4, help="how many samples (default: 4)")
-    sample.add_argument("--steps", type=int, default=128, metavar="K", help="sampling steps (default: 128)")
-    sample.add_argument("--prompt", default="", metavar="TEXT", help="what every sample starts with")
-    sample.add_argument("--seed", type=int, metavar="S", help="makes the samples repeatable")
-    sample.add_argument("--grid", default="uniform", choices=("uniform", "cosine"), help="spacing of the steps in time")
-    sample.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
-    sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    sample.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest P of the mass")
-    sample.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    sample.add_argument("--json", action="store_true", help='print {"text", "tokens"} on each line')
+    add_sample_options(add("sample", "Generate text, or fill the blanks of a template."))
+    evaluation = add("eval", "Measure a model: its likelihood bound, its samples, or tasks of lm-evaluation-harness.")
+    add_model(evaluation)
+    add_eval_options(evaluation)
+    export = add("export", "Write a model's weights, config, tokenizer and card, for the Hugging Face Hub.")
+    add_model(export)
+    export.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
 
     doctor = add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
     doctor.add_argument("--distributed", action="store_true", help="check bandwidth, kernels and layouts on all GPUs")
@@ -119,6 +118,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag
         arguments.overrides = [*arguments.overrides, *rest]
+    arguments.words = sys.argv[1:] if argv is None else argv
     try:
         status = arguments.run(arguments)
         sys.stdout.flush()
@@ -131,3 +131,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return status_after(signal.SIGINT)
     return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

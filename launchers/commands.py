@@ -1,6 +1,5 @@
 """What each `did` command does. Each returns its exit status."""
 
-import json
 import os
 import re
 from argparse import Namespace
@@ -73,18 +72,24 @@ def train(arguments: Namespace) -> int:
 
 
 def sample(arguments: Namespace) -> int:
-    from did_megatron.generation.pretrained import load
+    from launchers.sampling import sample
 
-    options = {
-        name: getattr(arguments, name) for name in ("prompt", "steps", "seed", "grid", "temperature", "top_k", "top_p")
-    }
-    samples = load(arguments.model, arguments.device).generate(arguments.n, **options)
-    for number, one in enumerate(samples, 1):
-        if arguments.json:
-            print(json.dumps({"text": one.text, "tokens": one.tokens}))
-        else:
-            print(f"--- sample {number}, {len(one.tokens)} tokens\n{printable(one.text)}", flush=True)
-    say(f"network calls per batch: up to {max(one.network_calls for one in samples)}")
+    sample(arguments)
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    from launchers.evaluating import evaluate
+
+    return evaluate(arguments)
+
+
+def export(arguments: Namespace) -> int:
+    from did_megatron.checkpoints.export import export
+    from did_megatron.checkpoints.weights import find_weights
+
+    export(weights := find_weights(arguments.model, arguments.weights), arguments.out)
+    print(printable(f"exported the {weights.kind} weights of step {weights.progress.step:,} to {arguments.out}"))
     return 0
 
 
@@ -101,7 +106,7 @@ def submit(arguments: Namespace) -> int:
     from launchers.slurm.submit import submit
 
     cluster, overrides = take_cluster(arguments.cluster, arguments.overrides)
-    submit(arguments.recipe, overrides, cluster, arguments.sweep, arguments.dry_run)
+    submit(arguments.recipe, overrides, cluster, arguments.sweep, arguments.eval, arguments.dry_run)
     return 0
 
 

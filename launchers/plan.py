@@ -51,14 +51,15 @@ def _figures(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
     if recipe.data.train == _NO_DATA:
         architecture = Architecture.of(recipe, recipe.data.assumed_vocab_size)
         lengths, mean_length = np.array([recipe.data.seq_len]), float(recipe.data.seq_len)
+        steps = total_steps(recipe, architecture, mean_length, None)
     else:
         inputs = Inputs.open(recipe)
-        architecture, mean_length = inputs.architecture, inputs.train.mean_length
+        architecture, mean_length, steps = inputs.architecture, inputs.train.mean_length, inputs.steps
         lengths = inputs.train.take(0, 2048).lengths
     parallel, work = recipe.parallel, Work.of(recipe, architecture, lengths)
     gpus = hardware.gpus or max(parallel.processes, parallel.tp * parallel.pp)
     check_ranks(recipe, gpus, "--gpus" if hardware.gpus else "parallel.processes")
-    steps, step_tokens = total_steps(recipe, architecture, mean_length), tokens_per_step(recipe, mean_length)
+    step_tokens = tokens_per_step(recipe, mean_length)
     tokens = steps * step_tokens
 
     def memory_of(variant: Recipe) -> Memory:

@@ -52,12 +52,21 @@ def chance_of(y, x, deleted):
     return count(y, x) * deleted ** (len(x) - len(y)) * (1 - deleted) ** (len(y) - 1)
 
 
-def true_score(language, y, deleted, vocab_size):
-    """s*[i, v] for a distribution over strings. It is all zero where y cannot occur."""
-    weights = {x: chance * deleted ** len(x) * count(y, x) for x, chance in language.items()}
-    score = np.zeros((len(y), vocab_size))
-    for x, weight in weights.items():
-        if weight:
-            for place, ratio in ratios_by_definition(x, y).items():
-                score[place] += weight * ratio / math.fsum(weights.values())
-    return score
+def segments(tokens, roles):
+    """Each pinned token, with the free ones after it."""
+    starts = [place for place, role in enumerate(roles) if role] + [len(tokens)]
+    return [tuple(tokens[start:end]) for start, end in itertools.pairwise(starts)]
+
+
+def true_score(fills, y_segments, deleted, vocab_size):
+    """s*[i, v] for a distribution over tuples of segments. It is all zero where y cannot occur."""
+    score, total = np.zeros((sum(map(len, y_segments)), vocab_size)), 0
+    for x_segments, chance in fills.items():
+        pairs = list(zip(x_segments, y_segments, strict=True))
+        if weight := chance * math.prod(deleted ** len(x) * count(y, x) for x, y in pairs):
+            total, first = total + weight, 0
+            for x, y in pairs:
+                for (gap, token), ratio in ratios_by_definition(x, y).items():
+                    score[first + gap, token] += weight * ratio
+                first += len(y)
+    return score / (total or 1)

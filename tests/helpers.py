@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,8 @@ from safetensors.torch import load_file
 
 from data_pipeline.parts import Settings
 from data_pipeline.prepare import Preparation
-from data_pipeline.sequences import Sequences
+from data_pipeline.readers import ReadOptions
+from data_pipeline.sequences import Batch, Body
 from data_pipeline.sources import FindOptions, find_sources
 from data_pipeline.tokenizer import Tokenizer
 from did_megatron.model.architecture import Architecture
@@ -29,6 +31,7 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.training.planning import corrupt_for_training
 from launchers.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +47,7 @@ SMALL = {
     "data.seq_len": 24,
     "train.batch_size": 7,
     "train.steps": 6,
+    "objective.pinned_fraction": 0.5,
     "optimizer.warmup_steps": 2,
     "log.every": 1,
     "log.mlflow": "false",
@@ -77,8 +81,8 @@ def random_network(recipe, vocab_size, kernels=None, recompute=False):
 def random_corrupted(recipe, vocab_size, count=9, seed=0):
     rng, longest = np.random.default_rng(seed), recipe.data.seq_len
     lengths = [longest] * count if recipe.data.mode == "fixed" else [1, longest, *rng.integers(1, longest, count - 2)]
-    clean = Sequences.of([vocab_size - 1, *rng.integers(0, vocab_size, length - 1)] for length in lengths)
-    return objective_for(recipe).corrupt(clean, rng, 0.001)
+    batch = Batch.after(vocab_size - 1, [Body(rng.integers(0, vocab_size, length - 1), 0) for length in lengths])
+    return corrupt_for_training(objective_for(recipe), recipe.objective, batch, rng)
 
 
 def loss_and_gradients(network, recipe, corrupted, filler=3):
@@ -154,6 +158,14 @@ def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, **optio
     return result
 
 
+def evaluate(model, *options, ranks=1, status=0, prelude=None):
+    """`did eval --json`. The result has the printed `report`."""
+    result = forked(_did, ["eval", *map(str, (model, *options)), "--json"], prelude, ranks=ranks)
+    assert result.statuses == [status] * ranks, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return SimpleNamespace(report=None if status else json.loads(result.stdout), stderr=result.stderr)
+
+
 def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -215,6 +227,14 @@ def prepared(out, texts, **settings):
     """As bytes, from a file beside `out`."""
     sources = find_sources([str(write_jsonl(out.with_suffix(".jsonl"), texts))], FindOptions(), print)
     Preparation(sources, Settings(**settings), Tokenizer.named("bytes"), out).run(1, print)
+    return out
+
+
+def prepared_pairs(out, pairs):
+    path = out.with_suffix(".jsonl")
+    path.write_text("".join(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in pairs))
+    settings = Settings(ReadOptions(("question", "answer")))
+    Preparation(find_sources([str(path)], FindOptions(), print), settings, Tokenizer.named("bytes"), out).run(1, print)
     return out
 
 

@@ -5,11 +5,11 @@ import math
 import torch
 import torch.nn.functional as F
 
-from exact import ratios_by_full_table
+from exact import ratios_by_full_table, segments
 
 
-def log_scores(weights, recipe, vocab_size, y, deleted):
-    """log s, as [gaps, vocabulary]."""
+def log_scores(weights, recipe, vocab_size, y, roles, deleted):
+    """log s, as [open gaps, vocabulary]. A role is 0 for a free token, 1 for a pinned one, 2 if its gap is closed."""
     model, timed = recipe.model, recipe.data.mode == "variable"
     size, n = model.width // model.heads, len(y)
 
@@ -38,7 +38,8 @@ def log_scores(weights, recipe, vocab_size, y, deleted):
     if timed:
         angles = -math.log(max(1 - deleted, 0.001)) * 10000 ** -(torch.arange(128).double() / 128)
         time = F.silu(linear("time.second", F.silu(linear("time.first", torch.cat([angles.cos(), angles.sin()])))))
-    x = weights["embedding.weight"][y]
+    flags = torch.tensor([[role > 0 and place > 0, role == 2] for place, role in enumerate(roles)]).double()
+    x = weights["embedding.weight"][y] + linear("pins", flags)
     for layer in range(model.layers):
         prefix = f"block.layers.{layer}.attention."
         h, gate = modulated(prefix, x)
@@ -52,7 +53,7 @@ def log_scores(weights, recipe, vocab_size, y, deleted):
         inner = F.gelu(up) if model.style == "gpt" else F.silu(linear(f"{prefix}branch.gate", h)) * up
         x = x + gate * linear(f"{prefix}branch.out", inner)
 
-    h, _ = modulated("", x)
+    h = modulated("", x)[0][torch.tensor(roles) != 2]
     logit = linear("rate_head", h)
     log_rate = logit + math.log(deleted) if timed else logit.log_softmax(0) + math.log(recipe.data.seq_len - n)
     return log_rate + linear("token_head", h)[:, :vocab_size].log_softmax(-1)
@@ -65,10 +66,13 @@ def loss_and_bound(weights, recipe, vocab_size, corrupted):
         x, y = corrupted.clean[index].tolist(), corrupted.noisy[index].tolist()
         if recipe.data.mode == "fixed" and x == y:
             continue
-        target = torch.zeros(len(y), vocab_size, dtype=torch.float64)
-        for place, ratio in ratios_by_full_table(x, y).items():
-            target[place] = ratio
-        log_s = log_scores(weights, recipe, vocab_size, y, t)
+        roles = corrupted.noisy.roles_of(index).tolist()
+        rows = []
+        for whole, kept in zip(segments(x, corrupted.clean.roles_of(index)), segments(y, roles), strict=True):
+            rows.append(torch.zeros(len(kept), vocab_size, dtype=torch.float64))
+            for place, ratio in ratios_by_full_table(whole, kept).items():
+                rows[-1][place] = ratio
+        target, log_s = torch.cat(rows)[torch.tensor(roles) != 2], log_scores(weights, recipe, vocab_size, y, roles, t)
         terms = torch.xlogy(target, target) - target * log_s
         if recipe.data.mode == "variable":
             terms = terms + log_s.exp() - target

@@ -7,8 +7,10 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from helpers import assert_near, curve, metrics, saved, train
+import did_megatron
+from helpers import assert_near, curve, metrics, prepared_pairs, saved, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
 # divides by no number of ranks but 2, and micro-batches are so small that each step has several, of different sizes.
@@ -158,3 +160,20 @@ def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, run_on, da
     result = train(folder, data, BASE | MODELS["variable"] | {"data.valid": data} | keys, ranks)
     assert "resuming from step 2" in result.stderr
     assert_same_run(folder, run_on("one", "variable"), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("tp2-sequence-pp2-interleaved", "variable"), ("zero3", "fixed")])
+def test_fine_tuning_equals_one_process(name, mode, run_on, tmp_path):
+    pairs = prepared_pairs(tmp_path / "pairs", [(f"{n} and {n * n}?", f" {n + n * n}" * (n % 3)) for n in range(9)])
+    changes = ("data.train", pairs), ("data.valid", pairs), ("run.init_from", run_on("tp2-pp2", mode))
+    assert_same_run(run_on(name, mode, *changes), run_on("one", mode, *changes), 1e-5, 1e-5)
+
+
+def test_the_export_of_a_sharded_run_samples_as_the_run_does(run_on, did, tmp_path):
+    run = run_on("tp2-pp2", "variable")
+    did("export", run, "--out", tmp_path)
+    tensors = {name: tensor.squeeze() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    assert_near(tensors, {name: tensor.squeeze() for name, tensor in saved(run, "ema").items()}, 0)
+    exported, original = (did_megatron.load(path).infill("The ___ is ___", 8, seed=0) for path in (tmp_path, run))
+    assert exported == original
+    assert len({sample.text for sample in original}) > 1

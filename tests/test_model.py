@@ -57,9 +57,14 @@ def test_a_sequence_does_not_depend_on_its_neighbours(mode):
     network = random_network(small_recipe({"data.mode": mode, "data.seq_len": 90}), VOCAB)
     network.embedding.weight.data[0] = torch.nan  # only the neighbours hold token 0
     own = torch.randint(1, VOCAB, (20,), generator=torch.Generator().manual_seed(0))
-    alone = network(own, Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3]))
+    alone = network(own, torch.zeros_like(own), Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3]))
     tokens = torch.cat([torch.zeros(25).long(), own, torch.zeros(91).long()])
-    packed = network(tokens, Packing.of(torch.tensor([25, 20, 1, 90]), CPU), torch.tensor([0.9, 0.3, 0.1, 0.5]))
+    packed = network(
+        tokens,
+        torch.zeros_like(tokens),
+        Packing.of(torch.tensor([25, 20, 1, 90]), CPU),
+        torch.tensor([0.9, 0.3, 0.1, 0.5]),
+    )
     for together, single in zip(packed, alone, strict=True):
         torch.testing.assert_close(together[25:45], single, rtol=1e-5, atol=1e-5)
 
@@ -133,5 +138,5 @@ def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero(
     assert torch.equal(initial(2, 0).get_parameter(name), initial(3, 0).get_parameter(name))
     assert not torch.equal(initial(2, 0).get_parameter(name), initial(2, 1).get_parameter(name))
     network, tokens = initial(2, 0), torch.arange(5)
-    hidden = network(tokens, Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
+    hidden = network(tokens, torch.zeros_like(tokens), Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
     torch.testing.assert_close(hidden, network.norm(network.embedding(tokens)))

@@ -13,7 +13,7 @@ import webdataset
 
 from data_pipeline import parts
 from data_pipeline.files import exclusive
-from helpers import contents, forked, train, wait_until, write_corpus, write_jsonl
+from helpers import contents, forked, wait_until, write_corpus, write_jsonl
 from launchers.cli import main
 
 COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]
@@ -149,8 +149,3 @@ def test_an_output_is_never_overwritten_or_shared(did, unbroken, tmp_path):
 def test_bad_options(did, texts, tmp_path, options, message):
     assert message in did("prepare", "corpus", "--out", "out", *options.split(), status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["corpus"]
-
-
-def test_pairs_are_not_trained_on_as_plain_text(did, texts, tmp_path):
-    did("prepare", "corpus", "--out", "out", "--prompt-field", "text", "--response-field", "text")
-    assert "holds prompts and responses" in train(tmp_path / "run", tmp_path / "out", status=2).stderr

@@ -1,17 +1,21 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
 
 import did_megatron
 from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import printable
 from did_megatron.generation import sampler
+from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.pretrained import Model
 from did_megatron.generation.sampler import SamplerSettings, draw_tokens
+from did_megatron.generation.templates import Template
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.insertion import fire_gaps
 from did_megatron.ops.packing import Packing
@@ -20,7 +24,7 @@ from helpers import CPU, assert_near, random_network, saved, small_recipe, train
 
 def random_model(mode):
     recipe = small_recipe({"data.mode": mode})
-    return Model(random_network(recipe, 257).eval(), objective_for(recipe), Tokenizer.named("bytes"))
+    return Model(Loaded(random_network(recipe, 257).eval(), objective_for(recipe), Tokenizer.named("bytes")))
 
 
 @pytest.mark.parametrize("steps", [1, 3, 50])
@@ -82,8 +86,14 @@ def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_
 
 def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, data, tmp_path):
     train(tmp_path, data, {"train.ema_decay": "null", "train.steps": 1})
-    for run, kind in ((finished_run, "ema"), (tmp_path, "weights")):
-        network = did_megatron.load(run, device="cpu")._network
+    with pytest.raises(ValueError, match="has no ema weights"):
+        did_megatron.load(tmp_path, weights="ema")
+    for run, asked, kind in (
+        (finished_run, "auto", "ema"),
+        (finished_run, "raw", "weights"),
+        (tmp_path, "auto", "weights"),
+    ):
+        network = did_megatron.load(run, device="cpu", weights=asked)._loaded.network
         assert_near({piece.name: piece.values.squeeze(1) for piece in network.pieces()}, saved(run, kind), 0)
 
 
@@ -109,6 +119,11 @@ assert not torch.distributed.is_initialized() and not {"deepspeed", "mlflow"} & 
         (["--top-p", 2], "top-p must be"),
         (["--temperature", "nan"], "temperature must be"),
         (["--device", "tpu"], "the device must be"),
+        (["--max-tokens", 0], "max-tokens must be"),
+        (["--infill", "x" * 12 + "___" + "x" * 12], "the template has 24 tokens"),
+        (["--infill", "a _ b"], "the template has no blank"),
+        (["--prompts", "absent.txt"], "no such file"),
+        (["--html", "absent/page.html"], "a folder that exists"),
     ],
 )
 def test_bad_options(did, finished_run, options, message):
@@ -123,8 +138,8 @@ def test_a_folder_that_holds_no_whole_model(did, finished_run, tmp_path):
     assert "checkpoint.json is damaged" in did("sample", copy, status=2).err
     for old, new, message in [
         ('"ema-0000', '"../ema-0000', "tensors.ema.0.name"),
-        ('"layers": 2', '"layers": 3', "does not hold the ema of block.layers.2"),
-        ('"width": 32', '"width": 64', "does not hold the ema of embedding"),
+        ('"layers": 2', '"layers": 3', "does not hold the ema weights of block.layers.2"),
+        ('"width": 32', '"width": 64', "does not hold the ema weights of embedding"),
     ]:
         write_index(copy / "checkpoint.json", json.loads(index.replace(old, new)))
         assert message in did("sample", copy, status=2).err
@@ -133,3 +148,52 @@ def test_a_folder_that_holds_no_whole_model(did, finished_run, tmp_path):
 def test_model_output_cannot_drive_the_terminal(did, finished_run):
     assert printable("a\x1b[2J\r\x9b\n\té") == "a\\x1b[2J\\x0d\\x9b\n\té"
     assert "\x1b" not in did("sample", finished_run, "--prompt", "\x1b[2J").out
+
+
+@pytest.mark.parametrize("mode", ["fixed", "variable"])
+@pytest.mark.parametrize("grid", ["uniform", "adaptive"])
+def test_only_blanks_grow(mode, grid):
+    templates = ["é___b_c ____", "___a", "a___b", "no blank", "___"]
+    samples = random_model(mode).infill(templates, 5, steps=3, grid=grid, max_tokens=9, seed=0)
+    for template, sample in zip([text for text in templates for _ in range(5)], samples, strict=True):
+        pieces = re.split("___+", template)
+        layout = b"(.*)".join(map(str.encode, pieces))
+        assert re.fullmatch(layout, sample.text.encode(), re.DOTALL)
+        assert len(sample.fills) == len(pieces) - 1
+        given = [token for token, step in zip(sample.tokens, sample.steps, strict=True) if not step]
+        assert bytes(given).decode() == "".join(pieces)
+        # With every new token as a dot, nothing but blanks has changed.
+        dotted = bytes(46 if step else token for token, step in zip(sample.tokens, sample.steps, strict=True))
+        assert re.fullmatch(layout.replace(b".", rb"\."), dotted)
+        new = len(sample.tokens) - len(given)
+        assert new == 9 * (len(pieces) > 1) if mode == "fixed" else new <= 9
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeff one, é\r\n\r\ntwo \r\n"),
+        ("a", " one, é\ntwo "),
+        ("a.jsonl", '{"prompt": " one, é"}\n{"prompt": "two "}'),
+        ("a.csv", 'id,prompt\n1," one, é"\n2,two \n'),
+    ],
+)
+def test_prompts_from_a_file(did, finished_run, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    printed = did("sample", finished_run, "--prompts", tmp_path / name, "--steps", 4, "--seed", 0, "--json").out
+    expected = did_megatron.load(finished_run).generate(prompt=[" one, é", "two "], steps=4, seed=0)
+    assert [json.loads(line)["text"] for line in printed.splitlines()] == [sample.text for sample in expected]
+
+
+def test_given_text_survives_a_tokenizer_that_adds_spaces_and_drops_case(tmp_path):
+    words = ["<unk>", "<s>", "▁the", "▁cat", "▁sat", "s", "▁", "\n"]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(word, -1) for word in words], 0))
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer.named(str(tmp_path))
+    template = Template.parse("The ___s ___ ___ SAT", "___", tokenizer)
+    assert template.tokens == [[2], [5], [], [4]]
+    fills = template.fills([1, 2, 3, 5, 2, 3, 4], [2, 1, 0, 1, 0, 0, 2], tokenizer)
+    assert (fills, template.text(fills)) == (["cat", "the cat", ""], "The cats the cat  SAT")

@@ -1,6 +1,9 @@
 """Jobs on a real Slurm of two nodes: `make test-slurm`."""
 
+import json
 import os
+import shlex
+import shutil
 import subprocess
 
 import psutil
@@ -11,6 +14,7 @@ from helpers import (
     assert_identical_runs,
     contents,
     curve,
+    evaluate,
     metrics,
     overrides,
     saved_steps,
@@ -177,3 +181,18 @@ def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):
     report = did("logs", "--follow", "runs/doctor").out
     for phrase in ("2 x CPU", "all-reduce over gloo", "dp 1 x tp 2 x pp 1", "ZeRO-3", "all checks passed"):
         assert phrase in report
+
+
+def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
+    folder, shards = tmp_path / AWKWARD, shutil.copytree(data, tmp_path / f"data {AWKWARD}")
+    settings = {"train.steps": 5, "checkpoint.every": 1, "checkpoint.keep": 2, "checkpoint.keep_every": 3}
+    submit(folder, settings, f"--eval=--draws 2 --data {shlex.quote(shards.name)}")
+    assert wait_for_the_end(folder).count("queued its evaluation") == 2
+    again = subprocess.run(["bash", folder / "slurm/queue-evaluations.sh"], capture_output=True, check=True)
+    assert again.stdout == b""
+    wait_until(lambda: len(list(folder.glob("evaluations/*/*.json"))) == 2, 400, 0.5)
+    third, last = (json.loads(path.read_text()) for path in sorted(folder.glob("evaluations/*/*.json")))
+    assert (third["step"], last["step"]) == (3, 5)
+    expected = evaluate(folder, "--data", data, "--draws", 2).report
+    assert last["nats_per_token"] == pytest.approx(expected["nats_per_token"], rel=1e-5)
+    assert not (tmp_path / "pwned").exists()

@@ -190,7 +190,7 @@ def test_a_bad_shard_stops_the_stream_with_its_name(folder, tmp_path, harm, mess
     ("change", "message"),
     [
         (lambda content: content.update(version=2), "format version 2"),
-        (lambda content: content.update(format="x"), "does not describe"),
+        (lambda content: content.update(format="x"), "is not in the format"),
         (lambda content: content.update(shards=1), "did-megatron: shards"),
         (lambda content: content["shards"][0].update(name="../shard.tar"), "shards.0.name"),
         (lambda content: content["shards"][0].update(sha256="../x"), "shards.0.sha256"),

@@ -8,9 +8,11 @@ import threading
 
 import pytest
 import yaml
+from filelock import FileLock
 
 from did_megatron.recipes.loading import load_recipe
-from helpers import metrics, train
+from did_megatron.training import mlflow_store
+from helpers import evaluate, metrics, train
 
 TRACKED = {"log.mlflow": "true"}
 
@@ -111,3 +113,28 @@ def test_speeds_are_consistent(finished_run):
         tokens = line["clean_tokens"] - before["clean_tokens"]
         assert line["clean_tokens_per_second"] / line["steps_per_second"] == pytest.approx(tokens)
         assert line["kept_tokens_per_second"] < line["clean_tokens_per_second"]
+
+
+def test_evaluations_reach_mlflow_once_even_while_the_run_holds_the_store(data, tmp_path):
+    train(tmp_path, data, TRACKED | {"checkpoint.every": 3})
+    with FileLock(tmp_path / ".mlflow.lock"):
+        first = evaluate(tmp_path / "checkpoints/step-00000003", "--data", data, prelude=wait_less)
+    assert "will send these results" in first.stderr
+    client, run = only_run(f"sqlite:///{tmp_path}/mlflow.db")
+    name = f"eval/{first.report['name']}"
+    assert client.get_metric_history(run.info.run_id, f"{name}/nats_per_token") == []
+
+    train(tmp_path, data, TRACKED | {"train.steps": 7})
+    assert len(client.get_metric_history(run.info.run_id, f"{name}/nats_per_token")) == 1
+    last = evaluate(tmp_path, "--data", data)
+    points = client.get_metric_history(run.info.run_id, f"{name}/nats_per_token")
+    assert [(point.step, point.value) for point in points] == [
+        (3, first.report["nats_per_token"]),
+        (7, last.report["nats_per_token"]),
+    ]
+    assert len(client.list_artifacts(run.info.run_id, name)) == 2
+    assert client.get_run(run.info.run_id).info.status == "FINISHED"
+
+
+def wait_less():
+    mlflow_store._WAIT_SECONDS = 0

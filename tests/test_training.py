@@ -1,12 +1,14 @@
 """Whole runs through Megatron's schedule and DeepSpeed."""
 
 import math
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
+import did_megatron
 import plain_torch
 from data_pipeline.examples import Cutting
 from data_pipeline.stream import Stream
@@ -15,7 +17,8 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
-from helpers import assert_near, curve, metrics, prepared, saved, small_recipe, train
+from did_megatron.training.planning import corrupt_for_training
+from helpers import assert_near, curve, evaluate, metrics, prepared, saved, small_recipe, train
 from launchers.demo_text import sentences
 
 
@@ -32,9 +35,9 @@ def plain_training(recipe, data):
     stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
-        corrupted = objective_for(recipe).corrupt(stream.take(7 * (step - 1), 7), rng, 0.001)
+        corrupted = corrupt_for_training(objective_for(recipe), recipe.objective, stream.take(7 * (step - 1), 7), rng)
         loss, bound = (
-            nats / (len(corrupted.clean.tokens) - 7)
+            nats / (corrupted.clean.roles == 0).sum()
             for nats in plain_torch.loss_and_bound(weights, recipe, 257, corrupted)
         )
         adam.zero_grad()
@@ -90,13 +93,36 @@ def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
     assert all(0 <= line["imbalance"] < 0.3 for line in metrics(tmp_path))
 
 
-@pytest.mark.parametrize("mode", ["fixed", "variable"])
-def test_tiny_learns_more_than_letter_frequencies(mode, tmp_path):
+def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
+    language = {"a": 2, "cat": 5, "cart": 3, "dog": 6, "dogsbody": 4}
+    shards = prepared(tmp_path / "shards", [text for text, count in language.items() for _ in range(count)])
+    settings = {"train.steps": 900, "train.batch_size": 64, "optimizer.warmup_steps": 20, "log.every": 900}
+    train(tmp_path / "run", shards, settings | {"optimizer.lr": 0.005, "optimizer.schedule": "cosine"})
+    report = evaluate(tmp_path / "run", "--data", shards, "--draws", 1000).report
+    entropy = -sum(count * math.log(count / 20) for count in language.values())
+    assert 1 < report["nats_per_token"] * report["tokens"] / entropy < 1.25
+
+    model = did_megatron.load(tmp_path / "run")
+    for template in ("___", "dog___", "___a___"):
+        wanted = {text: count for text, count in language.items() if re.fullmatch(template.replace("___", ".*"), text)}
+        seen = Counter(sample.text for sample in model.infill(template, 500, seed=0))
+        # Blanks are not equally likely to fall on every text, so only the plain samples have the language's shares.
+        assert sum(seen[text] for text in wanted) > 0.85 * 500
+        if template == "___":
+            assert sum(max(0, count / 20 - seen[text] / 500) for text, count in wanted.items()) < 0.15
+
+
+def test_tiny_learns_more_than_letter_frequencies(tmp_path):
     texts = {"train": sentences()[100:], "valid": sentences()[:100]}
     for name, part in texts.items():
         prepared(tmp_path / name, part)
-    settings = {"data.mode": mode, "train.steps": 500, "train.batch_size": 48, "optimizer.warmup_steps": 20}
-    settings |= {"data.valid": tmp_path / "valid", "eval.sequences": 4000, "log.every": 100}
+    settings = {"data.mode": "fixed", "train.steps": 500, "train.batch_size": 48, "optimizer.warmup_steps": 20}
+    settings |= {
+        "data.valid": tmp_path / "valid",
+        "eval.sequences": 4000,
+        "log.every": 100,
+        "objective.pinned_fraction": 0,
+    }
     train(tmp_path / "run", tmp_path / "train", settings)
 
     seen, held_out = (Counter("".join(part).encode()) for part in texts.values())

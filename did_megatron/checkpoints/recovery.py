@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from data_pipeline.errors import DamagedError, InputError
+from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders, remove_leftovers, set_aside
 from did_megatron.parallel.world import World
 
@@ -40,7 +41,7 @@ def _damage_in(folder: Path, world: World, check: Callable[[Checkpoint], None]) 
     try:
         checkpoint = Checkpoint.at(folder)
         check(checkpoint)
-        checkpoint.tokenizer()
+        Tokenizer.stored_in(checkpoint.folder, checkpoint.info.tokenizer)
         files = [stored for of_kind in checkpoint.info.tensors.values() for stored in of_kind]
         for stored in files[world.rank :: world.size]:
             stored.intact_in(folder)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from data_pipeline.errors import InputError
 from data_pipeline.files import PARTIAL_PATTERN, Index, StoredFile, partial_name
-from data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.recipes.schema import CheckpointSettings, Recipe
 
 
@@ -54,9 +53,6 @@ class Checkpoint:
     def at(cls, folder: Path) -> "Checkpoint":
         return cls(folder, CheckpointInfo.read(folder))
 
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.stored_in(self.folder, self.info.tokenizer)
-
 
 def folder_for(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:08d}"
@@ -70,15 +66,6 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
 
 def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
-
-
-def find_checkpoint(path: Path) -> Checkpoint:
-    if (path / CheckpointInfo.FILE).is_file():
-        return Checkpoint.at(path)
-    if folders := checkpoint_folders(path):
-        return Checkpoint.at(folders[-1])
-    found = "is not a checkpoint or a run folder with one" if path.exists() else "does not exist"
-    raise InputError(f"{path} {found}")
 
 
 def prune(run_dir: Path, settings: CheckpointSettings) -> None:

@@ -1,99 +1,91 @@
-"""A trained model for inference, in one process and with no launcher."""
+"""The public model: inference in one process, with no launcher."""
 
+import math
 import os
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TypedDict, Unpack
 
 import torch
 
 from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
-from data_pipeline.tokenizer import Tokenizer
-from did_megatron.checkpoints.store import find_checkpoint
-from did_megatron.checkpoints.tensors import load_for_inference
-from did_megatron.generation.sampler import SamplerSettings, sample
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
-from did_megatron.objectives import objective_for
-from did_megatron.objectives.interface import Objective
-from did_megatron.ops.kernels import choose_device, choose_kernels, supports_bf16
-from did_megatron.recipes.schema import KernelSettings
-from did_megatron.seeds import derive_seed
+from did_megatron.checkpoints.weights import find_weights
+from did_megatron.generation.loaded import Loaded, Sample, resolve_device
+from did_megatron.generation.sampler import SamplerSettings, check_sample_count
+from did_megatron.generation.templates import BLANK, Template, checked_text
 
-# Samples are made together in batches of at most this many tokens.
-BATCH_TOKENS = 32_768
+
+class SamplerOptions(TypedDict, total=False):
+    steps: int
+    grid: str
+    temperature: float
+    top_k: int | None
+    top_p: float
+    max_tokens: int | None
 
 
 @dataclass(frozen=True)
-class Sample:
-    text: str  # with the prompt, and without special tokens
-    tokens: list[int]  # every id after the leading BOS
-    network_calls: int  # made for the batch that this sample was in
+class Score:
+    log_prob: float  # an estimate of a lower bound, in nats
+    stderr: float
+    tokens: int
 
 
 class Model:
-    def __init__(self, network: Network, objective: Objective, tokenizer: Tokenizer) -> None:
-        self._network, self._objective, self._tokenizer = network, objective, tokenizer
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
 
     def generate(
         self,
         n: int = 1,
         *,
-        prompt: str = "",
-        steps: int = 128,
+        prompt: str | Sequence[str] = "",
         seed: int | None = None,
-        grid: str = "uniform",
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
+        **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
-        """`n` texts that begin with `prompt`. The same arguments and seed give the same texts on the same device."""
-        settings = SamplerSettings(steps, grid, temperature, top_k, top_p)
-        if n < 1:
-            raise InputError(f"the number of samples must be at least 1, not {n}")
-        start = self._encode_prompt(prompt)
-        generator = torch.Generator(self._network.token_head.weight.device)
-        generator.manual_seed(generator.seed() if seed is None else derive_seed(seed, "samples"))
-        batch_size = max(1, BATCH_TOKENS // self._network.architecture.seq_len)
-        samples = []
-        for first in range(0, n, batch_size):
-            prompts = Sequences.of([start] * min(batch_size, n - first))
-            sequences, calls = sample(self._network, self._objective, prompts, settings, generator)
-            samples += [Sample(self._decode(prompt, start, tokens), tokens[1:], calls) for tokens in sequences]
-        return samples
+        """`n` texts that begin with each prompt. The same arguments and seed give the same texts on one device."""
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        templates = [Template.of_prompt(one, self._loaded.tokenizer) for one in prompts]
+        return self._fill(templates, "prompt", n, seed, SamplerSettings(**options))
 
-    def _encode_prompt(self, prompt: str) -> list[int]:
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise InputError("the prompt is not valid UTF-8 text") from None
-        tokens = self._tokenizer.encode([prompt])[0].tolist()
-        room = self._network.architecture.seq_len - 1
-        if len(tokens) > room:
-            raise InputError(f"the prompt has {len(tokens):,} tokens, and this model's sequences hold at most {room:,}")
-        return [self._tokenizer.info.bos, *tokens]
+    def infill(
+        self,
+        template: str | Sequence[str],
+        n: int = 1,
+        *,
+        blank: str = BLANK,
+        seed: int | None = None,
+        **options: Unpack[SamplerOptions],
+    ) -> list[Sample]:
+        """`n` texts for each template, with its blanks filled. The model chooses how long each is."""
+        texts = [template] if isinstance(template, str) else template
+        templates = [Template.parse(text, blank, self._loaded.tokenizer) for text in texts]
+        return self._fill(templates, "template", n, seed, SamplerSettings(**options))
 
-    def _decode(self, prompt: str, start: list[int], tokens: list[int]) -> str:
-        """The prompt comes back as it was typed, even through a tokenizer that changes case or spacing."""
-        text, decoded_prompt = self._tokenizer.decode(tokens), self._tokenizer.decode(start)
-        return prompt + text[len(decoded_prompt) :] if text.startswith(decoded_prompt) else text
+    def score(self, text: str, *, prompt: str = "", draws: int = 128, seed: int = 0) -> Score:
+        """How likely it is that `text`, and nothing more, follows `prompt`."""
+        given, tokens = self._loaded.encode_pair(checked_text(prompt, "prompt"), checked_text(text, "text"))
+        self._loaded.check_fits(len(given) + len(tokens), "the text with its prompt" if prompt else "the text")
+        bound = self._loaded.conditional_bound(given, tokens, draws, seed)
+        return Score(-bound.nats, math.sqrt(bound.variance), bound.tokens)
 
-
-def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> Model:
-    """Opens a checkpoint, or a run folder's newest one, with its averaged weights if it has any."""
-    target = _resolve_device(str(device))
-    checkpoint = find_checkpoint(Path(path).expanduser())
-    recipe, tokenizer = checkpoint.info.recipe, checkpoint.tokenizer()
-    precision = recipe.train.precision if supports_bf16(target) else "fp32"
-    kernels = choose_kernels(KernelSettings(compile=False), target, precision, recipe.model.head_size)
-    network = Network(Architecture.of(recipe, tokenizer.info.vocab_size), kernels)
-    load_for_inference(checkpoint, [network])
-    network.to(target, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
-    return Model(network, objective_for(recipe), tokenizer)
+    def _fill(
+        self, templates: list[Template], what: str, n: int, seed: int | None, settings: SamplerSettings
+    ) -> list[Sample]:
+        if not templates:
+            raise InputError(f"there is no {what}")
+        check_sample_count(n * len(templates))
+        for number, template in enumerate(templates, 1):
+            self._loaded.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")
+        repeated = [template for template in templates for _ in range(n)]
+        return self._loaded.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
 
 
-def _resolve_device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if kind not in ("auto", "cpu", "cuda") or not (index or "0").isdecimal():
-        raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    return choose_device(kind, int(index or 0))
+def load(path: str | os.PathLike[str], device: str | torch.device = "auto", *, weights: str = "auto") -> Model:
+    """Opens a run folder's newest checkpoint, a checkpoint, an export, or `OWNER/NAME[@REVISION]` on the Hub.
+
+    `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any.
+    """
+    target = resolve_device(str(device))
+    return Model(Loaded.of(find_weights(path, weights), target))

@@ -1,6 +1,5 @@
 """Runs an objective's sample step down a grid of times."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,12 +8,14 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
 from did_megatron.model.network import Network
-from did_megatron.objectives.interface import Objective
+from did_megatron.model.roles import FREE
+from did_megatron.objectives.interface import Drafts, Objective, Step
+from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import chunk_rows, token_log_probs
 
-GRIDS = {"uniform": lambda u: u, "cosine": lambda u: math.sin(u * math.pi / 2)}
+GRIDS = ("uniform", "cosine", "adaptive")
+MAX_STEPS = MAX_SAMPLES = 10**6
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,13 @@ class SamplerSettings:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    max_tokens: int | None = None  # new ones; a fixed-length model makes exactly so many, if they fit
 
     def __post_init__(self) -> None:
-        if self.steps < 1:
-            raise InputError(f"steps must be at least 1, not {self.steps}")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise InputError(f"max-tokens must be at least 1, not {self.max_tokens}")
+        if not 1 <= self.steps <= MAX_STEPS:
+            raise InputError(f"steps must be at least 1 and at most {MAX_STEPS:,}, not {self.steps}")
         if self.grid not in GRIDS:
             raise InputError(f"grid must be one of {', '.join(GRIDS)}, not {self.grid!r}")
         if not 0 <= self.temperature < math.inf:
@@ -38,24 +42,61 @@ class SamplerSettings:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
 
+def check_sample_count(count: int) -> None:
+    if not 1 <= count <= MAX_SAMPLES:
+        raise InputError(f"the number of samples must be at least 1 and at most {MAX_SAMPLES:,}, not {count}")
+
+
 @torch.no_grad()
 def sample(
-    network: Network, objective: Objective, prompts: Sequences, settings: SamplerSettings, generator: torch.Generator
-) -> tuple[list[list[int]], int]:
-    """Each prompt grown into a whole sequence, and the number of network calls that took."""
+    network: Network,
+    objective: Objective,
+    given: Marked,
+    limits: np.ndarray,
+    settings: SamplerSettings,
+    generator: torch.Generator,
+) -> Drafts:
+    """Grows each sequence of pinned tokens into a whole one, of at most its limit."""
     weight = network.token_head.weight
 
     def draw(hidden: Tensor) -> Tensor:
         chunks = (token_log_probs(rows, weight, network.vocabulary) for rows in hidden.split(chunk_rows(weight)))
         return torch.cat([draw_tokens(log_probs, settings, generator) for log_probs in chunks])
 
-    drafts = objective.start_drafts(network, prompts)
-    times = [GRIDS[settings.grid](u) for u in np.linspace(1, 0, settings.steps + 1).tolist()]
-    for t, next_t in itertools.pairwise(times):
-        objective.sample_step(network, drafts, t, next_t, draw, generator)
+    drafts, t = objective.start_drafts(network, given, limits), 1.0
+    while t > 0:
+        step = Step(t, _next_time(settings, t, drafts.steps), may_shrink=settings.grid == "adaptive")
+        t = objective.sample_step(network, drafts, step, draw, generator)
     while objective.needs_more_steps(drafts):
-        objective.sample_step(network, drafts, times[-2], 0.0, draw, generator)
-    return [tokens.tolist() for tokens in drafts.tokens.cpu().split(drafts.lengths.tolist())], drafts.network_calls
+        objective.sample_step(network, drafts, step._replace(may_shrink=False), draw, generator)
+    return drafts
+
+
+def _next_time(settings: SamplerSettings, t: float, steps_taken: int) -> float:
+    if settings.grid == "adaptive":
+        return t - 1 / settings.steps if t * settings.steps > 1.001 else 0.0
+    left = 1 - (steps_taken + 1) / settings.steps
+    return math.sin(left * math.pi / 2) if settings.grid == "cosine" else left
+
+
+@torch.no_grad()
+def decodes_greedily(network: Network, objective: Objective, examples: Marked) -> list[bool]:
+    """Whether each example results from inserting the likeliest token, again and again, until it has its length."""
+    drafts = objective.start_drafts(network, examples.keep(examples.roles != FREE), examples.lengths)
+    targets = [examples[index].tolist() for index in range(len(examples))]
+    for _ in range(int(drafts.room.max())):
+        objective.likeliest_step(network, drafts)
+        # A draft that can no longer become its example needs no more work.
+        possible = torch.tensor(list(map(_is_subsequence, drafts.each(drafts.tokens), targets)))
+        drafts.limits = torch.where(possible, drafts.limits, drafts.lengths)
+        if not drafts.room.any():
+            break
+    return [tokens == target for tokens, target in zip(drafts.each(drafts.tokens), targets, strict=True)]
+
+
+def _is_subsequence(part: list[int], whole: list[int]) -> bool:
+    rest = iter(whole)
+    return all(token in rest for token in part)
 
 
 def draw_tokens(log_probs: Tensor, settings: SamplerSettings, generator: torch.Generator) -> Tensor:

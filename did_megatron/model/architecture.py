@@ -43,7 +43,8 @@ class Architecture:
         biases = (self.settings.inner_width + width if gpt else 0) + (6 * width if self.sees_time else 0)
         layer = self.matrix_weights + self.modulation_weights + 2 * norm + biases
         timed = (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + 1 if self.sees_time else 0
-        return self.settings.layers * layer + 2 * self.vocab_size * width + norm + width + timed
+        rate_head, pins = width, 2 * width
+        return self.settings.layers * layer + 2 * self.vocab_size * width + norm + rate_head + pins + timed
 
     @property
     def paper_flops_per_token(self) -> int:

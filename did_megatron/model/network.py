@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from did_megatron.model.architecture import TIME_FEATURES, Architecture
 from did_megatron.model.layer import Context, Layer, Modulation, Norm
+from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
@@ -42,6 +43,16 @@ class TimeEmbedding(nn.Module):
         angles = _angles(-torch.log1p(-deleted.clamp(max=1 - MIN_SURVIVAL)), TIME_FEATURES // 2)
         features = torch.cat([angles.cos(), angles.sin()], -1).to(self.first.weight.dtype)
         return F.silu(self.second(F.silu(self.first(features))))
+
+
+class PinEmbedding(nn.Linear):
+    """Says which tokens are pinned, and which gaps closed. It stays zero in a run that pins nothing but BOS."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(2, width, bias=False)
+
+    def embed(self, roles: Tensor, position: Tensor) -> Tensor:
+        return self(torch.stack([(roles != FREE) & (position > 0), roles == CLOSED], -1).to(self.weight.dtype))
 
 
 class RateHead(nn.Linear):
@@ -78,6 +89,7 @@ class Network(megatron.MegatronModule):
         with torch.random.fork_rng(devices=[]):  # nn.Linear draws from the caller's generator
             if part.is_first:
                 self.embedding = layers.Embedding(config, tp, rows * tp.size, settings.width)
+                self.pins = PinEmbedding(settings.width)
                 self.time = TimeEmbedding(settings.time_width) if timed else None
             self.block = layers.transformer_block(
                 config, part, Layer, architecture=architecture, kernels=kernels, tp=tp, recompute=recompute
@@ -95,14 +107,15 @@ class Network(megatron.MegatronModule):
                 parameter.register_hook(tp.agree_on_gradient)
         self._received: Tensor | None = None
 
-    def forward(self, tokens: Tensor, packing: Packing, deleted: Tensor) -> Outputs | Tensor:
+    def forward(self, tokens: Tensor, roles: Tensor, packing: Packing, deleted: Tensor) -> Outputs | Tensor:
         """`deleted` is the noise level of each sequence: the chance that a token has been deleted.
 
         A part that does not end the model returns its message for the next one.
         """
         tp = self.part.tp
         if self.part.is_first:
-            hidden, time = self.embedding(tokens), None if self.time is None else self.time(deleted)
+            hidden = self.embedding(tokens) + self.pins.embed(tp.own_tokens(roles), tp.own_tokens(packing.position))
+            time = None if self.time is None else self.time(deleted)
         else:
             hidden, time = self._open_message(packing)
         angles = _angles(packing.position, self.architecture.settings.head_size // 2)[:, None]
@@ -166,7 +179,7 @@ class Network(megatron.MegatronModule):
             if place.name.endswith("norm.weight"):
                 parameter.detach().fill_(1)
             # adaLN-zero: each layer starts as the identity.
-            elif place.name.endswith("weight") and "modulation" not in place.name:
+            elif place.name.endswith("weight") and "modulation" not in place.name and place.name != "pins.weight":
                 generator = torch.Generator().manual_seed(derive_seed(seed, "weights", place.name))
                 whole = torch.randn(place.shape, generator=generator) * self._initial_std(place)
                 for piece in place.pieces(parameter.detach().view(-1)):

@@ -12,4 +12,4 @@ def objective_for(recipe: Recipe) -> "Objective":
     # Not at the top: `did plan` reads the noise schedules, and should not wait for Megatron.
     from did_megatron.objectives.did import DeletionInsertion
 
-    return DeletionInsertion(recipe.objective, recipe.data.mode == "fixed", recipe.data.seq_len)
+    return DeletionInsertion(recipe.objective, recipe.data.mode == "fixed")

@@ -6,15 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.model.network import Network
+from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.objectives import insertion
-from did_megatron.objectives.interface import Corrupted, Drafts, DrawTokens, Loss, MicroBatch
-from did_megatron.objectives.noise import SCHEDULES, stratified_times
+from did_megatron.objectives.interface import Corrupted, Drafts, DrawTokens, Loss, MicroBatch, Step
+from did_megatron.objectives.noise import SCHEDULES
+from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import SparseTargets
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import ObjectiveSettings
+
+MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to square
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,14 @@ class _Targets:
 class DeletionInsertion:
     """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
 
-    def __init__(self, settings: ObjectiveSettings, fixed_length: bool, seq_len: int) -> None:
+    def __init__(self, settings: ObjectiveSettings, fixed_length: bool) -> None:
         self._schedule = SCHEDULES[settings.schedule]
         self._weighted = settings.weighting == "bound"
-        self._fixed_length, self._seq_len = fixed_length, seq_len
+        self._fixed_length = fixed_length
 
-    def corrupt(self, clean: Sequences, rng: np.random.Generator, min_t: float) -> Corrupted:
-        t = stratified_times(len(clean), rng, min_t)
+    def corrupt(self, clean: Marked, t: np.ndarray, rng: np.random.Generator) -> Corrupted:
         survives = rng.random(len(clean.tokens)) >= np.repeat(self._schedule.deleted(t), clean.lengths)
-        survives[clean.offsets[:-1]] = True
-        return Corrupted(clean, Sequences(clean.tokens[survives], offsets_of(survives)[clean.offsets]), t)
+        return Corrupted(clean, clean.keep(survives | (clean.roles != FREE)), t)
 
     def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
         clean, kept = corrupted.clean, corrupted.noisy
@@ -48,9 +49,9 @@ class DeletionInsertion:
         tokens = tokens.to(op_device)
         entries = n_ratio(
             torch.from_numpy(clean.tokens).to(op_device),
-            torch.from_numpy(clean.offsets),
+            torch.from_numpy(clean.segment_offsets),
             tokens[: len(kept.tokens)],
-            torch.from_numpy(kept.offsets),
+            torch.from_numpy(kept.segment_offsets),
         )
         gap, token, ratio = (tensor.to(device) for tensor in entries)
 
@@ -68,12 +69,13 @@ class DeletionInsertion:
         )
         packing = Packing.of(torch.from_numpy(np.append(kept.lengths, filler)), device)
         deleted = per_sequence(self._schedule.deleted(corrupted.t))
-        return MicroBatch(tokens.to(device), packing, deleted, len(targets.sparse.rows), targets)
+        roles = torch.from_numpy(np.pad(kept.roles, (0, filler), constant_values=FREE)).to(device)
+        return MicroBatch(tokens.to(device), roles, packing, deleted, len(targets.sparse.rows), targets)
 
     def loss(self, network: Network, batch: MicroBatch) -> Loss:
         packing, targets = batch.packing, batch.targets
-        hidden, rate_logit = network(batch.tokens, packing, batch.noise)
-        log_rate = self._log_rates(rate_logit, packing, batch.noise, targets.missing)
+        hidden, rate_logit = network(batch.tokens, batch.roles, packing, batch.noise)
+        log_rate = self._log_rates(rate_logit, batch.roles, packing, batch.noise, targets.missing)
         ratio, sequence = targets.ratio.to(log_rate.dtype), packing.sequence[targets.gap]
 
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
@@ -83,32 +85,46 @@ class DeletionInsertion:
         bounds = targets.bound_weight * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
         return Loss((targets.loss_weight * rate_terms).sum() + token_terms, bounds[:-1])
 
-    def _log_rates(self, logit: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
+    def _log_rates(self, logit: Tensor, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
         """The log of how many tokens each gap is thought to have lost."""
+        logit = logit.masked_fill(roles == CLOSED, -torch.inf)
         if self._fixed_length:
             return packing.log_softmax(logit) + missing.log()[packing.sequence]
         # w(t) has a pole at 0, so the bound is finite only if the rates vanish there. This factor sees to that.
         return logit + deleted.log()[packing.sequence]
 
-    def start_drafts(self, network: Network, prompts: Sequences) -> Drafts:
-        return insertion.start_drafts(network, prompts)
+    def start_drafts(self, network: Network, given: Marked, limits: np.ndarray) -> Drafts:
+        return insertion.start_drafts(network, given, limits)
 
     def sample_step(
-        self, network: Network, drafts: Drafts, t: float, next_t: float, draw: DrawTokens, generator: torch.Generator
-    ) -> None:
-        device, room = drafts.tokens.device, self._seq_len - drafts.lengths
-        packing, deleted = Packing.of(drafts.lengths, device), float(self._schedule.deleted(t))
+        self, network: Network, drafts: Drafts, step: Step, draw: DrawTokens, generator: torch.Generator
+    ) -> float:
+        deleted, reached = float(self._schedule.deleted(step.t)), step.next_t
+        packing, rates = self._draft_rates(network, drafts, torch.full(drafts.lengths.shape, deleted))
+        share = 1 - float(self._schedule.deleted(step.next_t)) / deleted  # of what is missing, to insert now
+        if step.may_shrink and (safe := insertion.unsaturated_share(rates)) < share:
+            share, reached = safe, float(self._schedule.time(deleted * (1 - safe)))
+        gaps = insertion.fire_gaps(rates * share, packing, drafts.room.to(rates.device), generator)
+        drafts.steps += 1
+        if len(gaps):
+            insertion.insert(drafts, packing, gaps, draw(drafts.outputs.hidden[gaps]))
+        return reached
+
+    def needs_more_steps(self, drafts: Drafts) -> bool:
+        return self._fixed_length and bool(drafts.room.any())
+
+    def likeliest_step(self, network: Network, drafts: Drafts) -> None:
+        inserted = torch.tensor([roles.count(FREE) for roles in drafts.each(drafts.roles)])
+        packing, rates = self._draft_rates(network, drafts, drafts.room / (drafts.room + inserted).clamp(min=1))
+        insertion.insert(drafts, packing, *insertion.likeliest(network, drafts, packing, rates))
+
+    def _draft_rates(self, network: Network, drafts: Drafts, deleted: Tensor) -> tuple[Packing, Tensor]:
+        """In float64. A draft with no room has none."""
+        device, room = drafts.tokens.device, drafts.room
+        packing = Packing.of(drafts.lengths, device)
         # A fixed-length model does not see t, so its outputs hold until the sequence changes.
         rerun = (room > 0) & (drafts.stale if self._fixed_length else True)
         insertion.refresh_outputs(network, drafts, packing, rerun, deleted)
-
-        room = room.to(device)
-        logit = drafts.outputs.rate_logit.masked_fill(~drafts.is_open, -torch.inf)
-        log_rate = self._log_rates(logit, packing, logit.new_full(room.shape, deleted), room.to(logit.dtype))
-        chance = log_rate.double().exp() * (1 - float(self._schedule.deleted(next_t)) / deleted)
-        gaps = insertion.fire_gaps(chance, packing, room, generator)
-        if len(gaps):
-            insertion.insert(drafts, packing, gaps, draw(drafts.outputs.hidden[gaps]))
-
-    def needs_more_steps(self, drafts: Drafts) -> bool:
-        return self._fixed_length and bool((drafts.lengths < self._seq_len).any())
+        logit, room = drafts.outputs.rate_logit, room.to(device)
+        log_rate = self._log_rates(logit, drafts.roles, packing, deleted.to(device), room.to(logit.dtype))
+        return packing, torch.where(room[packing.sequence] > 0, log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)

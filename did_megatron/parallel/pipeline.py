@@ -16,6 +16,9 @@ class Pack(Protocol):
     def tokens(self) -> Tensor: ...
 
     @property
+    def roles(self) -> Tensor: ...
+
+    @property
     def packing(self) -> Packing: ...
 
     @property
@@ -36,7 +39,7 @@ def run_schedule(
     no_tokens = torch.zeros((), dtype=torch.int)
 
     def relay(network: MegatronModule, pack: Pack) -> Tensor:
-        message = network(pack.tokens, pack.packing, pack.noise)
+        message = network(pack.tokens, pack.roles, pack.packing, pack.noise)
         return F.pad(message, (0, 0, 0, rows - len(message)))[:, None]
 
     def forward_step(remaining: Iterator[Pack], network: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Any]]:

@@ -11,7 +11,7 @@ from data_pipeline.locations import parse_mix
 MAX_SEQ_LEN = 32_768
 # Ways to say one thing. Setting one key of a group clears the others.
 ALTERNATIVES = (
-    ("train.steps", "train.tokens", "train.flops"),
+    ("train.steps", "train.tokens", "train.epochs", "train.flops"),
     ("train.batch_size", "train.batch_tokens"),
     ("optimizer.warmup_steps", "optimizer.warmup_fraction"),
 )
@@ -31,7 +31,7 @@ class RunSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
     init_from: str | None = key(
         None,
-        "A run folder or checkpoint whose weights (the averaged ones, if it has them) start this run. "
+        "A run folder, checkpoint, export or Hub name whose weights (averaged, if it has them) start this run. "
         "The optimizer, the schedule and the data start afresh.",
         min_length=1,
     )
@@ -54,7 +54,9 @@ class DataSettings(Section):
         "`variable` keeps documents apart (the DISE loss).",
     )
     long_documents: Literal["split", "truncate"] = key(
-        "split", "In variable mode, a document that is too long becomes several examples, or loses its end."
+        "split",
+        "In variable mode, a document that is too long becomes several examples, or loses its end. "
+        "A prompt and its response are never split.",
     )
     retries: int = key(10, "Further tries of a failed download. The pauses double from 0.25 s to 60 s.", ge=0, le=1000)
     cache_dir: str | None = key(
@@ -110,11 +112,15 @@ class ObjectiveSettings(Section):
     weighting: Literal["bound", "simple"] = key(
         "bound", "`bound` trains on the likelihood bound. `simple` drops its weight w(t), and is not a bound."
     )
+    pinned_fraction: float = key(
+        0.0, "The share of examples in which random spans are given, to teach prompts and infilling.", ge=0, le=1
+    )
 
 
 class TrainSettings(Section):
     steps: int | None = key(1000, "The run's length in optimizer steps.", ge=1)
     tokens: float | None = key(None, "Or its length in clean tokens, such as `3e11`.", gt=0)
+    epochs: float | None = key(None, "Or its length in passes over `data.train`.", gt=0)
     flops: float | None = key(
         None, "Or its length in FLOPs by the paper's count: 3 x the layers' weights x clean tokens.", gt=0
     )

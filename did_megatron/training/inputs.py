@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from data_pipeline.errors import InputError
 from data_pipeline.examples import Cutting
 from data_pipeline.remote import Access
 from data_pipeline.stream import Stream
-from did_megatron.checkpoints.store import Checkpoint, find_checkpoint
+from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.checkpoints.store import Checkpoint
+from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.console import say
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.schema import Recipe
@@ -29,10 +30,15 @@ def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
     return max(whole_sequences, mean_length)
 
 
-def total_steps(recipe: Recipe, architecture: Architecture, mean_length: float) -> int:
+def total_steps(recipe: Recipe, architecture: Architecture, mean_length: float, examples: int | None) -> int:
+    """`examples` are those of an epoch, if there is data to count them in."""
     train = recipe.train
+    if train.epochs and examples is None:
+        raise InputError("train.epochs needs data.train, to count its examples")
     tokens = train.tokens or (train.flops or 0) / architecture.paper_flops_per_token
-    return train.steps or math.ceil(tokens / tokens_per_step(recipe, mean_length))
+    tokens = tokens or (train.epochs or 0) * (examples or 0) * mean_length
+    # Rounded first, or a float's last bit could add a step.
+    return train.steps or max(1, math.ceil(round(tokens / tokens_per_step(recipe, mean_length), 6)))
 
 
 def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
@@ -58,7 +64,8 @@ class Inputs:
                 f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}"
             )
         architecture = Architecture.of(recipe, ours.vocab_size)
-        return cls(recipe, train, valid, architecture, total_steps(recipe, architecture, train.mean_length))
+        examples = sum(source.examples.size for source in train.sources)
+        return cls(recipe, train, valid, architecture, total_steps(recipe, architecture, train.mean_length, examples))
 
     def check_present(self) -> None:
         """For one rank only: a large dataset has many shards."""
@@ -66,7 +73,8 @@ class Inputs:
             dataset.check_present()
 
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        saved, problems = checkpoint.info, self._conflicts(checkpoint, _RUN_KEYS)
+        saved = checkpoint.info
+        problems = self._conflicts(saved.recipe, saved.tokenizer, _RUN_KEYS)
         if saved.tokenizer.same_as(self.train.tokenizer.info) and saved.data_fingerprint != self.train.fingerprint:
             problems.append(f"data.train holds other data than {saved.recipe.data.train} did")
         if self.steps < saved.progress.step:
@@ -76,20 +84,20 @@ class Inputs:
                 f"cannot resume {self.recipe.run.dir}: {'; '.join(problems)}. For a new run, choose another run.dir"
             )
 
-    def initial_weights(self) -> Checkpoint | None:
+    def initial_weights(self) -> Weights | None:
         if self.recipe.run.init_from is None:
             return None
         try:
-            checkpoint = find_checkpoint(Path(self.recipe.run.init_from).expanduser())
+            weights = find_weights(self.recipe.run.init_from)
         except InputError as error:
             raise InputError(f"run.init_from: {error}") from None
-        if problems := self._conflicts(checkpoint, _MODEL_KEYS):
-            raise InputError(f"run.init_from: the weights in {checkpoint.folder} do not fit: {'; '.join(problems)}")
-        return checkpoint
+        if problems := self._conflicts(weights.recipe, weights.tokenizer, _MODEL_KEYS):
+            raise InputError(f"run.init_from: the weights in {weights.folder} do not fit: {'; '.join(problems)}")
+        return weights
 
-    def _conflicts(self, checkpoint: Checkpoint, keys: tuple[str, ...]) -> list[str]:
-        problems = [text for key, text in changed_keys(checkpoint.info.recipe, self.recipe).items() if key in keys]
-        ours, theirs = self.train.tokenizer.info, checkpoint.info.tokenizer
+    def _conflicts(self, saved: Recipe, theirs: TokenizerInfo, keys: tuple[str, ...]) -> list[str]:
+        problems = [text for key, text in changed_keys(saved, self.recipe).items() if key in keys]
+        ours = self.train.tokenizer.info
         if not ours.same_as(theirs):
             problems.append(f"data.train has another tokenizer ({ours.name}, not {theirs.name})")
         return problems
@@ -99,10 +107,6 @@ def _open_stream(recipe: Recipe, key: str, mix: str) -> Stream:
     data = recipe.data
     cutting, seed = Cutting(data.mode, data.seq_len, data.long_documents), derive_seed(recipe.run.seed, key)
     try:
-        stream = Stream(mix, cutting, seed, Access(data.retries, data.cache_dir, data.cache_gib, say))
+        return Stream(mix, cutting, seed, Access(data.retries, data.cache_dir, data.cache_gib, say))
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    for dataset in stream.datasets:
-        if dataset.manifest.has_prompts:
-            raise InputError(f"{key}: {dataset.location} holds prompts and responses, and no objective fine-tunes yet")
-    return stream

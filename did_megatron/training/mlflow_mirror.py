@@ -1,9 +1,6 @@
 """Copies a run's record to MLflow from a thread, so that a slow or broken store never holds up training."""
 
-import logging
 import math
-import os
-import re
 import shlex
 import threading
 import time
@@ -11,24 +8,15 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from data_pipeline.files import partial_name
 from did_megatron.recipes.schema import Recipe
+from did_megatron.training.mlflow_store import Store, reason_for, without_login
 from did_megatron.training.run_folder import RECIPE_FILE
 
 SEND_EVERY_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 30.0
-_LOCAL_STORE = "mlflow.db"
 _LINES_PER_REQUEST = 50  # MLflow takes 1,000 values at once
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # Its defaults retry for minutes before they admit a failure.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-}
 
 
 class MlflowMirror:
@@ -43,22 +31,17 @@ class MlflowMirror:
         history: list[dict[str, Any]],
         say: Callable[[str], None],
     ) -> None:
-        self._run_dir, self._recipe, self._facts, self._say = run_dir.resolve(), recipe, facts, say
-        self._own_id = run_id
-        self._server = recipe.log.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._uri = self._server or _sqlite_uri(self._run_dir / _LOCAL_STORE)
+        self._store, self._recipe, self._facts, self._say = Store(run_dir, recipe, run_id), recipe, facts, say
         self._lines = deque(history)
         self._texts = deque([(RECIPE_FILE, (run_dir / RECIPE_FILE).read_text(encoding="utf-8"))])
         self._client: Any = None
         self._mlflow_id, self._last_step = "", 0
         self._status, self._closing = "", threading.Event()
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
 
-        if self._server:
-            say(f"MLflow: {_without_login(self._uri)}, experiment {recipe.log.mlflow_experiment}")
+        if self._store.server:
+            say(f"MLflow: {without_login(self._store.uri)}, experiment {recipe.log.mlflow_experiment}")
         else:
-            say(f"MLflow page: pip install mlflow && mlflow ui --backend-store-uri {shlex.quote(self._uri)}")
+            say(f"MLflow page: pip install mlflow && mlflow ui --backend-store-uri {shlex.quote(self._store.uri)}")
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         self._thread.start()
 
@@ -76,6 +59,10 @@ class MlflowMirror:
             self._say(f"warning: MLflow lacks {len(self._lines)} logged steps; run the same command again to send them")
 
     def _work(self) -> None:
+        with self._store.lock():
+            self._send_until_closed()
+
+    def _send_until_closed(self) -> None:
         failing, last_round = False, False
         while not last_round:
             last_round = self._closing.is_set()
@@ -83,37 +70,21 @@ class MlflowMirror:
                 if self._client is None:
                     self._connect()
                 self._send()
+                self._store.send_evaluations(self._client, self._mlflow_id, last_round)
                 if last_round:
                     self._client.set_terminated(self._mlflow_id, self._status)
                 failing = False
             except Exception as error:  # whatever a store can throw, training goes on
                 if not failing:
-                    reason = _without_login(str(error).partition("\n")[0])[:300]
+                    reason = reason_for(error)
                     self._say(f"warning: MLflow failed; training goes on, and metrics.jsonl has every line: {reason}")
                 failing, self._client = True, None
             self._closing.wait(RETRY_SECONDS if failing else SEND_EVERY_SECONDS)
 
     def _connect(self) -> None:
-        from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
-        for name in ("mlflow", "alembic", "urllib3"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        if not self._server and not (store := self._run_dir / _LOCAL_STORE).exists():
-            _create_store(store)
-        client = MlflowClient(self._uri)
-        name = self._recipe.log.mlflow_experiment
-        if experiment := client.get_experiment_by_name(name):
-            experiment_id = experiment.experiment_id
-        else:
-            artifacts = None if self._server else (self._run_dir / "mlflow-artifacts").as_uri()
-            experiment_id = client.create_experiment(name, artifacts)
-        found = client.search_runs([experiment_id], f"tags.did_run_id = '{self._own_id}'")
-        run = (
-            found[0]
-            if found
-            else client.create_run(experiment_id, None, {"did_run_id": self._own_id}, self._run_dir.name)
-        )
+        client, run = self._store.open(create=True)
         self._mlflow_id = run.info.run_id
         client.update_run(self._mlflow_id, "RUNNING")
 
@@ -149,22 +120,3 @@ class MlflowMirror:
             name, text = self._texts[0]
             self._client.log_text(self._mlflow_id, text, name)
             self._texts.popleft()
-
-
-def _sqlite_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
-
-
-def _create_store(path: Path) -> None:
-    """Under another name at first: MLflow never opens a store again if it was killed while making the tables."""
-    from mlflow import MlflowClient
-
-    for leftover in path.parent.glob(f".{path.name}.*"):
-        leftover.unlink()
-    partial = partial_name(path, os.urandom(4).hex())
-    MlflowClient(_sqlite_uri(partial)).search_experiments()
-    partial.rename(path)
-
-
-def _without_login(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.sequences import Sequences
+from data_pipeline.sequences import Batch, Body
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
@@ -17,8 +17,8 @@ from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.pieces import Piece
 from did_megatron.parallel.world import World
-from did_megatron.recipes.schema import Recipe
-from did_megatron.training.planning import Planner
+from did_megatron.recipes.schema import ObjectiveSettings, Recipe
+from did_megatron.training.planning import Planner, corrupt_for_training
 
 _VOCAB_SIZE, _STEPS = 300, 2
 
@@ -33,8 +33,10 @@ def _batches(recipe: Recipe) -> Iterator[Corrupted]:
     rng = np.random.default_rng(0)
     for _ in range(_STEPS):
         lengths = rng.integers(2, recipe.data.seq_len + 1, recipe.train.batch_size or 0)
-        clean = Sequences.of([rng.integers(0, _VOCAB_SIZE, length) for length in lengths])
-        yield objective_for(recipe).corrupt(clean, rng, min_t=0.05)
+        batch = Batch.after(0, [Body(rng.integers(0, _VOCAB_SIZE, length - 1), 0) for length in lengths])
+        yield corrupt_for_training(
+            objective_for(recipe), ObjectiveSettings(min_t=0.05, pinned_fraction=0.5), batch, rng
+        )
 
 
 def train_alone(recipe: Recipe) -> Reference:

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from data_pipeline.sequences import Batch
 from data_pipeline.stream import Stream
 from did_megatron.checkpoints.store import Progress
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import Corrupted, MicroBatch, Objective
+from did_megatron.objectives.noise import stratified_times
+from did_megatron.objectives.pinning import Marked, pin_spans
 from did_megatron.parallel.layout import Layout
-from did_megatron.recipes.schema import Recipe
+from did_megatron.recipes.schema import ObjectiveSettings, Recipe
 from did_megatron.seeds import derive_seed
 from did_megatron.training.dealing import deal, filler_for
 
@@ -26,6 +29,13 @@ class Plan:
     batches: list[MicroBatch]  # this rank's share
     flops: float  # that share's useful work, on the one rank that reports it: no filler, and only projected rows
     imbalance: float  # how far the busiest data rank's work is above the mean, as a share of it
+
+
+def corrupt_for_training(
+    objective: Objective, settings: ObjectiveSettings, batch: Batch, rng: np.random.Generator
+) -> Corrupted:
+    clean = pin_spans(Marked.after_prompts(batch, batch.prompt_lengths), settings.pinned_fraction, rng)
+    return objective.corrupt(clean, stratified_times(len(clean), rng, settings.min_t), rng)
 
 
 class Planner:
@@ -64,7 +74,7 @@ class Planner:
         size, tokens = self._recipe.train.batch_size, self._recipe.train.batch_tokens
         clean = stream.take(position, size) if size else stream.take_tokens(position, tokens or 0)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
-        corrupted = self._objective.corrupt(clean, rng, self._recipe.objective.min_t)
+        corrupted = corrupt_for_training(self._objective, self._recipe.objective, clean, rng)
         hands, architecture, own = self.deal(corrupted), self._network.architecture, self._layout.dp_rank
         with self._off_the_main_stream():
             batches = [self.micro_batch(corrupted, members) for members in hands[own]]

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
+from data_pipeline.sequences import Batch
 from did_megatron.checkpoints.recovery import newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, Health, Progress
-from did_megatron.checkpoints.tensors import load_for_inference, load_for_training
+from did_megatron.checkpoints.tensors import load_for_training, load_weights
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective
@@ -35,7 +35,7 @@ from did_megatron.versions import versions
 @dataclass(frozen=True)
 class Run:
     inputs: Inputs
-    valid: Sequences | None
+    valid: Batch | None
     world: World
     layout: Layout
     start: CheckpointInfo
@@ -113,7 +113,7 @@ def _engine(
             Network(inputs.architecture, kernels, recipe.train.activation_checkpointing, part) for part in layout.parts
         ]
         if donor:
-            load_for_inference(donor, networks)
+            load_weights(donor, networks)
             origin = [f"starting from the weights of {donor.folder}"]
         elif not checkpoint:
             for network in networks:

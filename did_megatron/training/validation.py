@@ -1,5 +1,6 @@
 """A look at the model during training: its bound on held-out text, and a few samples."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_pipeline.errors import InputError
-from did_megatron.evaluation.bound import estimate_bound
-from did_megatron.generation.pretrained import Model
+from did_megatron.generation.loaded import Loaded
+from did_megatron.generation.sampler import SamplerSettings
+from did_megatron.generation.templates import Template
 from did_megatron.model.network import Network
+from did_megatron.objectives.bound import bound_times, estimate_bound
 from did_megatron.objectives.interface import MicroBatch
+from did_megatron.objectives.pinning import Marked
 from did_megatron.parallel.engine import WEIGHTS
 from did_megatron.parallel.pieces import Piece
 from did_megatron.seeds import derive_seed
@@ -23,7 +27,8 @@ def validate(run: Run) -> dict[str, float]:
     if run.valid is None:
         return {}
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    corrupted = run.objective.corrupt(run.valid, rng, min_t=0.0)
+    times = bound_times(len(run.valid), 1, rng)
+    corrupted = run.objective.corrupt(Marked.after_prompts(run.valid, run.valid.prompt_lengths), times.t[:, 0], rng)
     share = run.planner.deal(corrupted)[run.layout.dp_rank]
     nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
 
@@ -34,7 +39,7 @@ def validate(run: Run) -> dict[str, float]:
         return loss.total
 
     run.engine.forward_only([run.planner.micro_batch(corrupted, chosen) for chosen in share], record)
-    bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.scored_tokens, corrupted.t)
+    bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.scored_tokens, times)
     return {"valid_bound": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
@@ -45,9 +50,15 @@ def sample_texts(run: Run) -> list[str]:
     network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
     if network is None or not run.world.is_main:
         return []
-    model = Model(network, run.objective, run.inputs.train.tokenizer)
+    model = Loaded(network, run.objective, run.inputs.train.tokenizer)
+    # A model that is being fine-tuned is shown the prompts that it is validated on.
+    prompts: list[list[int]] = [[]]
+    if valid := run.valid:
+        prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
+    chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
+    templates = [Template([model.tokenizer.decode(tokens), ""], [tokens, []]) for tokens in chosen]
     try:
-        samples = model.generate(settings.samples, steps=settings.sample_steps, seed=run.recipe.run.seed)
+        samples = model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)
     except InputError as error:
         run.tracker.say(f"warning: no samples: {error}")
         return []

@@ -21,6 +21,8 @@ from launchers.slurm.cluster import Cluster
 from launchers.slurm.jobs import ATTEMPTS_FILE, FOLDER, Job
 from launchers.slurm.node import FIRST_NODE, run_node
 
+QUEUE_EVALUATIONS = f"{FOLDER}/queue-evaluations.sh"
+_QUEUE_SECONDS = 30
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT", "SBATCH_")
 _NEWEST_CHECKPOINT = """ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1"""
 # In shell, so that it works when Python does not, and outside any container. A job that Slurm is already
@@ -69,6 +71,8 @@ class Batch:
     tasks: list[Task]
     requeues: bool = True
     saved: str = _NEWEST_CHECKPOINT  # a shell command whose output changes when the task in `$run` gets further
+    evaluates: bool = False  # whether each task's folder has a script that queues evaluations
+    prefix: str = ""  # of the job's name and its log's
 
     def __post_init__(self) -> None:
         if {"%", "\\"} & set(str(self.folder)) or not str(self.folder).isprintable():
@@ -79,6 +83,11 @@ class Batch:
         if self._is_array:
             executor.parameters["map_count"] = len(self.tasks)
         return executor._make_submission_file_text(executor._submitit_command_str, "")
+
+    def script_for(self, arguments: str) -> str:
+        """For a job that runs Python with these arguments, which are shell text, in place of any task."""
+        executor = self._executor()
+        return executor._make_submission_file_text(f"{executor.python} {arguments}", "")
 
     def submit(self) -> list[Job]:
         # Ranks that have not stopped by then are killed, which leaves the script time to requeue.
@@ -108,12 +117,12 @@ class Batch:
 
     @property
     def _name(self) -> str:
-        return "did-" + re.sub(r"[^\w.-]", "_", self.folder.name, flags=re.ASCII)[:60]
+        return f"did-{self.prefix}" + re.sub(r"[^\w.-]", "_", self.folder.name, flags=re.ASCII)[:60]
 
     @property
     def _log(self) -> str:
         """One file for all nodes and attempts."""
-        return str(self.folder / FOLDER / ("%A_%a.log" if self._is_array else "%j.log"))
+        return str(self.folder / FOLDER / f"{self.prefix}{'%A_%a' if self._is_array else '%j'}.log")
 
     def _executor(self) -> SlurmExecutor:
         cluster = self.cluster
@@ -151,15 +160,22 @@ class Batch:
     def _setup(self) -> list[str]:
         variables = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
         own = ["set -e", *self.cluster.setup, "set +e"] if self.cluster.setup else []
-        return [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
+        lines = [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
+        lines += self._which_task() if self.requeues else []
+        if self.evaluates:
+            lines += [f'while sleep {_QUEUE_SECONDS}; do bash "$run/{QUEUE_EVALUATIONS}"; done &', "watcher=$!"]
+        return lines
+
+    def _which_task(self) -> list[str]:
+        folders = [shlex.quote(str(task.folder)) for task in self.tasks]
+        if not self._is_array:
+            return [f"run={folders[0]}", "job=$SLURM_JOB_ID"]
+        runs = ["runs=(", *(f"  {folder}" for folder in folders), ")"]
+        return [*runs, "run=${runs[$SLURM_ARRAY_TASK_ID]}", "job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"]
 
     def _teardown(self) -> list[str] | None:
         if not self.requeues:
             return None
-        folders = [shlex.quote(str(task.folder)) for task in self.tasks]
-        which = [f"run={folders[0]}", "job=$SLURM_JOB_ID"]
-        if self._is_array:
-            which = ["runs=(", *(f"  {folder}" for folder in folders), ")", "run=${runs[$SLURM_ARRAY_TASK_ID]}"]
-            which.append("job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID")
+        last_look = ['kill "$watcher"', f'bash "$run/{QUEUE_EVALUATIONS}"'] if self.evaluates else []
         requeue = _REQUEUE.format(saved=self.saved, attempts=ATTEMPTS_FILE, retries=self.cluster.retries)
-        return ["status=$?", *which, requeue]
+        return ["status=$?", *last_look, requeue]

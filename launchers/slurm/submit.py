@@ -11,6 +11,7 @@ from data_pipeline.errors import DamagedError, InputError
 from data_pipeline.files import replace_text
 from data_pipeline.locations import absolute_mix
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders
+from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.recipes.loading import known_key, load_recipe, split_override
@@ -19,6 +20,7 @@ from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import sole_writer
 from launchers.slurm.batch import Batch, Task, require_slurm
 from launchers.slurm.cluster import Cluster
+from launchers.slurm.evaluations import evaluation_scripts
 from launchers.slurm.jobs import FOLDER, refuse_if_queued
 
 MAX_SWEEP = 1000  # Slurm's default limit for an array
@@ -26,34 +28,37 @@ _FROZEN_RECIPE = f"{FOLDER}/recipe.yaml"
 _PATH_KEYS, _MIX_KEYS = ("run.dir", "run.init_from", "data.cache_dir"), ("data.train", "data.valid")
 
 
-def submit(name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], dry_run: bool) -> None:
+def submit(
+    name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], evaluation: str | None, dry_run: bool
+) -> None:
     points = _sweep_points(sweeps)
     recipes = [fitted_to(cluster, load_recipe(name, [*overrides, *point])) for point in points.values()]
     folder, ranks = Path(recipes[0].run.dir), recipes[0].parallel.processes
-    tasks, frozen = [], {}
+    tasks, files = [], {}
     for subfolder, recipe in zip(points, recipes, strict=True):
         run_dir = folder / subfolder
         recipe = recipe.changed({"run.dir": str(run_dir)})
-        if steps := _steps_if_unfinished(recipe):
-            tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], steps))
-            frozen[run_dir] = recipe.to_yaml()
+        if _is_unfinished(inputs := Inputs.open(recipe)):
+            tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], inputs.steps))
+            files[run_dir / _FROZEN_RECIPE] = recipe.to_yaml()
+            files |= {} if evaluation is None else evaluation_scripts(evaluation, inputs, cluster)
         else:
             say(f"{run_dir} is already complete; raise train.steps to go on")
     if not tasks:
         return
-    batch = Batch(folder, cluster, ranks, tasks)
+    batch = Batch(folder, cluster, ranks, tasks, evaluates=evaluation is not None)
     if dry_run:
         print(batch.script(), end="")
         return
     require_slurm()
     with contextlib.ExitStack() as locks:
-        for run_dir in frozen:
-            refuse_if_queued(run_dir)
-        for run_dir in frozen:
-            locks.enter_context(sole_writer(run_dir))
-        for run_dir, text in frozen.items():
-            (run_dir / FOLDER).mkdir(exist_ok=True)
-            replace_text(run_dir / _FROZEN_RECIPE, text)
+        for task in tasks:
+            refuse_if_queued(task.folder)
+        for task in tasks:
+            locks.enter_context(sole_writer(task.folder))
+        for path, text in files.items():
+            path.parent.mkdir(exist_ok=True)
+            replace_text(path, text)
         for task, job in zip(tasks, batch.submit(), strict=True):
             print(printable(f"submitted job {job.id} for {task.folder}"))
     say("`did status`, `did logs --follow` and `did cancel` take the run's folder")
@@ -89,17 +94,18 @@ def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
     # A node whose GPUs have failed must not train on its CPU.
     device = recipe.run.device if recipe.run.device != "auto" else "cuda" if cluster.gpus else "cpu"
     paths = {key: str(Path(values[key]).expanduser().absolute()) for key in _PATH_KEYS if values[key]}
+    if is_hub_name(recipe.run.init_from or ""):
+        del paths["run.init_from"]
     paths |= {key: absolute_mix(values[key]) for key in _MIX_KEYS if values[key]}
     return recipe.changed(paths | {"parallel.processes": ranks, "run.device": device})
 
 
-def _steps_if_unfinished(recipe: Recipe) -> int | None:
+def _is_unfinished(inputs: Inputs) -> bool:
     """Refuses whatever the job would, as far as that can be known without its GPUs."""
-    inputs = Inputs.open(recipe)
     inputs.check_present()
-    for folder in reversed(checkpoint_folders(Path(recipe.run.dir))):
+    for folder in reversed(checkpoint_folders(Path(inputs.recipe.run.dir))):
         with contextlib.suppress(DamagedError):  # the job falls back, and says so
             inputs.check_resumes(checkpoint := Checkpoint.at(folder))
-            return inputs.steps if checkpoint.info.progress.step < inputs.steps else None
+            return checkpoint.info.progress.step < inputs.steps
     inputs.initial_weights()
-    return inputs.steps
+    return True

@@ -1,0 +1,116 @@
+"""Finds a model's weights in a run, a checkpoint, an export or on the Hugging Face Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from data_pipeline.errors import InputError, first_line
+from data_pipeline.files import Index, StoredFile
+from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_folders
+from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
+
+Kind = Literal["ema", "raw"]
+_IN_CHECKPOINT = {"ema": "ema", "raw": "weights"}
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+
+
+class ExportInfo(Index):
+    """Only what inference needs: a run's recipe names its author's folders and servers."""
+
+    FILE = "config.json"
+    FORMAT = "did-megatron export"
+    VERSION = 1
+
+    model: ModelSettings
+    objective: ObjectiveSettings
+    mode: Literal["fixed", "variable"]
+    seq_len: int = Field(ge=2, le=MAX_SEQ_LEN)
+    long_documents: Literal["split", "truncate"]
+    precision: Literal["bf16", "fp32"]
+    tokenizer: TokenizerInfo
+    progress: Progress
+    weights: Kind
+    tensors: list[StoredFile]
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: Path
+    recipe: Recipe
+    tokenizer: TokenizerInfo
+    progress: Progress
+    kind: Kind
+    files: list[StoredFile]
+    run_id: str | None = None
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The run that the checkpoint still lies in."""
+        parent = self.folder.absolute().parent
+        return parent.parent if self.run_id and parent.name == "checkpoints" else None
+
+
+def find_weights(name: str | os.PathLike[str], kind: str = "auto") -> Weights:
+    """`auto` takes the averaged weights where there are any."""
+    if kind not in ("auto", *_IN_CHECKPOINT):
+        raise InputError(f"weights must be auto, ema or raw, not {kind!r}")
+    path = Path(name).expanduser()
+    if (path / CheckpointInfo.FILE).is_file():
+        weights = _in_checkpoint(path, kind)
+    elif folders := checkpoint_folders(path):
+        weights = _in_checkpoint(folders[-1], kind)
+    elif (path / ExportInfo.FILE).is_file():
+        weights = _in_export(path)
+    elif path.exists():
+        raise InputError(f"{path} is not a checkpoint, an export, or a run folder with a checkpoint")
+    elif is_hub_name(name):
+        weights = _in_export(_download(str(name)))
+    else:
+        raise InputError(f"{path} does not exist")
+    if kind not in ("auto", weights.kind):
+        raise InputError(f"{name} has no {kind} weights, only {weights.kind} ones")
+    return weights
+
+
+def is_hub_name(name: str | os.PathLike[str]) -> bool:
+    """`runs/typo` is not one, where there is a folder `runs`."""
+    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+
+
+def _in_checkpoint(folder: Path, wanted: str) -> Weights:
+    info = CheckpointInfo.read(folder)
+    kind: Kind = "ema" if wanted != "raw" and _IN_CHECKPOINT["ema"] in info.tensors else "raw"
+    files = info.tensors.get(_IN_CHECKPOINT[kind], [])
+    return Weights(folder, info.recipe, info.tokenizer, info.progress, kind, files, info.run_id)
+
+
+def _in_export(folder: Path) -> Weights:
+    info = ExportInfo.read(folder)
+    data = {"train": ".", "mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
+    sections = {"run": {"dir": "."}, "data": data, "train": {"precision": info.precision}}
+    recipe = Recipe.model_validate(sections | {"model": info.model, "objective": info.objective})
+    return Weights(folder, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
+
+
+def _download(name: str) -> Path:
+    """The config comes first, so that another kind of model is refused before its weights are fetched."""
+    from huggingface_hub import hf_hub_download
+
+    repo, _, revision = name.partition("@")
+
+    def fetch(file: str, revision: str) -> Path:
+        try:
+            return Path(hf_hub_download(repo, file, revision=revision or None))
+        except Exception as error:  # the client's errors share no base class
+            raise InputError(f"{name} is not a folder here, and the Hub gave no {file}: {first_line(error)}") from None
+
+    folder = (config := fetch(ExportInfo.FILE, revision)).parent
+    info = ExportInfo.parse(config.read_bytes(), f"the {ExportInfo.FILE} of {name}")
+    for stored in filter(None, [*info.tensors, info.tokenizer.file]):
+        fetch(stored.name, folder.name)  # the folder is named after its commit
+    return folder

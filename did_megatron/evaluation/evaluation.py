@@ -1,0 +1,159 @@
+"""`did eval`: what was asked for, opened and checked first, and then measured."""
+
+import dataclasses
+import importlib.util
+import itertools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.epochs import Epochs
+from data_pipeline.errors import InputError, Say
+from data_pipeline.examples import Cutting, Examples
+from data_pipeline.remote import Access
+from data_pipeline.sequences import Sequences
+from data_pipeline.stream import POOL_GROUPS
+from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.checkpoints.weights import Weights
+from did_megatron.evaluation.judge import Judge
+from did_megatron.evaluation.likelihood import Likelihood, examples_of
+from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
+from did_megatron.evaluation.quality import length_distance, plot_lengths, quality_of
+from did_megatron.evaluation.reports import Report, name_for, without_nans
+from did_megatron.generation.loaded import Loaded
+from did_megatron.generation.sampler import SamplerSettings, check_sample_count
+from did_megatron.generation.templates import Template
+from did_megatron.objectives.bound import Spread, check_draws
+from did_megatron.recipes.schema import Recipe
+
+# A corpus has many tokens to average over, and an answer has few.
+CORPUS_DRAWS, ANSWER_DRAWS = 8, 128
+_LENGTHS_COMPARED = 10_000
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str | None = None
+    as_paper: bool = False
+    samples: int | None = None
+    judge: str | None = None
+    tasks: dict[str, str | None] = field(default_factory=dict)
+    limit: int | None = None
+    shots: int | None = None
+    draws: int | None = None
+    seed: int = 0
+    sampling: dict[str, Any] = field(default_factory=dict)  # only the options that were given
+
+    def __post_init__(self) -> None:
+        if not (self.data or self.tasks) and self.samples is None:
+            raise InputError("say what to evaluate: --data DIR, --samples N or --tasks NAME")
+        if self.samples is not None:
+            check_sample_count(self.samples)
+        if self.draws is not None:
+            check_draws(self.draws)
+        if (self.limit, self.shots) != (None, None) and not self.tasks:
+            raise InputError("--limit and --shots go with --tasks")
+        if (self.limit is not None and self.limit < 1) or (self.shots or 0) < 0:
+            raise InputError("--limit must be at least 1, and --shots at least 0")
+        SamplerSettings(**self.sampling)
+        needs = {"matplotlib": self.samples, "transformers": self.judge, "lm_eval": self.harness_tasks}
+        if missing := [name for name, needed in needs.items() if needed and not importlib.util.find_spec(name)]:
+            raise InputError(f"this needs {' and '.join(missing)}: pip install 'did-megatron[eval]'")
+
+    @property
+    def harness_tasks(self) -> dict[str, str | None]:
+        return {name: file for name, file in self.tasks.items() if name not in PERPLEXITY_SETS}
+
+    def open_data(self, recipe: Recipe, tokenizer: TokenizerInfo, say: Say) -> Examples | None:
+        if not self.data:
+            return None
+        dataset = Dataset(self.data, Access(say=say))
+        if not tokenizer.same_as(theirs := dataset.tokenizer.info):
+            raise InputError(
+                f"{self.data} was prepared with the tokenizer {theirs.name}, and the model has {tokenizer.name}"
+            )
+        return examples_of(dataset, recipe, self.as_paper)
+
+
+class Evaluation:
+    def __init__(self, request: Request, weights: Weights, model: Loaded, spread: Spread, say: Say) -> None:
+        self._request, self._weights, self._model, self._spread, self._say = request, weights, model, spread, say
+        self._examples = request.open_data(weights.recipe, weights.tokenizer, say)
+        self._judge = Judge(request.judge, model.device) if request.judge else None
+        self._corpora = {
+            name: PERPLEXITY_SETS[name].texts(file, request.limit)
+            for name, file in request.tasks.items()
+            if name in PERPLEXITY_SETS
+        }
+        self._tasks = None
+        if request.harness_tasks:
+            from did_megatron.evaluation.tasks import Tasks
+
+            self._tasks = Tasks(request.harness_tasks)
+        self.attachments: dict[str, bytes] = {}
+
+    def run(self) -> Report:
+        request, weights = self._request, self._weights
+        likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._spread)
+        report: Report = {}
+        if self._examples:
+            self._say(f"bound: {self._examples.size:,} sequences, {likelihood.draws:,} draws of each")
+            report |= likelihood.of_examples(self._examples, request.as_paper)
+        if request.samples:
+            report |= self._sample_quality(request.samples)
+        if request.tasks:
+            report["tasks"] = self._harness_figures()
+        for name, texts in self._corpora.items():
+            self._say(f"{name}: {len(texts):,} texts, {likelihood.draws:,} draws of each window")
+            report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
+
+        settings = dataclasses.asdict(request) | {"weights": weights.kind}
+        subject = [Path(request.data).name] if request.data else []
+        subject += ["samples"] * bool(request.samples) + [Path(name).stem for name in request.tasks]
+        identity = settings | {"data": self._examples.dataset.fingerprint if self._examples else None}
+        origin = {"model": str(weights.folder), "run_id": weights.run_id, "step": weights.progress.step}
+        return without_nans(report) | origin | {"name": name_for("-".join(subject), identity), "settings": settings}
+
+    def _sample_quality(self, count: int) -> Report:
+        tokenizer, settings = self._model.tokenizer, SamplerSettings(**self._request.sampling)
+        self._say(f"samples: {count:,}, in {settings.steps:,} steps")
+        empty = Template.of_prompt("", tokenizer)
+        samples = self._model.fill([empty] * count, settings, self._request.seed, self._spread)
+        made, real = Sequences.of(sample.tokens for sample in samples), self._real_examples()
+        report = {"samples": quality_of(made, tokenizer, self._judge, self._spread)}
+        report["samples"]["network_calls"] = max(sample.network_calls for sample in samples)
+        if real:
+            some = Sequences.of(real[index] for index in range(min(count, len(real))))
+            report["data"] = quality_of(some, tokenizer, self._judge, self._spread)
+            report["samples"]["length_distance"] = length_distance(made.lengths, real.lengths)
+        self.attachments["samples.jsonl"] = _json_lines([{"text": one.text, "tokens": one.tokens} for one in samples])
+        self.attachments["lengths.png"] = plot_lengths(made.lengths, real.lengths if real else None)
+        return report
+
+    def _real_examples(self) -> Sequences | None:
+        """A random choice, cut as in training. Samples have no prompt, so pairs are nothing to compare with."""
+        if not self._examples or self._examples.dataset.manifest.has_prompts:
+            return None
+        data = self._weights.recipe.data
+        examples = Examples(self._examples.dataset, Cutting(data.mode, data.seq_len, data.long_documents, True))
+        bodies = Epochs(examples, POOL_GROUPS, seed=0).bodies(0)
+        return Sequences.of(body.tokens for body in itertools.islice(bodies, min(examples.size, _LENGTHS_COMPARED)))
+
+    def _harness_figures(self) -> Report:
+        if not self._tasks:
+            return {}
+        from did_megatron.evaluation.harness import HarnessModel
+
+        request = self._request
+        model = HarnessModel(self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, spread=self._spread)
+        figures, answers = self._tasks.run(model, request.limit, request.shots, request.sampling)
+        if model.shortened:
+            self._say(f"warning: {model.shortened:,} requests lost context to fit in {self._model.room:,} tokens")
+        self.attachments["answers.jsonl"] = _json_lines(answers)
+        return figures
+
+
+def _json_lines(rows: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()

@@ -1,0 +1,106 @@
+"""The model `did` of lm-evaluation-harness. Importing this registers it, and running it starts the harness."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import lm_eval.models  # noqa: F401 (the harness registers its own models only while it knows of none)
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from did_megatron.checkpoints.weights import find_weights
+from did_megatron.evaluation.spreading import with_progress
+from did_megatron.generation.loaded import Loaded, Sample, resolve_device
+from did_megatron.generation.sampler import SamplerSettings
+from did_megatron.generation.templates import Template
+from did_megatron.objectives.bound import Spread
+
+_REQUESTS_TOGETHER = 8
+_SAMPLER_KEYS = [field.name for field in dataclasses.fields(SamplerSettings)]
+
+
+@register_model("did")
+class HarnessModel(LM):
+    """Its log-likelihoods are estimates of a lower bound. A context that does not fit loses its start."""
+
+    def __init__(
+        self,
+        pretrained: str | Loaded,
+        device: str = "auto",
+        weights: str = "auto",
+        draws: int = 128,
+        seed: int = 0,
+        batch_size: object = None,  # the harness passes these two; batches here are sized by their tokens
+        max_batch_size: object = None,
+        spread: Spread = with_progress,
+    ) -> None:
+        super().__init__()
+        if not isinstance(pretrained, Loaded):
+            pretrained = Loaded.of(find_weights(str(pretrained), weights), resolve_device(device))
+        self._model, self._draws, self._seed, self._spread = pretrained, draws, seed, spread
+        self.shortened = 0  # requests that did not fit in one sequence
+
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        def score(batch: list[list[tuple[list[int], list[int]]]]) -> list[tuple[float, bool]]:
+            greedy = iter(self._model.are_greedy(list(itertools.chain(*batch))))
+            return [(self._log_prob(windows), all([next(greedy) for _ in windows])) for windows in batch]  # noqa: C419
+
+        cut = [self._windows(*request.args) for request in requests]
+        batches = [cut[first : first + _REQUESTS_TOGETHER] for first in range(0, len(cut), _REQUESTS_TOGETHER)]
+        return list(itertools.chain(*self._spread(score, batches)))
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        """Each text in windows that do not see one another."""
+        return self._spread(self._log_prob, [self._windows("", request.args[0]) for request in requests])
+
+    def generate_until(self, requests: list[Any]) -> list[str]:
+        groups, texts = defaultdict(list), [""] * len(requests)
+        for index, request in enumerate(requests):
+            options = normalize_gen_kwargs(request.args[1], self._model.room)
+            settings = SamplerSettings(**{key: options[key] for key in _SAMPLER_KEYS if key in options})
+            groups[settings, tuple(options["until"]), options["max_gen_toks"]].append(index)
+        for (settings, stops, most), members in groups.items():
+            prompts = [self._prompt(requests[index].args[0], most) for index in members]
+            templates = [Template(["", ""], [prompt, []]) for prompt in prompts]
+            samples = self._model.fill(templates, settings, self._seed, self._spread)
+            for index, prompt, sample in zip(members, prompts, samples, strict=True):
+                texts[index] = self._answer(prompt, sample, stops, most)
+        return texts
+
+    def _windows(self, context: str, continuation: str) -> list[tuple[list[int], list[int]]]:
+        """Prompts and texts that each fit the model. Only the first has a prompt."""
+        kept, room = context.rstrip(" "), self._model.room  # a space belongs to the word after it
+        prompt, text = self._model.encode_pair(kept, context[len(kept) :] + continuation)
+        self.shortened += bool(prompt) and len(prompt) + len(text) > room
+        first = _last(prompt, room - len(text)), text[:room]
+        return [first, *(([], text[start : start + room]) for start in range(room, len(text), room))]
+
+    def _log_prob(self, windows: list[tuple[list[int], list[int]]]) -> float:
+        # A seed for each window, so that their errors cancel in the sum.
+        bounds = (self._model.conditional_bound(*pair, self._draws, self._seed + n) for n, pair in enumerate(windows))
+        return -sum(bound.nats for bound in bounds)
+
+    def _prompt(self, context: str, most: int) -> list[int]:
+        prompt, room = self._model.encode_pair(context, "")[0], self._model.room
+        kept = _last(prompt, room - min(most, max(1, room // 4)))
+        self.shortened += len(kept) < len(prompt)
+        return kept
+
+    def _answer(self, prompt: list[int], sample: Sample, stops: tuple[str, ...], most: int) -> str:
+        """Cut afterwards: a sample that met a cap while it grew would have holes all through it."""
+        tokenizer = self._model.tokenizer
+        tokens = itertools.takewhile(tokenizer.info.separator.__ne__, sample.tokens[len(prompt) :][:most])
+        text = tokenizer.decode_after(prompt, list(tokens))
+        return text[: min((text.index(stop) for stop in stops if stop and stop in text), default=len(text))]
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[-count:] if count > 0 else []
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,42 @@
+"""A causal language model that judges samples by their perplexity."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from data_pipeline.errors import InputError, first_line
+
+_LONGEST_WINDOW = 2048  # its logits are held whole
+
+
+class Judge:
+    def __init__(self, name: str, device: torch.device) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # the library's errors share no base class
+            raise InputError(f"--judge {name} did not open as a causal language model: {first_line(error)}") from None
+        self._model, self._device = model.to(device, torch.float32 if device.type == "cpu" else None).eval(), device
+        self._window = min(getattr(model.config, "max_position_embeddings", None) or math.inf, _LONGEST_WINDOW)
+        starts = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
+        if starts == (None, None):
+            raise InputError(f"--judge {name} has no token to start a text with, so it is not a causal language model")
+        self._start = next(token for token in starts if token is not None)
+
+    @torch.no_grad()
+    def perplexity(self, text: str) -> float | None:
+        """Over the judge's own tokens, the first included. An empty text has none."""
+        tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        if not tokens:
+            return None
+        ids, nats = torch.tensor([self._start, *tokens], device=self._device), 0.0
+        for inputs, targets in zip(ids[:-1].split(self._window), ids[1:].split(self._window), strict=True):
+            logits = self._model(inputs[None]).logits[0]
+            nats += F.cross_entropy(logits.float(), targets, reduction="sum").item()
+        return math.exp(nats / len(tokens))

@@ -1,0 +1,84 @@
+"""The likelihood bound on a whole corpus."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.examples import Cutting, Examples, Group, cut
+from data_pipeline.sequences import Batch
+from data_pipeline.shards import Block
+from did_megatron.generation.loaded import Loaded
+from did_megatron.objectives.bound import Bound, Scorer, Spread
+from did_megatron.objectives.pinning import Marked
+from did_megatron.recipes.schema import Recipe
+from did_megatron.seeds import derive_seed
+
+PAPER_MIN_T = 0.001
+# Corruptions that are planned at once, which bounds the memory.
+_PLANNED_DRAWS = 2**20
+
+Figures = dict[str, float | None]
+
+
+def cutting_for(recipe: Recipe, as_paper: bool) -> Cutting:
+    """Nothing is truncated, and only the paper's convention leaves out a last, short window."""
+    return Cutting(recipe.data.mode, recipe.data.seq_len, "split", part_windows=not as_paper)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    model: Loaded
+    draws: int
+    seed: int
+    spread: Spread
+
+    def of_examples(self, examples: Examples, as_paper: bool) -> Figures:
+        manifest = examples.dataset.manifest
+        bound = self._bound(map(examples.read, range(len(examples.counts))), as_paper)
+        # Prompts count among the bytes but are not scored, and nor is all of the text in the paper's convention.
+        has_bytes = manifest.text_bytes and not manifest.has_prompts and not as_paper
+        return _figures(bound) | {
+            "bits_per_byte": bound.nats / math.log(2) / manifest.text_bytes if has_bytes else None
+        }
+
+    def of_texts(self, texts: list[str], recipe: Recipe, name: str) -> Figures:
+        """In the paper's convention."""
+        tokenizer = self.model.tokenizer
+        group = cut(Block(tokenizer.encode(texts), None), cutting_for(recipe, as_paper=True), tokenizer.info.separator)
+        if not len(group):
+            raise InputError(f"{name} has too little text for one window of {recipe.data.seq_len:,} tokens")
+        return _figures(self._bound([group], as_paper=True))
+
+    def _bound(self, groups: Iterable[Group], as_paper: bool) -> Bound:
+        scorer = Scorer(self.model.network, self.model.objective, self.draws, PAPER_MIN_T * as_paper)
+        total = Bound()
+        for number, group in enumerate(filter(len, groups)):
+            parts = np.array_split(np.arange(len(group)), math.ceil(len(group) * self.draws / _PLANNED_DRAWS))
+            for part, members in enumerate(parts):
+                batch = Batch.after(self.model.tokenizer.info.bos, [group[index] for index in members])
+                examples = Marked.after_prompts(batch, batch.prompt_lengths)
+                total += scorer.bound(examples, derive_seed(self.seed, "bound", number, part), self.spread)
+                total += Bound(tokens=len(batch) * as_paper)  # the paper counts each BOS
+        return total
+
+
+def examples_of(dataset: Dataset, recipe: Recipe, as_paper: bool) -> Examples:
+    dataset.check_present()
+    return Examples(dataset, cutting_for(recipe, as_paper))
+
+
+def _figures(bound: Bound) -> Figures:
+    if not bound.tokens:
+        raise InputError("the data has no tokens to score")
+    nats = bound.nats_per_token
+    with np.errstate(over="ignore"):
+        return {
+            "nats_per_token": nats,
+            "stderr": bound.stderr,
+            "perplexity": float(np.exp(nats)),
+            "tokens": bound.tokens,
+        }

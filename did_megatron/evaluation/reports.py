@@ -1,0 +1,59 @@
+"""An evaluation's files: `NAME/step-NNNNNNNN.json`, and any plot and texts beside it."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.files import replace_bytes
+
+FOLDER = "evaluations"
+RESULT_KEYS = ("nats_per_token", "stderr", "perplexity", "bits_per_byte", "samples", "data", "tasks")
+
+Report = dict[str, Any]
+
+
+def name_for(subject: str, settings: dict[str, Any]) -> str:
+    """The same at every step for the same settings, so that their results form one curve."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', subject).strip('-')[:40] or 'data'}-{digest[:6]}"
+
+
+def without_nans(value: Any) -> Any:
+    """JSON has none, and no infinity."""
+    if isinstance(value, dict):
+        return {key: without_nans(inner) for key, inner in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_report(folder: Path, report: Report, attachments: dict[str, bytes]) -> Path:
+    """The JSON comes last, so that its attachments are there when it is."""
+    path = folder / report["name"] / f"step-{report['step']:08d}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for ending, content in attachments.items():
+        replace_bytes(path.with_name(f"{path.stem}-{ending}"), content)
+    replace_bytes(path, (json.dumps(report, indent=1) + "\n").encode())
+    return path
+
+
+def read_report(path: Path) -> Report:
+    """Empty if someone has spoilt it."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        return {}
+
+
+def figures_in(report: Report) -> Iterator[tuple[str, float]]:
+    def walk(name: str, value: Any) -> Iterator[tuple[str, float]]:
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                yield from walk(f"{name}/{key}", inner)
+        elif isinstance(value, int | float):
+            yield name, value
+
+    for key in RESULT_KEYS:
+        yield from walk(key, report.get(key))

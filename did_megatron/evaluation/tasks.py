@@ -1,0 +1,127 @@
+"""Runs tasks in lm-evaluation-harness, on their own data or on local files."""
+
+import contextlib
+import difflib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import datasets
+from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from data_pipeline.documents import json_rows
+from data_pipeline.errors import InputError, first_line
+from did_megatron.evaluation.harness import HarnessModel
+from did_megatron.evaluation.likelihood import Figures
+from did_megatron.evaluation.task_names import GSM8K
+
+# The prompt is the bare question, as `did prepare --prompt-field question` makes it. The authors use top-p 0.6.
+_GSM8K = {
+    "task": GSM8K,
+    "dataset_path": "openai/gsm8k",
+    "dataset_name": "main",
+    "test_split": "test",
+    "output_type": "generate_until",
+    "doc_to_text": "{{question}}",
+    "doc_to_target": "{{answer.split('####')[-1].strip()}}",
+    "generation_kwargs": {"until": [], "do_sample": True, "temperature": 1.0, "top_p": 0.6},
+    "filter_list": [
+        {
+            "name": "none",
+            "filter": [
+                {"function": "regex", "regex_pattern": r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)"},
+                {"function": "take_first"},
+            ],
+        }
+    ],
+    "metric_list": [
+        {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True, "regexes_to_ignore": [","]}
+    ],
+}
+_ONE_SPLIT = {"training_split": None, "validation_split": None, "test_split": "test", "fewshot_split": "test"}
+_RESAMPLES = 1000  # for the errors of figures that are not means
+
+
+class Tasks:
+    """Made first, so that a wrong name or file is found before any work."""
+
+    def __init__(self, files: dict[str, str | None]) -> None:
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its bootstrap would fork a process that has threads
+        # Indexing the harness's own tasks takes seconds.
+        self._manager = TaskManager(include_defaults=any(name != GSM8K and not Path(name).is_file() for name in files))
+        self._tasks: list[Any] = []
+        for name, file in files.items():
+            specification = self._specification(name, file)
+            try:
+                loaded = self._manager.load([specification])
+            except Exception as error:  # from the Hub, YAML, Jinja or a task's own code
+                advice = (
+                    f"Check that {file} has its fields" if file else "With a local copy of its data, write TASK=FILE"
+                )
+                raise InputError(f"the task {name} did not load: {first_line(error)}. {advice}") from None
+            self._tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
+
+    def run(
+        self, model: HarnessModel, limit: int | None, shots: int | None, sampling: dict[str, Any]
+    ) -> tuple[dict[str, Figures], list[dict[str, Any]]]:
+        """The figures by task, and each document's answers. The harness gives them to a node's first rank only."""
+        if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
+            sampling = {"do_sample": True, "temperature": 1.0} | sampling
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = simple_evaluate(
+                model,
+                tasks=self._tasks,
+                task_manager=self._manager,
+                num_fewshot=shots,
+                limit=limit,
+                gen_kwargs=sampling or None,
+                bootstrap_iters=_RESAMPLES,
+            )
+        if outcome is None:
+            return {}, []
+        answers = [
+            {"task": task, "document": row["doc_id"], "target": row["target"], "responses": row["resps"]}
+            for task, rows in outcome["samples"].items()
+            for row in rows
+        ]
+        return {task: _figures(values) for task, values in outcome["results"].items()}, answers
+
+    def _specification(self, name: str, file: str | None) -> str | dict[str, Any]:
+        entry = self._manager.task_index.get(name)
+        if name != GSM8K and entry is None and not Path(name).is_file():
+            near = difflib.get_close_matches(name, [GSM8K, *self._manager.all_tasks], 1)
+            raise InputError(f"{name} is not a task or a task file{f'; the nearest is {near[0]}' if near else ''}")
+        if not file:
+            return dict(_GSM8K) if name == GSM8K else name
+        if name != GSM8K and entry and name not in self._manager.all_subtasks:
+            raise InputError(f"{name} is several tasks: give a file to each")
+        config = _GSM8K if name == GSM8K else load_yaml(entry.yaml_path if entry else Path(name))
+        rows = _labelled_rows(Path(file).expanduser())
+        return config | _ONE_SPLIT | {"custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(rows)}}
+
+
+def _labelled_rows(path: Path) -> list[dict[str, Any]]:
+    """PIQA and Social IQa are published with their labels in a second file."""
+    rows, labels_file = json_rows(path), path.with_name(f"{path.stem}-labels.lst")
+    if not labels_file.is_file():
+        return rows
+    labels = labels_file.read_text(encoding="utf-8-sig", errors="replace").split()
+    if len(labels) != len(rows) or not all(label.isdecimal() for label in labels):
+        raise InputError(f"{labels_file} must hold a whole number for each of the {len(rows):,} lines of {path}")
+    return [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
+
+
+def _figures(values: dict[str, Any]) -> Figures:
+    """The harness calls a figure `METRIC,FILTER`, and writes a missing one as text."""
+    figures: Figures = {"documents": values.get("sample_len")}
+    for key, value in values.items():
+        metric, comma, kept_by = key.partition(",")
+        if comma:
+            name = metric if kept_by == "none" else f"{kept_by}/{metric}"
+            figures[name] = None if isinstance(value, str) else float(value)
+    return figures

@@ -1,0 +1,112 @@
+"""The likelihood bound and its error, estimated from random corruptions. docs/method.md has the estimator."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from data_pipeline.errors import InputError
+from did_megatron.model.network import Network
+from did_megatron.objectives.interface import Objective
+from did_megatron.objectives.pinning import Marked
+
+MAX_DRAWS = 2**16
+# Clean tokens in a forward pass, roughly. Its noise is keyed by its place, so it is the same on any device.
+PASS_TOKENS = 2**15
+# Times below twice this are drawn more often, and count for less.
+_KNEE = 0.1
+
+# Applies a function to each item, perhaps on several devices, and returns the results in order.
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+
+def one_by_one(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]
+
+
+@dataclass(frozen=True)
+class Bound:
+    nats: float = 0.0
+    variance: float = 0.0  # of `nats`, from the draws; NaN after a single one
+    tokens: int = 0
+
+    def __add__(self, other: "Bound") -> "Bound":
+        return Bound(self.nats + other.nats, self.variance + other.variance, self.tokens + other.tokens)
+
+    @property
+    def nats_per_token(self) -> float:
+        return self.nats / max(self.tokens, 1)
+
+    @property
+    def stderr(self) -> float:
+        """In nats a token."""
+        return math.sqrt(self.variance) / max(self.tokens, 1)
+
+
+class Times(NamedTuple):
+    """By sequence and draw."""
+
+    t: np.ndarray
+    weight: np.ndarray
+
+
+def bound_times(count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
+    """Stratified over each sequence's draws, and over all sequences.
+
+    Under even times, a rare deletion at a tiny t has so large a weight that the variance is infinite.
+    """
+    ranks = rng.permuted(np.tile(np.arange(count)[:, None], draws), axis=0)
+    v = (1 + _KNEE) * (np.arange(draws) + (ranks + 1 - rng.random(ranks.shape)) / count) / draws
+    t = np.where(v < 2 * _KNEE, v**2 / (4 * _KNEE), np.minimum(v - _KNEE, 1))
+    return Times(min_t + (1 - min_t) * t, (1 + _KNEE) * np.minimum(v / (2 * _KNEE), 1))
+
+
+def estimate_bound(nats: np.ndarray, tokens: np.ndarray, times: Times) -> Bound:
+    """From each draw's nats, and each sequence's number of scored tokens."""
+    draws, weighted = times.t.shape[1], nats.reshape(times.t.shape) * times.weight
+    means, total = weighted.mean(1), int(tokens.sum())
+    # That sequences differ is no error. One draw of each cannot tell that from noise, so its error is cautious.
+    expected = means if draws > 1 else means.sum() / max(total, 1) * tokens
+    # Stratifying removes the trend in t, so the spread is taken between neighbours in t.
+    differences = np.diff((weighted - expected[:, None]).ravel()[times.t.ravel().argsort()])
+    spread = float(np.mean(differences**2)) / 2 if len(differences) else math.nan
+    return Bound(float(means.sum()), len(means) * spread / max(draws - 1, 1), total)
+
+
+def check_draws(draws: int) -> None:
+    if not 1 <= draws <= MAX_DRAWS:
+        raise InputError(f"draws must be from 1 to {MAX_DRAWS:,}, not {draws}")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    network: Network
+    objective: Objective
+    draws: int
+    min_t: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_draws(self.draws)
+
+    def bound(self, examples: Marked, seed: int, spread: Spread = one_by_one) -> Bound:
+        """On minus the log-probability of all the examples' free tokens, given the pinned ones."""
+        times = bound_times(len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
+        passes = (np.repeat(examples.lengths, self.draws).cumsum() - 1) // PASS_TOKENS
+        edges = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist(), len(passes)]
+
+        @torch.no_grad()
+        def nats_of(span: tuple[int, int]) -> np.ndarray:
+            chosen, rng = np.arange(*span), np.random.default_rng([seed, 1, span[0]])
+            corrupted = self.objective.corrupt(examples.select(chosen // self.draws), times.t.ravel()[chosen], rng)
+            batch = self.objective.micro_batch(self.network, corrupted, 1, self.network.token_head.weight.device)
+            nats = self.objective.loss(self.network, batch).bounds
+            if not nats.isfinite().all():
+                raise InputError("the model's outputs are not finite, so it has no bound: its weights have diverged")
+            return nats.double().cpu().numpy()
+
+        nats = np.concatenate(spread(nats_of, list(itertools.pairwise(edges))))
+        return estimate_bound(nats, examples.free_counts, times)

@@ -1,0 +1,62 @@
+"""`did submit --eval`: a job for each checkpoint that a run keeps for good."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import NoReturn
+
+from data_pipeline.errors import InputError
+from did_megatron.console import say
+from did_megatron.training.inputs import Inputs
+from launchers.options import add_eval_options
+from launchers.slurm.batch import QUEUE_EVALUATIONS, Batch
+from launchers.slurm.cluster import Cluster
+from launchers.slurm.jobs import FOLDER
+
+_JOB_SCRIPT, _QUEUED = f"{FOLDER}/evaluate.sh", f"{FOLDER}/evaluations"
+# The training job's script runs this now and then, outside any container. A refused job is tried again the next time.
+_QUEUE = """\
+run={run}
+mkdir -p "$run/{queued}" && exec 9> "$run/{queued}/.lock" && flock 9 || exit
+for name in ${{!SLURM_@}} ${{!SRUN_@}} ${{!SUBMITIT_@}}; do
+  case $name in SLURM_CONF* | SLURM_CLUSTERS | SLURM_ACCOUNT) ;; *) unset "$name" ;; esac
+done
+for name in $(ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*'); do
+  step=$((10#${{name#step-}}))
+  if (( step == {last} || step % {every} == 0 )) && [ ! -e "$run/{queued}/$name" ]; then
+    job=$(sbatch --parsable "$run/{job_script}" "$run/checkpoints/$name") || exit
+    echo "$job" > "$run/{queued}/$name"
+    echo "step $step: queued its evaluation as job $job"
+  fi
+done
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"--eval: {message}")
+
+
+def evaluation_scripts(options: str, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
+    """By path. The options are checked now, and not first in a job a week from now."""
+    from launchers.evaluating import request_of
+
+    parser, recipe = _Parser(add_help=False, allow_abbrev=False), inputs.recipe
+    add_eval_options(parser)
+    parser.add_argument("--weights", choices=("auto", "ema", "raw"))
+    try:
+        words = [f"--processes={recipe.parallel.processes}", f"--device={recipe.run.device}", *shlex.split(options)]
+    except ValueError as error:
+        raise InputError(f"--eval: {error}") from None
+    request_of(parser.parse_args(words)).open_data(recipe, inputs.train.tokenizer.info, say)
+
+    run_dir, every = Path(recipe.run.dir), recipe.checkpoint.keep_every or inputs.steps
+    one_node = cluster.model_copy(update={"nodes": 1})
+    job = Batch(run_dir, one_node, recipe.parallel.processes, [], requeues=False, prefix="eval-")
+    queue = _QUEUE.format(
+        run=shlex.quote(str(run_dir)), queued=_QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
+    )
+    return {
+        run_dir / _JOB_SCRIPT: job.script_for(f'-m launchers.cli eval "$1" {shlex.join(words)}'),
+        run_dir / QUEUE_EVALUATIONS: queue,
+    }

@@ -1,0 +1,146 @@
+"""`did eval --data` and `--samples`."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+
+import did_megatron
+from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
+from did_megatron.evaluation.quality import length_distance, unigram_entropy
+from did_megatron.objectives import bound
+from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
+
+TEXTS = ["é" * 30, "short", "", "of some middling size"]
+BYTES = 86
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("texts") / "texts", TEXTS)
+
+
+def small_passes():
+    bound.PASS_TOKENS = 100
+
+
+def test_the_bound_covers_all_the_text_and_is_the_sum_of_its_scores(run_copy, texts):
+    report = evaluate(run_copy, "--data", texts, "--draws", 400).report
+    assert report["tokens"] == BYTES
+    assert report["perplexity"] == pytest.approx(math.exp(report["nats_per_token"]))
+    assert report["bits_per_byte"] == pytest.approx(report["nats_per_token"] / math.log(2))
+    (path,) = run_copy.glob("evaluations/*/*")
+    assert (path.name, json.loads(path.read_text())) == ("step-00000006.json", report)
+
+    model, pieces = (
+        did_megatron.load(run_copy),
+        [b"\xc3\xa9" * 11 + b"\xc3", b"\xa9" + b"\xc3\xa9" * 11, "é".encode() * 7],
+    )
+    pieces += [text.encode() for text in TEXTS[1:]]
+    parts = [model._loaded.conditional_bound([], list(piece), 400, seed) for seed, piece in enumerate(pieces)]
+    total = sum(parts, bound.Bound())
+    assert report["nats_per_token"] == pytest.approx(
+        total.nats_per_token, abs=4 * math.hypot(total.stderr, report["stderr"])
+    )
+    assert 0 < report["stderr"] < 0.1
+
+
+def test_the_seed_decides_the_number_and_the_ranks_do_not(run_copy, texts):
+    def nats(*options, ranks=1):
+        return evaluate(run_copy, "--data", texts, *options, ranks=ranks, prelude=small_passes).report["nats_per_token"]
+
+    assert nats() == nats(ranks=3) != nats("--seed", 1)
+
+
+def test_a_fixed_length_model_in_both_conventions(data, texts, tmp_path):
+    # A model that has learnt nothing costs about log(257) a token, whatever the text.
+    train(tmp_path, data, {"data.mode": "fixed", "train.steps": 1, "optimizer.lr": 1e-9})
+    true, paper = (
+        evaluate(tmp_path, "--data", texts, "--draws", 300, "--convention", name).report for name in ("bound", "paper")
+    )
+    assert (true["tokens"], paper["tokens"], paper["bits_per_byte"]) == (BYTES + 4, 3 * 24, None)
+    assert true["nats_per_token"] == pytest.approx(math.log(257), rel=0.06)
+    assert true["bits_per_byte"] == pytest.approx(true["nats_per_token"] * (BYTES + 4) / BYTES / math.log(2))
+
+    file = write_jsonl(tmp_path / "news.jsonl", TEXTS)
+    preset = evaluate(tmp_path, "--tasks", f"paper-agnews={file}", "--draws", 300).report["tasks"]["paper-agnews"]
+    assert preset["nats_per_token"] == paper["nats_per_token"]
+
+
+def test_only_the_responses_of_pairs_are_scored(run_copy, tmp_path):
+    report = evaluate(
+        run_copy, "--data", prepared_pairs(tmp_path / "pairs", [("a question", "yes")]), "--draws", 400
+    ).report
+    score = did_megatron.load(run_copy).score("yes", prompt="a question", draws=400)
+    assert (report["tokens"], report["bits_per_byte"]) == (3, None)
+    assert -3 * report["nats_per_token"] == pytest.approx(score.log_prob, abs=6 * score.stderr)
+
+
+def test_entropy_and_the_distance_between_lengths():
+    assert unigram_entropy(np.array([7, 7, 1, 2])) == 1.5
+    first, second = np.random.default_rng(0).integers(0, 50, (2, 40))
+    assert length_distance(first, np.tile(second, 3)) == pytest.approx(abs(np.sort(first) - np.sort(second)).mean())
+
+
+def test_samples_are_judged_as_the_judges_own_loss_would(run_copy, texts, tmp_path):
+    import transformers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(TEXTS, vocab_size=257, special_tokens=["<s>"], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, bos_token="<s>")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=257, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    judge = transformers.GPT2LMHeadModel(config).eval()
+    for part in (tokenizer, judge):
+        part.save_pretrained(tmp_path / "judge")
+
+    options = ("--samples", 6, "--steps", 9, "--top-k", 20, "--judge", tmp_path / "judge", "--out", tmp_path / "out")
+    report = evaluate(run_copy, "--data", texts, *options).report
+    samples = did_megatron.load(run_copy).generate(6, steps=9, top_k=20, seed=0)
+    ids = [torch.tensor([[0, *backend.encode(sample.text).ids]]) for sample in samples if sample.text]
+    expected = np.mean([judge(one, labels=one).loss.exp().item() for one in ids])
+    assert report["samples"]["generative_perplexity"] == pytest.approx(expected, rel=1e-4)
+    lengths = np.array([len(sample.tokens) for sample in samples])
+    assert report["samples"]["length_distance"] == pytest.approx(abs(np.sort(lengths) - [0, 5, 14, 21, 23, 23]).mean())
+    assert (report["data"]["length"], report["data"]["empty"]) == (pytest.approx(BYTES / 6), 1)
+    assert next(tmp_path.glob("out/*/*-lengths.png")).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("wikitext", ' = = Man \'s 1 @,@ 000 ( a @-@ b ) , " c " . ', ' == Man\'s 1,000 (a-b), "c". '),
+        ("lm1b", "It 's $ 5 ( or so ) , he said .", "It's $5 (or so), he said."),
+        ("ptb", "it is n't $ N N <unk>", "it isn't $1 1 ?"),
+        ("lambada", " “Go” ", '\n"Go"'),
+    ],
+)
+def test_the_papers_sets_lose_their_spacing(name, text, expected, tmp_path):
+    (tmp_path / "a.txt").write_text(text + "\n")
+    assert PERPLEXITY_SETS[f"paper-{name}"].texts(str(tmp_path / "a.txt"), None) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "say what to evaluate"),
+        ("--data absent", "does not exist"),
+        ("--data x --draws 0", "draws must be"),
+        ("--data x --limit 5", "go with --tasks"),
+        ("--data x --judge y", "goes with --samples"),
+        ("--samples 0", "number of samples"),
+        ("--tasks paper-ptb=absent", "no such file"),
+        ("--tasks paper-downstream=x", "several tasks"),
+    ],
+)
+def test_bad_options_are_reported_once(finished_run, options, message):
+    assert evaluate(finished_run, *options.split(), ranks=2, status=2).stderr.count(message) == 1
+
+
+def test_data_of_another_tokenizer_is_refused(did, finished_run, tmp_path):
+    tokenizers.ByteLevelBPETokenizer({"a": 0}, []).save(str(other := tmp_path / "other.json"))
+    did("prepare", write_jsonl(tmp_path / "a.jsonl", ["a"]), "--out", tmp_path / "out", "--tokenizer", other)
+    assert "and the model has bytes" in evaluate(finished_run, "--data", tmp_path / "out", status=2).stderr

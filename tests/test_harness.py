@@ -1,0 +1,117 @@
+"""The real lm-evaluation-harness, on local files."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+import did_megatron
+from did_megatron.evaluation.task_names import PRESETS, parse_tasks
+from helpers import evaluate, prepared_pairs, train
+
+SUMS = [(f"{n}+{n}?", f"#### {2 * n:,}") for n in (1, 2, 500)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=one) for one in arguments]
+
+
+@pytest.fixture(scope="module")
+def tuned(finished_run, tmp_path_factory):
+    """Fine-tuned until it knows three sums by heart."""
+    folder = tmp_path_factory.mktemp("tuned")
+    settings = {"run.init_from": finished_run, "train.steps": 400, "train.batch_size": 24, "optimizer.lr": 0.01}
+    train(
+        folder / "run",
+        prepared_pairs(folder / "sums", SUMS),
+        settings | {"log.every": 400, "optimizer.schedule": "cosine"},
+    )
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def registered(tuned):
+    from lm_eval.api.registry import get_model
+
+    import did_megatron.evaluation.harness  # noqa: F401
+
+    assert get_model("dummy")
+    return get_model("did").create_from_arg_string(f"pretrained={tuned},draws=32", {"device": "cpu", "batch_size": 1})
+
+
+def test_log_likelihoods_are_scores(registered, tuned):
+    model = did_megatron.load(tuned)
+    right, wrong, spaced, long = registered.loglikelihood(
+        requests(("2+2?", "#### 4"), ("2+2?", "#### 2"), ("2+2? ", "x"), ("y" * 30 + "2+2?", "z" * 19))
+    )
+    assert right == (model.score("#### 4", prompt="2+2?", draws=32).log_prob, True)
+    assert (wrong[0] < right[0] - 2, wrong[1]) == (True, False)
+    assert spaced[0] == model.score(" x", prompt="2+2?", draws=32).log_prob
+    assert long[0] == model.score("z" * 19, prompt="2+2?", draws=32).log_prob
+    windows = [model.score(text, draws=32, seed=seed).log_prob for seed, text in enumerate(["a" * 23, "bc"])]
+    assert registered.loglikelihood_rolling(requests(("a" * 23 + "bc",))) == [pytest.approx(sum(windows))]
+
+
+def test_generation_stops_where_it_is_told_to(registered):
+    options = [{"until": []}, {"until": [",", " "]}, {"until": "x", "max_gen_toks": 2}]
+    answers = registered.generate_until(requests(*(("2+2?", {"steps": 1000, **one}) for one in options)))
+    assert answers == ["#### 4", "####", "##"]
+
+
+def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
+    rows = [{"question": question, "answer": f"Because.\n{answer.replace(',', '')}"} for question, answer in SUMS]
+    gsm8k = write_rows(tmp_path / "gsm8k.jsonl", [*rows, {"question": "1+1?", "answer": "#### 3"}])
+    choices = write_rows(tmp_path / "choices.jsonl", [{"q": "2+2?", "a": ["#### 2", "#### 4"]}] * 3)
+    (tmp_path / "choices-labels.lst").write_bytes(b"1\r\n0\r\n1\r\n")
+    (task := tmp_path / "task.yaml").write_text(
+        "task: mine\noutput_type: multiple_choice\ndoc_to_text: q\ndoc_to_choice: a\ndoc_to_target: label\n"
+        "target_delimiter: ''\nmetric_list:\n- {metric: acc, aggregation: mean, higher_is_better: true}\n"
+    )
+    tasks = ("--tasks", f"paper-gsm8k={gsm8k}", f"{task}={choices}")
+    report = evaluate(tuned, *tasks, "--steps", 1000, "--draws", 16, ranks=2).report
+    assert report["tasks"]["paper-gsm8k"]["exact_match"] == 0.75
+    assert report["tasks"]["mine"] == {"documents": 3, "acc": pytest.approx(2 / 3), "acc_stderr": pytest.approx(1 / 3)}
+
+
+def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
+    from did_megatron.evaluation.tasks import Tasks
+
+    lambada = write_rows(tmp_path / "lambada.jsonl", [{"text": "The cat sat"}] * 2)
+    tasks = Tasks({"lambada_openai": str(lambada)})
+    figures, answers = tasks.run(registered, 1, None, {})
+    ((log_prob, _),) = registered.loglikelihood(requests(("The cat", " sat")))
+    assert figures["lambada_openai"]["perplexity"] == pytest.approx(2.718281828**-log_prob, rel=1e-5)
+    assert [answer["target"] for answer in answers] == [" sat"]
+    assert set(PRESETS["paper-downstream"]) <= set(tasks._manager.all_subtasks)
+    with pytest.raises(ValueError, match="the nearest is piqa"):
+        tasks._specification("piqaa", None)
+
+
+@pytest.mark.parametrize(
+    ("content", "labels", "message"),
+    [
+        ("", None, "is empty"),
+        ('{"question": "a", "answer": "b"}\n{"question": "a"}', None, "line 2: it differs .* 'answer'"),
+        ('{"question": "a", "answer": "b"}\n{"quest', None, "line 2: not JSON"),
+        ('{"text": "a"}', None, "has its fields"),
+        ('{"question": "a", "answer": "b"}', "1\n0", "for each of the 1 lines"),
+    ],
+)
+def test_a_bad_task_file(content, labels, message, tmp_path):
+    from did_megatron.evaluation.tasks import Tasks
+
+    (tmp_path / "a.jsonl").write_text(content)
+    if labels:
+        (tmp_path / "a-labels.lst").write_text(labels)
+    with pytest.raises(ValueError, match=message):
+        Tasks({"paper-gsm8k": str(tmp_path / "a.jsonl")})
+
+
+def test_a_preset_keeps_the_file_of_one_of_its_tasks():
+    tasks = parse_tasks([f"piqa={__file__}", "paper-downstream,paper-ptb"])
+    assert (len(tasks), tasks["piqa"], tasks["race"]) == (9, __file__, None)
