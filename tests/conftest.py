@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from helpers import prepared, train
+from helpers import ROOT, prepared, train
 from launchers.cli import main
 from launchers.demo_text import sentences
 
@@ -16,6 +16,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = str(ROOT / "tests")  # where the fork server finds preload.py
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,7 @@ SMALL = {
 }
 
 _FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["pytest", "did_megatron.training.loop", "mlflow.store.tracking.sqlalchemy_store"])
+_FORK.set_forkserver_preload(["preload"])
 
 
 def overrides(settings):
@@ -97,7 +97,8 @@ def assert_near(actual, expected, tolerance):
     """Tensor by tensor, relative to each one's size."""
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (actual[name] - value).norm() <= tolerance * value.norm(), name
+        error, size = (actual[name] - value).norm(), value.norm()
+        assert error <= tolerance * size, f"{name} is off by {error / size:.3g}"
 
 
 def free_port():

@@ -11,6 +11,7 @@ import torch
 import did_megatron
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import length_distance, unigram_entropy
+from did_megatron.model.network import Network
 from did_megatron.objectives import bound
 from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
 
@@ -55,14 +56,20 @@ def test_the_seed_decides_the_number_and_the_ranks_do_not(run_copy, texts):
     assert nats() == nats(ranks=3) != nats("--seed", 1)
 
 
+def leave_weights_zero():
+    Network.initialize = lambda *_: None
+
+
 def test_a_fixed_length_model_in_both_conventions(data, texts, tmp_path):
-    # A model that has learnt nothing costs about log(257) a token, whatever the text.
-    train(tmp_path, data, {"data.mode": "fixed", "train.steps": 1, "optimizer.lr": 1e-9})
+    # With all weights zero it has the true score of random tokens, so any text costs log(257) a token.
+    train(tmp_path, data, {"data.mode": "fixed", "train.steps": 1, "optimizer.lr": 1e-9}, prelude=leave_weights_zero)
     true, paper = (
         evaluate(tmp_path, "--data", texts, "--draws", 300, "--convention", name).report for name in ("bound", "paper")
     )
     assert (true["tokens"], paper["tokens"], paper["bits_per_byte"]) == (BYTES + 4, 3 * 24, None)
-    assert true["nats_per_token"] == pytest.approx(math.log(257), rel=0.06)
+    assert true["nats_per_token"] == pytest.approx(math.log(257), abs=3 * true["stderr"])
+    assert paper["nats_per_token"] == pytest.approx(math.log(257) * 23 / 24, abs=3 * paper["stderr"])
+    assert true["stderr"] < 0.08
     assert true["bits_per_byte"] == pytest.approx(true["nats_per_token"] * (BYTES + 4) / BYTES / math.log(2))
 
     file = write_jsonl(tmp_path / "news.jsonl", TEXTS)

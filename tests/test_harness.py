@@ -1,6 +1,8 @@
 """The real lm-evaluation-harness, on local files."""
 
 import json
+import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -25,11 +27,11 @@ def requests(*arguments):
 def tuned(finished_run, tmp_path_factory):
     """Fine-tuned until it knows three sums by heart."""
     folder = tmp_path_factory.mktemp("tuned")
-    settings = {"run.init_from": finished_run, "train.steps": 400, "train.batch_size": 24, "optimizer.lr": 0.01}
+    settings = {"run.init_from": finished_run, "train.steps": 250, "train.batch_size": 24, "optimizer.lr": 0.01}
     train(
         folder / "run",
         prepared_pairs(folder / "sums", SUMS),
-        settings | {"log.every": 400, "optimizer.schedule": "cosine"},
+        settings | {"log.every": 250, "optimizer.schedule": "cosine"},
     )
     return folder / "run"
 
@@ -57,15 +59,16 @@ def test_log_likelihoods_are_scores(registered, tuned):
     assert registered.loglikelihood_rolling(requests(("a" * 23 + "bc",))) == [pytest.approx(sum(windows))]
 
 
-def test_generation_stops_where_it_is_told_to(registered):
+def test_generation_is_a_sample_that_is_cut_where_it_should_stop(registered, tuned):
+    (whole,) = did_megatron.load(tuned).generate(prompt="2+2?", steps=32, temperature=0, seed=0)[0].fills
     options = [{"until": []}, {"until": [",", " "]}, {"until": "x", "max_gen_toks": 2}]
-    answers = registered.generate_until(requests(*(("2+2?", {"steps": 1000, **one}) for one in options)))
-    assert answers == ["#### 4", "####", "##"]
+    answers = registered.generate_until(requests(*(("2+2?", {"steps": 32, **one}) for one in options)))
+    assert answers == [whole, whole[: whole.index(" ")], "##"]
 
 
 def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
     rows = [{"question": question, "answer": f"Because.\n{answer.replace(',', '')}"} for question, answer in SUMS]
-    gsm8k = write_rows(tmp_path / "gsm8k.jsonl", [*rows, {"question": "1+1?", "answer": "#### 3"}])
+    gsm8k = write_rows(tmp_path / "gsm8k.jsonl", rows := [*rows, {"question": "1+1?", "answer": "#### 3"}] * 8)
     choices = write_rows(tmp_path / "choices.jsonl", [{"q": "2+2?", "a": ["#### 2", "#### 4"]}] * 3)
     (tmp_path / "choices-labels.lst").write_bytes(b"1\r\n0\r\n1\r\n")
     (task := tmp_path / "task.yaml").write_text(
@@ -73,8 +76,13 @@ def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
         "target_delimiter: ''\nmetric_list:\n- {metric: acc, aggregation: mean, higher_is_better: true}\n"
     )
     tasks = ("--tasks", f"paper-gsm8k={gsm8k}", f"{task}={choices}")
-    report = evaluate(tuned, *tasks, "--steps", 1000, "--draws", 16, ranks=2).report
-    assert report["tasks"]["paper-gsm8k"]["exact_match"] == 0.75
+    report = evaluate(tuned, *tasks, "--draws", 16, "--out", tmp_path, ranks=2).report
+    answers = map(json.loads, next(tmp_path.glob("*/*-answers.jsonl")).read_text().splitlines())
+    texts = [answer["responses"][0][0] for answer in answers if answer["task"] == "paper-gsm8k"]
+    numbers = ["".join(re.findall(r"#### ?(\d[\d,]*)", text)[:1]).replace(",", "") for text in texts]
+    right = sum(row["answer"].endswith(f" {number}") for row, number in zip(rows, numbers, strict=True))
+    assert report["tasks"]["paper-gsm8k"]["exact_match"] == right / 32
+    assert 12 <= right <= 24
     assert report["tasks"]["mine"] == {"documents": 3, "acc": pytest.approx(2 / 3), "acc_stderr": pytest.approx(1 / 3)}
 
 
@@ -85,7 +93,7 @@ def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
     tasks = Tasks({"lambada_openai": str(lambada)})
     figures, answers = tasks.run(registered, 1, None, {})
     ((log_prob, _),) = registered.loglikelihood(requests(("The cat", " sat")))
-    assert figures["lambada_openai"]["perplexity"] == pytest.approx(2.718281828**-log_prob, rel=1e-5)
+    assert figures["lambada_openai"]["perplexity"] == pytest.approx(math.exp(-log_prob), rel=1e-5)
     assert [answer["target"] for answer in answers] == [" sat"]
     assert set(PRESETS["paper-downstream"]) <= set(tasks._manager.all_subtasks)
     with pytest.raises(ValueError, match="the nearest is piqa"):

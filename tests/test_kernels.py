@@ -1,5 +1,6 @@
 """Each attention, norm and compiled path against the plain one, and how they are chosen."""
 
+import functools
 import itertools
 import sys
 import types
@@ -106,9 +107,10 @@ def _give_flash_attention_a_cpu_kernel():
     return library
 
 
-def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute):
+def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute, backend):
     from torch._dynamo.utils import counters
 
+    torch.compile = functools.partial(torch.compile, backend=backend)
     _library = _give_flash_attention_a_cpu_kernel()
     head.CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
@@ -122,10 +124,12 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
 
 
 @pytest.mark.parametrize(
-    ("settings", "recompute"), [({"data.mode": "fixed"}, False), ({"model.style": "llama"}, True)], ids=["gpt", "llama"]
+    ("settings", "recompute", "backend"),
+    [({"data.mode": "fixed"}, False, "aot_eager"), ({"model.style": "llama"}, True, "inductor")],  # inductor is slow
+    ids=["gpt", "llama"],
 )
-def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings, recompute):
-    result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute)
+def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, backend):
+    result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute, backend)
     assert result.statuses == [0], result.stderr
 
 

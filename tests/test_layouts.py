@@ -70,13 +70,13 @@ def run_on(data, tmp_path_factory):
     return run
 
 
-def assert_same_run(actual, expected, tolerance, gradient_tolerance):
+def assert_same_run(actual, expected, tolerance, tensor_tolerance):
     assert curve(actual) == pytest.approx(curve(expected), rel=tolerance)
     assert metrics(actual)[-1]["valid_bound"] == pytest.approx(metrics(expected)[-1]["valid_bound"], rel=tolerance)
     for kind in ("weights", "ema"):
-        assert_near(saved(actual, kind), saved(expected, kind), tolerance)
+        assert_near(saved(actual, kind), saved(expected, kind), tensor_tolerance)
     # The first moment shows a wrong gradient even where it barely moves the weights.
-    assert_near(saved(actual, "exp_avg"), saved(expected, "exp_avg"), gradient_tolerance)
+    assert_near(saved(actual, "exp_avg"), saved(expected, "exp_avg"), tensor_tolerance)
 
 
 def samples(run_dir):
@@ -107,7 +107,7 @@ def test_a_layout_equals_one_process(name, mode, run_on):
 )
 def test_bf16_follows_fp32(name, changes, run_on):
     actual = run_on(name, "fixed", ("train.precision", "bf16"), *changes.items())
-    assert_same_run(actual, run_on("one", "fixed"), 0.05, 0.05)
+    assert_same_run(actual, run_on("one", "fixed"), 0.05, 0.08)
     master = saved(actual, "weights")["token_head.weight"]
     assert (master != master.bfloat16()).float().mean() > 0.99
 

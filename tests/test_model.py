@@ -13,6 +13,7 @@ from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Corrupted
+from did_megatron.objectives.pinning import Marked
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
@@ -103,7 +104,7 @@ def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mod
 
 def test_the_bound_stays_finite_as_t_goes_to_zero():
     recipe = small_recipe({})
-    clean = Sequences.of([[6, 1, 2, 3]] * 2)
+    clean = Marked.after_prompts(Sequences.of([[6, 1, 2, 3]] * 2))
     loss, _ = loss_and_gradients(
         random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.array([1e-5, 1e-12]))
     )

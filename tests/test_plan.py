@@ -39,7 +39,7 @@ def test_a_length_in_steps_tokens_or_flops_is_one_length(plan):
     assert plan("1.1b", f"train.flops={figures['paper_flops']}") == figures
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names() if not name.startswith("1.1b-")])
+@pytest.mark.parametrize("name", [name for name in shipped_names() if not name.startswith(("1.1b-", "gsm8k"))])
 def test_parameters_are_the_built_models(name, plan):
     recipe = load_recipe(name, ["data.train=unused"])
     with torch.device("meta"):

@@ -53,7 +53,7 @@ def test_overrides_take_the_type_of_their_key():
         ("parallel.pp=2 parallel.zero=2", "set parallel.zero=1, or parallel.pp=1"),
         ("parallel.zero=0", "parallel.zero=0: should be greater"),
         ("parallel.offload=true kernels.optimizer=apex", "set kernels.optimizer=torch"),
-        ("train.steps=null", "one of train.steps, train.tokens, train.flops must be set"),
+        ("train.steps=null", "one of train.steps, train.tokens, train.epochs, train.flops must be set"),
         ("log.mlflow_uri=http://me:secret@localhost", "may not hold a login"),
     ],
 )

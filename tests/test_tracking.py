@@ -68,7 +68,7 @@ def test_a_kill_while_the_store_is_made_does_not_spoil_it(data, tmp_path):
     train(tmp_path, data, TRACKED, status=-signal.SIGKILL, prelude=_die_while_mlflow_makes_its_tables)
     assert "warning" not in train(tmp_path, data, TRACKED).stderr
     assert_mirrors(*only_run(f"sqlite:///{tmp_path}/mlflow.db"), tmp_path)
-    assert not list(tmp_path.glob(".mlflow*"))
+    assert not list(tmp_path.glob(".mlflow.db*"))
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
 def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
     language = {"a": 2, "cat": 5, "cart": 3, "dog": 6, "dogsbody": 4}
     shards = prepared(tmp_path / "shards", [text for text, count in language.items() for _ in range(count)])
-    settings = {"train.steps": 900, "train.batch_size": 64, "optimizer.warmup_steps": 20, "log.every": 900}
+    settings = {"train.steps": 600, "train.batch_size": 64, "optimizer.warmup_steps": 20, "log.every": 600}
     train(tmp_path / "run", shards, settings | {"optimizer.lr": 0.005, "optimizer.schedule": "cosine"})
     report = evaluate(tmp_path / "run", "--data", shards, "--draws", 1000).report
     entropy = -sum(count * math.log(count / 20) for count in language.values())

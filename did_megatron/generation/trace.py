@@ -28,7 +28,7 @@ def spans_of(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
         ends = range(start + 1, min(start + _LONGEST_CHARACTER, len(tokens)) + 1)
         texts = ((end, tokenizer.decode_after(before, tokens[start:end])) for end in ends)
         broken = start + 1, "\ufffd"
-        end, text = next((option for option in texts if not option[1].endswith("\ufffd")), broken)
+        end, text = next((option for option in texts if "\ufffd" not in option[1]), broken)
         spans.append(Span(printable(text), max(sample.steps[start:end])))
         start = end
     return spans

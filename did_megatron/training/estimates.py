@@ -28,10 +28,16 @@ class Work(NamedTuple):
         """`lengths` are those of some typical clean sequences."""
         low = recipe.objective.min_t
         deleted = SCHEDULES[recipe.objective.schedule].deleted(low + (1 - low) * (np.arange(200) + 0.5) / 200)[:, None]
-        kept = 1 + (lengths - 1) * (1 - deleted)
-        rows = float((kept * deleted).mean())  # a gap has a target if the token after it was deleted
-        flops, clean = float(architecture.layer_flops(kept).mean()) + architecture.head_flops(rows), lengths.mean()
-        return cls(float(kept.mean() / clean), float(rows / clean), float(flops / clean))
+        figures, pinned = np.zeros(3), recipe.objective.pinned_fraction
+        # The share of a sequence that is given, and how often. Where there are spans, any share is as likely.
+        spans = [((tenth + 0.5) / 10, pinned / 10) for tenth in range(10) if pinned]
+        for given, chance in [(0.0, 1 - pinned), *spans]:
+            free = (lengths - 1) * (1 - given) * (1 - deleted)
+            rows = float(((1 + free) * deleted).mean())  # a gap has a target if the token after it was deleted
+            kept = 1 + (lengths - 1) * given + free
+            flops = architecture.layer_flops(kept).mean() + architecture.head_flops(rows)
+            figures += chance * np.array([kept.mean(), rows, flops])
+        return cls(*(figures / lengths.mean()).tolist())
 
 
 class Memory(NamedTuple):

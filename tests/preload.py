@@ -1,0 +1,16 @@
+"""What the tests' fork server imports once, rather than each rank every time."""
+
+import gc
+
+import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+import pytest  # noqa: F401
+import torch
+
+import did_megatron.training.loop  # noqa: F401
+import helpers  # noqa: F401
+import launchers.evaluating  # noqa: F401
+from did_megatron.parallel.engine import _import_deepspeed
+
+if torch.version.cuda is None:  # otherwise it is for each run to choose its accelerator
+    _import_deepspeed(torch.device("cpu"))
+gc.freeze()  # or every rank's first collection would copy all of this memory
