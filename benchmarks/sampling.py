@@ -1,10 +1,6 @@
 """Sampling's memory and vocabulary rows as the vocabulary and the length grow: `python benchmarks/sampling.py`."""
 
 import itertools
-import multiprocessing
-import re
-import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -34,37 +30,25 @@ class RowCounter(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def resident_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
-
-
 def measure(vocabulary: int, length: int) -> None:
     """An untrained fixed-length `tiny`, on the CPU."""
     recipe = load_recipe("tiny", ["data.train=none", "data.mode=fixed", f"data.seq_len={length}"])
     network = Network(Architecture.of(recipe, vocabulary), Kernels()).eval()
     network.initialize(0)
     given, generator = Marked.after_prompts(Sequences.of([[0]] * SAMPLES)), torch.Generator().manual_seed(0)
-    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-    before, start = resident_mib("VmRSS"), time.perf_counter()
-    with RowCounter(network.token_head.weight) as counter:
+    with RowCounter(network.token_head.weight) as counter, torch.profiler.profile(profile_memory=True) as profile:
         settings = SamplerSettings(STEPS, "adaptive")
         drafts = sample(network, objective_for(recipe), given, given.lengths * length, settings, generator)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     print(
-        f"| {vocabulary:,} | {length:,} | {resident_mib('VmHWM') - before:,.0f} "
-        f"| {SAMPLES * length * vocabulary * 8 / 2**20:,.0f} | {counter.rows / (len(drafts.tokens) - SAMPLES):.3f} "
-        f"| {time.perf_counter() - start:.1f} |",
+        f"| {vocabulary:,} | {length:,} | {peak / 2**20:,.0f} | {SAMPLES * length * vocabulary * 8 / 2**20:,.0f} "
+        f"| {counter.rows / (len(drafts.tokens) - SAMPLES):.3f} |",
         flush=True,
     )
 
 
-def main() -> None:
-    print("| vocabulary | length | peak MiB above the model | MiB of one float64 table | rows a token | seconds |")
-    for case in itertools.product(VOCABULARIES, LENGTHS):
-        # A process for each, so that none reuses the memory of the last.
-        process = multiprocessing.get_context("fork").Process(target=measure, args=case)
-        process.start()
-        process.join()
-
-
 if __name__ == "__main__":
-    main()
+    print("| vocabulary | length | peak MiB of tensors, beside the model | MiB of one float64 table | rows a token |")
+    for case in itertools.product(VOCABULARIES, LENGTHS):
+        measure(*case)

@@ -4,12 +4,14 @@ import contextlib
 import difflib
 import logging
 import os
+import random
 import sys
 from pathlib import Path
 from typing import Any
 
 import datasets
-from lm_eval import simple_evaluate
+import numpy as np
+from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
@@ -52,6 +54,10 @@ class Tasks:
     def __init__(self, files: dict[str, str | None]) -> None:
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its bootstrap would fork a process that has threads
+        evaluator.get_git_commit_hash = lambda: None  # outside a repository, git would print "fatal"
+        # Some tasks shuffle as they load, and all ranks must get the same requests. These are the harness's own seeds.
+        random.seed(0)
+        np.random.seed(1234)
         # Indexing the harness's own tasks takes seconds.
         self._manager = TaskManager(include_defaults=any(name != GSM8K and not Path(name).is_file() for name in files))
         self._tasks: list[Any] = []
@@ -73,7 +79,7 @@ class Tasks:
         if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
             sampling = {"do_sample": True, "temperature": 1.0} | sampling
         with contextlib.redirect_stdout(sys.stderr):
-            outcome = simple_evaluate(
+            outcome = evaluator.simple_evaluate(
                 model,
                 tasks=self._tasks,
                 task_manager=self._manager,

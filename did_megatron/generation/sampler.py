@@ -103,11 +103,12 @@ def draw_tokens(log_probs: Tensor, settings: SamplerSettings, generator: torch.G
     """One token a row, by inverting the distribution in float64, so that rare tokens keep their true frequency."""
     if settings.temperature == 0:
         return log_probs.argmax(-1)
-    probs = ((log_probs - log_probs.amax(-1, keepdim=True)).double() / settings.temperature).softmax(-1)
+    probs = log_probs.to(torch.float64, copy=True).sub_(log_probs.amax(-1, keepdim=True))
+    probs.div_(settings.temperature).exp_()  # not normalised: all that follows is relative to the sum
     if settings.top_k is not None or settings.top_p < 1:
         best, tokens = probs.topk(min(settings.top_k or probs.shape[1], probs.shape[1]))
         best *= best.cumsum(-1) - best < settings.top_p * best.sum(-1, keepdim=True)
-        probs = torch.zeros_like(probs).scatter_(1, tokens, best)
-    cumulative = probs.cumsum(-1)
+        probs.zero_().scatter_(1, tokens, best)
+    cumulative = probs.cumsum_(-1)
     uniform = 1 - torch.rand(len(probs), 1, dtype=probs.dtype, device=probs.device, generator=generator)
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).squeeze(1)
