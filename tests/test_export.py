@@ -53,10 +53,11 @@ def test_a_hub_name_opens(export, finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     assert samples("someone/model") == samples("someone/model@v1") == samples(finished_run)
-    with pytest.raises(ValueError, match="is not a folder here, and the Hub gave no config"):
+    with pytest.raises(ValueError, match="does not exist here, and the Hub gave no config"):
         samples("someone/other")
-    with pytest.raises(ValueError, match="hub/typo does not exist"):
-        samples("hub/typo")
+    for path in ("hub/typo", "runs/typo"):
+        with pytest.raises(ValueError, match=f"^{path} does not exist$"):
+            samples(path)
 
 
 @pytest.mark.parametrize(

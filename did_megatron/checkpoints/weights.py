@@ -16,7 +16,7 @@ from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSet
 
 Kind = Literal["ema", "raw"]
 _IN_CHECKPOINT = {"ema": "ema", "raw": "weights"}
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 class ExportInfo(Index):
@@ -78,8 +78,9 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto") -> Weights:
 
 
 def is_hub_name(name: str | os.PathLike[str]) -> bool:
-    """`runs/typo` is not one, where there is a folder `runs`."""
-    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+    """A mistyped path is not one: its first part is a folder here, or is where runs go by default."""
+    owner = str(name).partition("/")[0]
+    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and owner != "runs" and not Path(owner).exists()
 
 
 def _in_checkpoint(folder: Path, wanted: str) -> Weights:
@@ -107,7 +108,7 @@ def _download(name: str) -> Path:
         try:
             return Path(hf_hub_download(repo, file, revision=revision or None))
         except Exception as error:  # the client's errors share no base class
-            raise InputError(f"{name} is not a folder here, and the Hub gave no {file}: {first_line(error)}") from None
+            raise InputError(f"{name} does not exist here, and the Hub gave no {file}: {first_line(error)}") from None
 
     folder = (config := fetch(ExportInfo.FILE, revision)).parent
     info = ExportInfo.parse(config.read_bytes(), f"the {ExportInfo.FILE} of {name}")
