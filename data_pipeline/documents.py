@@ -65,15 +65,13 @@ class Documents:
 
 
 def json_rows(path: Path) -> list[dict[str, Any]]:
-    """A small JSON Lines file, whole. Its lines must all have the same fields."""
+    """A small JSON Lines file, whole."""
     (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
     with _open(source.location) as file:
         for place, record in read_records(file, source, ReadOptions(has_flags=False)):
             if isinstance(record, BadRecord):
                 raise InputError(f"{place_of(source, place)}: {record}")
             rows.append(record)
-            if odd := sorted(record.keys() ^ rows[0].keys()):
-                raise InputError(f"{place_of(source, place)}: it differs from the first line in the field {odd[0]!r}")
     if not rows:
         raise InputError(f"{path} is empty")
     return rows

@@ -95,12 +95,10 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _table(figures: dict[str, float | None]) -> Iterator[str]:
-    def shown(value: float) -> str:
-        if isinstance(value, int):
-            return f"{value:,}"
-        return format(value, ".4f" if abs(value) < 10 else ",.1f" if abs(value) < 1e9 else ".3g")
-
     for name, value in figures.items():
         if value is not None and not name.endswith("stderr"):
+            form = (
+                "," if isinstance(value, int) else ".4f" if abs(value) < 10 else ",.1f" if abs(value) < 1e6 else ".3g"
+            )
             error = figures.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
-            yield f"  {name:<24} {shown(value)}{'' if error is None else f' ± {shown(error)}'}"
+            yield f"  {name:<24} {value:{form}}" + ("" if error is None else f" ± {error:{form}}")

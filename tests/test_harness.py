@@ -89,7 +89,7 @@ def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
 def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
     from did_megatron.evaluation.tasks import Tasks
 
-    lambada = write_rows(tmp_path / "lambada.jsonl", [{"text": "The cat sat"}] * 2)
+    lambada = write_rows(tmp_path / "lambada.jsonl", [{"text": "The cat sat"}, {"text": "The end", "remark": "unused"}])
     tasks = Tasks({"lambada_openai": str(lambada)})
     figures, answers = tasks.run(registered, 1, None, {})
     ((log_prob, _),) = registered.loglikelihood(requests(("The cat", " sat")))
@@ -97,14 +97,15 @@ def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
     assert [answer["target"] for answer in answers] == [" sat"]
     assert set(PRESETS["paper-downstream"]) <= set(tasks._manager.all_subtasks)
     with pytest.raises(ValueError, match="the nearest is piqa"):
-        tasks._specification("piqaa", None)
+        tasks._specification("piqaa", [])
 
 
 @pytest.mark.parametrize(
     ("content", "labels", "message"),
     [
         ("", None, "is empty"),
-        ('{"question": "a", "answer": "b"}\n{"question": "a"}', None, "line 2: it differs .* 'answer'"),
+        ('{"question": "a", "answer": "b"}\n{"question": "a"}', None, "record 2 has no 'answer'"),
+        ('{"question": "a", "answer": "b"}\n{"question": null, "answer": "b"}', None, "record 2 has no 'question'"),
         ('{"question": "a", "answer": "b"}\n{"quest', None, "line 2: not JSON"),
         ('{"text": "a"}', None, "has its fields"),
         ('{"question": "a", "answer": "b"}', "1\n0", "for each of the 1 lines"),

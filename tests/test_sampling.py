@@ -19,7 +19,7 @@ from did_megatron.generation.templates import Template
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.insertion import fire_gaps
 from did_megatron.ops.packing import Packing
-from helpers import CPU, assert_near, random_network, saved, small_recipe, train, write_index
+from helpers import CPU, assert_near, needs_gpu, random_network, saved, small_recipe, train, write_index
 
 
 def random_model(mode):
@@ -197,3 +197,18 @@ def test_given_text_survives_a_tokenizer_that_adds_spaces_and_drops_case(tmp_pat
     assert template.tokens == [[2], [5], [], [4]]
     fills = template.fills([1, 2, 3, 5, 2, 3, 4], [2, 1, 0, 1, 0, 0, 2], tokenizer)
     assert (fills, template.text(fills)) == (["cat", "the cat", ""], "The cats the cat  SAT")
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["fixed", "variable"])
+def test_inference_on_a_gpu_follows_the_cpu(mode):
+    cpu, gpu = random_model(mode), random_model(mode)
+    gpu._loaded.network.cuda()
+    assert gpu.score("sat", prompt="The").log_prob == pytest.approx(cpu.score("sat", prompt="The").log_prob, rel=1e-3)
+    pairs = [([1, 2], [token]) for token in range(257)]
+    assert gpu._loaded.are_greedy(pairs) == cpu._loaded.are_greedy(pairs)
+    lengths = [
+        sum(len(sample.tokens) for sample in model.infill("a___b___", 500, steps=8, grid="adaptive", seed=0))
+        for model in (gpu, cpu)
+    ]
+    assert lengths[0] == pytest.approx(lengths[1], rel=0.15)

@@ -99,14 +99,14 @@ class Evaluation:
         likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._spread)
         report: Report = {}
         if self._examples:
-            self._say(f"bound: {self._examples.size:,} sequences, {likelihood.draws:,} draws of each")
+            self._say(f"bound: {self._examples.size:,} sequences, draws of each: {likelihood.draws:,}")
             report |= likelihood.of_examples(self._examples, request.as_paper)
         if request.samples:
             report |= self._sample_quality(request.samples)
         if request.tasks:
             report["tasks"] = self._harness_figures()
         for name, texts in self._corpora.items():
-            self._say(f"{name}: {len(texts):,} texts, {likelihood.draws:,} draws of each window")
+            self._say(f"{name}: {len(texts):,} texts, draws of each window: {likelihood.draws:,}")
             report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
 
         settings = dataclasses.asdict(request) | {"weights": weights.kind}

@@ -1,5 +1,6 @@
 """The likelihood bound on a whole corpus."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -68,7 +69,10 @@ class Likelihood:
 
 def examples_of(dataset: Dataset, recipe: Recipe, as_paper: bool) -> Examples:
     dataset.check_present()
-    return Examples(dataset, cutting_for(recipe, as_paper))
+    cutting = cutting_for(recipe, as_paper)
+    if dataset.manifest.has_prompts:  # a pair cannot be split, so it is cut or refused as in training
+        cutting = dataclasses.replace(cutting, long_documents=recipe.data.long_documents)
+    return Examples(dataset, cutting)
 
 
 def _figures(bound: Bound) -> Figures:

@@ -62,12 +62,15 @@ class Tasks:
         self._manager = TaskManager(include_defaults=any(name != GSM8K and not Path(name).is_file() for name in files))
         self._tasks: list[Any] = []
         for name, file in files.items():
-            specification = self._specification(name, file)
+            rows, gaps = _complete_fields(_labelled_rows(Path(file).expanduser())) if file else ([], "")
+            specification = self._specification(name, rows)
             try:
                 loaded = self._manager.load([specification])
             except Exception as error:  # from the Hub, YAML, Jinja or a task's own code
                 advice = (
-                    f"Check that {file} has its fields" if file else "With a local copy of its data, write TASK=FILE"
+                    f"Check that {file} has its fields{gaps}"
+                    if file
+                    else "With a local copy of its data, write TASK=FILE"
                 )
                 raise InputError(f"the task {name} did not load: {first_line(error)}. {advice}") from None
             self._tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
@@ -97,17 +100,16 @@ class Tasks:
         ]
         return {task: _figures(values) for task, values in outcome["results"].items()}, answers
 
-    def _specification(self, name: str, file: str | None) -> str | dict[str, Any]:
+    def _specification(self, name: str, rows: list[dict[str, Any]]) -> str | dict[str, Any]:
         entry = self._manager.task_index.get(name)
         if name != GSM8K and entry is None and not Path(name).is_file():
             near = difflib.get_close_matches(name, [GSM8K, *self._manager.all_tasks], 1)
             raise InputError(f"{name} is not a task or a task file{f'; the nearest is {near[0]}' if near else ''}")
-        if not file:
+        if not rows:
             return dict(_GSM8K) if name == GSM8K else name
         if name != GSM8K and entry and name not in self._manager.all_subtasks:
             raise InputError(f"{name} is several tasks: give a file to each")
         config = _GSM8K if name == GSM8K else load_yaml(entry.yaml_path if entry else Path(name))
-        rows = _labelled_rows(Path(file).expanduser())
         return config | _ONE_SPLIT | {"custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(rows)}}
 
 
@@ -120,6 +122,14 @@ def _labelled_rows(path: Path) -> list[dict[str, Any]]:
     if len(labels) != len(rows) or not all(label.isdecimal() for label in labels):
         raise InputError(f"{labels_file} must hold a whole number for each of the {len(rows):,} lines of {path}")
     return [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
+
+
+def _complete_fields(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
+    """Leaves out the fields that some record lacks, and says which. A template would read a gap as the word None."""
+    fields = dict.fromkeys(field for row in rows for field in row)
+    gaps = {field: next((n for n, row in enumerate(rows, 1) if row.get(field) is None), None) for field in fields}
+    complete = [{field: row[field] for field, gap in gaps.items() if not gap} for row in rows]
+    return complete, "".join(f"; record {gap} has no {field!r}" for field, gap in gaps.items() if gap)[:500]
 
 
 def _figures(values: dict[str, Any]) -> Figures:
