@@ -16,7 +16,8 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-os.environ["PYTHONPATH"] = str(ROOT / "tests")  # where the fork server finds preload.py
+# Where the fork server finds preload.py.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))
 
 
 @pytest.fixture(scope="session")

@@ -75,10 +75,10 @@ def test_token_frequencies(options, weights):
 
 def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_run):
     def run(*seed):
-        output = did("sample", finished_run, "-n", 3, "--steps", 9, "--prompt", "The", "--json", *seed).out
+        output = did("sample", finished_run, "-n", 40, "--steps", 9, "--prompt", "The", "--json", *seed).out
         return [json.loads(line) for line in output.splitlines()]
 
-    samples = did_megatron.load(finished_run / "checkpoints/step-00000006").generate(3, steps=9, prompt="The", seed=5)
+    samples = did_megatron.load(finished_run / "checkpoints/step-00000006").generate(40, steps=9, prompt="The", seed=5)
     assert run("--seed", 5) == [{"text": sample.text, "tokens": sample.tokens} for sample in samples]
     assert run("--seed", 6) != run("--seed", 5)
     assert run() != run()
