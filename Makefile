@@ -3,7 +3,7 @@ BIN := .venv/bin
 # What an install depends on. The C++ is compiled by it.
 PROJECT := pyproject.toml setup.py $(wildcard did_megatron/ops/csrc/*)
 
-.PHONY: demo install test test-slurm lint docs
+.PHONY: demo install test test-slurm test-all lint docs
 .NOTPARALLEL:
 
 demo: data/demo/train data/demo/valid
@@ -16,6 +16,10 @@ test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-slurm: .venv/.installed-dev
+	tests/with-slurm $(BIN)/python -m pytest -m 'slurm and not slow' -n 3 --dist worksteal
+
+test-all: .venv/.installed-dev
+	$(BIN)/python -m pytest -m 'not slurm' -n 2 --dist loadfile
 	tests/with-slurm $(BIN)/python -m pytest -m slurm -n 3 --dist worksteal
 
 lint: .venv/.installed-dev

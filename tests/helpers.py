@@ -60,6 +60,11 @@ _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["preload"])
 
 
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def overrides(settings):
     return [f"{key}={value}" for key, value in (SMALL | settings).items()]
 

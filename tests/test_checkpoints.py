@@ -23,6 +23,7 @@ from helpers import (
     prepared,
     saved,
     saved_steps,
+    slow,
     train,
     wait_until,
 )
@@ -42,7 +43,7 @@ LAYOUTS = [
     [
         ({}, 1),
         ({"train.precision": "bf16", "parallel.zero": 3}, 2),
-        ({"train.precision": "bf16", "parallel.tp": 2, "parallel.pp": 2, "parallel.sequence": True}, 4),
+        slow({"train.precision": "bf16", "parallel.tp": 2, "parallel.pp": 2, "parallel.sequence": True}, 4),
     ],
 )
 def test_a_resumed_run_is_bit_identical(settings, ranks, data, tmp_path):
@@ -83,7 +84,7 @@ def _slow_the_disk_and_hurry_mlflow():
     _slow_the_disk()
 
 
-@pytest.mark.parametrize("layouts", [[(2, {})], LAYOUTS], ids=["same-layout", "changing-layout"])
+@pytest.mark.parametrize("layouts", [[(2, {})], slow(LAYOUTS)], ids=["same-layout", "changing-layout"])
 def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
     """Every second kill falls inside a save. DID_TEST_KILLS sets their number."""
     same, rng = len(layouts) == 1, random.Random(0)

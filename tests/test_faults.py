@@ -11,7 +11,7 @@ import pytest
 
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.training import loop
-from helpers import assert_near, curve, metrics, saved, saved_steps, train
+from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train
 
 
 def _before_steps(rank, action):
@@ -83,11 +83,11 @@ def test_a_skipped_step_changes_no_state(skipped_alone):
         ("loss", {}),
         ("gradient", {"parallel.tp": 2}),
         ("loss", {"parallel.pp": 2}),
-        ("gradient", {"parallel.zero": 2}),
+        slow("gradient", {"parallel.zero": 2}),
         ("gradient", {"parallel.zero": 3}),
-        ("gradient", {"parallel.offload": True}),
+        slow("gradient", {"parallel.offload": True}),
         ("loss", {"train.precision": "bf16"}),
-        ("gradient", {"train.precision": "bf16", "parallel.zero": 3, "parallel.offload": True}),
+        slow("gradient", {"train.precision": "bf16", "parallel.zero": 3, "parallel.offload": True}),
     ],
 )
 def test_a_bad_number_on_one_rank_skips_the_step_on_all(how, settings, skipped_alone, data, tmp_path):

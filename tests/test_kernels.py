@@ -26,6 +26,7 @@ from helpers import (
     random_corrupted,
     random_network,
     saved,
+    slow,
     small_recipe,
     train,
 )
@@ -124,10 +125,9 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
 
 
 @pytest.mark.parametrize(
-    ("settings", "recompute", "backend"),
-    [({"data.mode": "fixed"}, False, "aot_eager"), ({"model.style": "llama"}, True, "inductor")],  # inductor is slow
-    ids=["gpt", "llama"],
+    ("settings", "recompute"), [({"data.mode": "fixed"}, False), ({"model.style": "llama"}, True)], ids=["gpt", "llama"]
 )
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, backend):
     result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute, backend)
     assert result.statuses == [0], result.stderr

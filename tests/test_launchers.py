@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import curve, free_port, overrides, wait_until
+from helpers import curve, free_port, overrides, slow, wait_until
 
 BIN = Path(sys.executable).parent
 DID = [sys.executable, "-c", "import sys; from launchers.cli import main; sys.exit(main())"]
@@ -51,7 +51,10 @@ def test_two_ranks_train_as_one_does(launcher, finished_run, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "settings", "message"),
-    [("deepspeed", {"train.step": 1}, "the nearest is train.steps"), ("did", {}, "data.train: nowhere does not exist")],
+    [
+        slow("deepspeed", {"train.step": 1}, "the nearest is train.steps"),
+        ("did", {}, "data.train: nowhere does not exist"),
+    ],
 )
 def test_a_mistake_prints_one_message(launcher, settings, message, tmp_path):
     settings = settings | {"run.dir": tmp_path / "run", "data.train": "nowhere"}
@@ -63,7 +66,7 @@ def test_a_mistake_prints_one_message(launcher, settings, message, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's parent-death signal")
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
+@pytest.mark.parametrize("victim", ["launcher", slow("rank")])
 def test_ranks_do_not_outlive_a_sigkill(victim, data, tmp_path):
     settings = {"run.dir": tmp_path, "data.train": data, "train.steps": 20_000}
     launcher = psutil.Popen(command("did", settings), stderr=subprocess.DEVNULL)
@@ -81,6 +84,7 @@ def test_ranks_do_not_outlive_a_sigkill(victim, data, tmp_path):
     wait_until(lambda: all(map(has_ended, ranks)))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(data, tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import did_megatron
-from helpers import assert_near, curve, metrics, prepared_pairs, saved, train
+from helpers import assert_near, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
 # divides by no number of ranks but 2, and micro-batches are so small that each step has several, of different sizes.
@@ -86,7 +86,14 @@ def samples(run_dir):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [*((name, mode) for name in LAYOUTS for mode in MODELS), *((name, "variable") for name in MIXED)]
+    ("name", "mode"),
+    [
+        *(
+            (name, "variable") if name in (*LAYOUTS, "dp2-tp2-pp2", "zero2-offload") else slow(name, "variable")
+            for name in ALL
+        ),
+        *((name, "fixed") if name in ("dp2", "tp2-sequence", "pp2") else slow(name, "fixed") for name in LAYOUTS),
+    ],
 )
 def test_a_layout_equals_one_process(name, mode, run_on):
     actual, expected = run_on(name, mode), run_on("one", mode)
@@ -98,11 +105,11 @@ def test_a_layout_equals_one_process(name, mode, run_on):
     ("name", "changes"),
     [
         ("dp2", {}),
-        ("dp2", {"parallel.reduce_precision": "bf16"}),
-        ("tp2-sequence-pp2-interleaved", {}),
-        ("zero2", {}),
+        slow("dp2", {"parallel.reduce_precision": "bf16"}),
+        slow("tp2-sequence-pp2-interleaved", {}),
+        slow("zero2", {}),
         ("zero3", {}),
-        ("zero2-offload", {}),
+        slow("zero2-offload", {}),
     ],
 )
 def test_bf16_follows_fp32(name, changes, run_on):
@@ -136,7 +143,7 @@ def test_tensor_parallel_ranks_draw_the_same_dropout_masks(run_on):
     assert_same_run(run_on("tp2", "fixed", dropout), run_on("one", "fixed", dropout), 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["pp2", "dp2-tp2-sequence-zero3"])
+@pytest.mark.parametrize("name", ["pp2", slow("dp2-tp2-sequence-zero3")])
 def test_recomputed_layers_still_get_their_context(name, run_on):
     actual = run_on(name, "variable", ("train.activation_checkpointing", True))
     assert_same_run(actual, run_on("one", "variable"), 1e-5, 1e-5)
@@ -145,11 +152,11 @@ def test_recomputed_layers_still_get_their_context(name, run_on):
 @pytest.mark.parametrize(
     ("saved_on", "resumed_on"),
     [
-        ("one", "tp2-sequence-pp2-interleaved"),
+        slow("one", "tp2-sequence-pp2-interleaved"),
         ("tp2-pp2", "zero3"),
-        ("dp2-tp2-sequence-zero3", "dp3"),
-        ("dp3", "dp2-tp2-zero2"),
-        ("pp2-interleaved", "zero3-offload"),
+        slow("dp2-tp2-sequence-zero3", "dp3"),
+        slow("dp3", "dp2-tp2-zero2"),
+        slow("pp2-interleaved", "zero3-offload"),
         ("zero2-offload", "one"),
     ],
 )
@@ -162,7 +169,7 @@ def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, run_on, da
     assert_same_run(folder, run_on("one", "variable"), 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("tp2-sequence-pp2-interleaved", "variable"), ("zero3", "fixed")])
+@pytest.mark.parametrize(("name", "mode"), [("tp2-sequence-pp2-interleaved", "variable"), slow("zero3", "fixed")])
 def test_fine_tuning_equals_one_process(name, mode, run_on, tmp_path):
     pairs = prepared_pairs(tmp_path / "pairs", [(f"{n} and {n * n}?", f" {n + n * n}" * (n % 3)) for n in range(9)])
     changes = ("data.train", pairs), ("data.valid", pairs), ("run.init_from", run_on("tp2-pp2", mode))

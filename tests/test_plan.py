@@ -15,7 +15,7 @@ from did_megatron.model.network import Network
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe, shipped_names
 from did_megatron.training import loop
-from helpers import forked, metrics, needs_gpu, overrides, prepared, train
+from helpers import forked, metrics, needs_gpu, overrides, prepared, slow, train
 from launchers.cli import main
 from launchers.demo_text import sentences
 
@@ -106,11 +106,11 @@ def _record_the_peak(folder):
     ("ranks", "settings"),
     [
         (1, {"train.precision": "bf16", "model.style": "llama"}),
-        (1, {"data.mode": "fixed", "model.dropout": 0.1}),
-        (2, {"train.precision": "bf16", "parallel.zero": 3, "train.activation_checkpointing": True}),
+        slow(1, {"data.mode": "fixed", "model.dropout": 0.1}),
+        slow(2, {"train.precision": "bf16", "parallel.zero": 3, "train.activation_checkpointing": True}),
         (2, {"parallel.zero": 2}),
-        (2, {"parallel.tp": 2, "parallel.sequence": True}),
-        (2, {"parallel.pp": 2}),
+        slow(2, {"parallel.tp": 2, "parallel.sequence": True}),
+        slow(2, {"parallel.pp": 2}),
     ],
 )
 def test_memory_is_within_15_percent_of_a_real_steps_tensors(ranks, settings, plan, data, tmp_path):

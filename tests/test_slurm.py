@@ -125,6 +125,7 @@ def test_a_job_that_always_crashes_is_given_up(submit, did, tmp_path):
     assert "2 attempts ended early" in did("status", tmp_path / "run").out
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_array(submit, did, finished_run, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     folder = tmp_path / "a sweep"
@@ -175,6 +176,7 @@ def test_a_prepare_array_that_is_killed_and_cancelled_gives_the_bytes_of_a_local
     assert not list(tmp_path.rglob("pwned"))
 
 
+@pytest.mark.slow
 def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     did("doctor", "--distributed", "--cluster", "cpu", "cluster.nodes=2", "cluster.cpus=1")

@@ -105,7 +105,7 @@ def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
     model = did_megatron.load(tmp_path / "run")
     for template in ("___", "dog___", "___a___"):
         wanted = {text: count for text, count in language.items() if re.fullmatch(template.replace("___", ".*"), text)}
-        seen = Counter(sample.text for sample in model.infill(template, 500, seed=0))
+        seen = Counter(sample.text for sample in model.infill(template, 500, steps=32, seed=0))
         # Blanks are not equally likely to fall on every text, so only the plain samples have the language's shares.
         assert sum(seen[text] for text in wanted) > 0.85 * 500
         if template == "___":
