@@ -111,6 +111,7 @@ def test_a_dead_rank_is_requeued_and_a_cancelled_job_is_not(submit, did, tmp_pat
     assert "RUNNING" in did("status", folder).out
     ranks()[-1].kill()
     wait_for_log(folder, "resuming from step")
+    (tmp_path / "brake").unlink()  # or the last two saves could outlast the time that Slurm gives a cancelled job
     wait_until(lambda: ": saved" in Job.of(folder).log.read_text().partition("resuming from step")[2])
     assert "cancelled job" in did("cancel", folder).out
     assert wait_for_the_end(folder).count("requeueing") == 1
