@@ -38,7 +38,9 @@ def measure(vocabulary: int, length: int) -> None:
     given, generator = Marked.after_prompts(Sequences.of([[0]] * SAMPLES)), torch.Generator().manual_seed(0)
     with RowCounter(network.token_head.weight) as counter, torch.profiler.profile(profile_memory=True) as profile:
         settings = SamplerSettings(STEPS, "adaptive")
-        drafts = sample(network, objective_for(recipe), given, given.lengths * length, settings, generator)
+        drafts = sample(
+            network, objective_for(recipe, vocabulary, 0), given, given.lengths * length, settings, generator
+        )
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     print(

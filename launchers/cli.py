@@ -12,7 +12,11 @@ from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from launchers import commands
 from launchers.options import add_eval_options, add_model, add_sample_options
 
-_RECIPES = "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21} or gsm8k"
+_RECIPES = (
+    "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, gsm8k, "
+    "radd-{small,medium,large}, smdm-1.1b or ilm-small"
+)
+_STUDIES = "a YAML file, laptop, cpu-books, cpu-stories, openwebtext, stories or slimpajama"
 _PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 
 
@@ -71,6 +75,21 @@ def build_parser() -> argparse.ArgumentParser:
     export = add("export", "Write a model's weights, config, tokenizer and card, for the Hugging Face Hub.")
     add_model(export)
     export.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+
+    study = add("study", "Train, evaluate and compare several runs. Run the same command again to resume.")
+    study.add_argument("study", metavar="STUDY", help=_STUDIES)
+    study.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as study.seeds=3")
+    place = study.add_mutually_exclusive_group()
+    place.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once on this machine (default: 1)")
+    place.add_argument("--cluster", metavar="PROFILE", help=f"submit a Slurm array: {_PROFILES}")
+    study.add_argument("--dry-run", action="store_true", help="check everything, and say what would run")
+
+    compare = add("compare", "Set runs side by side, in a table and a page of plots.")
+    compare.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or a study")
+    compare.add_argument(
+        "--out", type=Path, default=Path("comparison.html"), metavar="FILE", help="the page (default: comparison.html)"
+    )
+    compare.add_argument("--json", action="store_true", help="print the tables as JSON")
 
     doctor = add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
     doctor.add_argument("--distributed", action="store_true", help="check bandwidth, kernels and layouts on all GPUs")

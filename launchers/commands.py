@@ -110,6 +110,19 @@ def submit(arguments: Namespace) -> int:
     return 0
 
 
+def study(arguments: Namespace) -> int:
+    from launchers.studies.running import run_study
+
+    return run_study(arguments.study, arguments.overrides, arguments.cluster, arguments.jobs, arguments.dry_run)
+
+
+def compare(arguments: Namespace) -> int:
+    from launchers.comparing import compare
+
+    compare(arguments.runs, arguments.out, arguments.json)
+    return 0
+
+
 def status(arguments: Namespace) -> int:
     from launchers.slurm.watch import status
 

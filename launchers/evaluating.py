@@ -47,24 +47,27 @@ def evaluate(arguments: Namespace) -> int:
         request_of(arguments)
         return run_local_ranks(arguments.processes, ["launchers.cli", *arguments.words], Node.only())
 
-    def work(ranks: Rendezvous) -> int:
-        request = request_of(arguments)
-        with joined_world(ranks, arguments.device, _HANG_SECONDS) as world:
-            world.watchdog.end_startup()
+    return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], arguments))
+
+
+def measure(ranks: Rendezvous, requests: list[Request], arguments: Namespace) -> int:
+    with joined_world(ranks, arguments.device, _HANG_SECONDS) as world:
+        world.watchdog.end_startup()
+        with world.together():
+            weights = find_weights(arguments.model, arguments.weights)
+        weights = world.share(weights)[0]  # a run may have saved again between two ranks' looks
+        with world.together():
+            model, report_line = Loaded.of(weights, world.device), say if world.is_main else lambda line: None
+            report_line(f"{weights.folder}: step {weights.progress.step:,}, {weights.kind} weights")
+        for request in requests:
             with world.together():
-                weights = find_weights(arguments.model, arguments.weights)
-            weights = world.share(weights)[0]  # a run may have saved again between two ranks' looks
-            with world.together():
-                model, report_line = Loaded.of(weights, world.device), say if world.is_main else lambda line: None
-                report_line(f"{weights.folder}: step {weights.progress.step:,}, {weights.kind} weights")
                 evaluation = Evaluation(request, weights, model, spread_over(world), report_line)
             report = evaluation.run()
-        if world.is_main:
-            print(json.dumps(report) if arguments.json else printable("\n".join(_lines(report))), flush=True)
-            _keep(report, evaluation.attachments, weights, arguments.out)
-        return 0
-
-    return as_rank(work)
+            with world.together():
+                if world.is_main:
+                    print(json.dumps(report) if arguments.json else printable("\n".join(_lines(report))), flush=True)
+                    _keep(report, evaluation.attachments, weights, arguments.out)
+    return 0
 
 
 def _keep(report: Report, attachments: dict[str, bytes], weights: Weights, out: Path | None) -> None:

@@ -7,14 +7,16 @@ from pydantic.fields import FieldInfo
 
 from did_megatron.recipes.schema import KEYS, Recipe
 from launchers.slurm.cluster import CLUSTER_KEYS
+from launchers.studies.reading import STUDY_KEYS
 
 _INTRODUCTION = """# Recipe keys
 
-<!-- Generated from did_megatron/recipes/schema.py and launchers/slurm/cluster.py by `make docs`. -->
+<!-- Generated from the settings classes by `make docs`. -->
 
 Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
 The defaults below apply where the recipe is silent. The `cluster` keys belong to `did submit`, and in a
-[profile](cluster.md#2-describe-the-cluster) they are written without `cluster.`.
+[profile](cluster.md#2-describe-the-cluster) they are written without `cluster.`. The `study` keys belong to
+[`did study`](comparing.md#studies).
 """
 _TYPES: dict[object, str] = {
     int: "integer",
@@ -23,7 +25,7 @@ _TYPES: dict[object, str] = {
     bool: "`true`, `false`",
     type(None): "`null`",
 }
-_COLLECTIONS: dict[object, str] = {list: "list of text", dict: "table of text"}
+_COLLECTIONS: dict[object, str] = {list: "list of text", dict: "table of text", tuple: "list"}
 _LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
@@ -44,9 +46,9 @@ def _values(field: FieldInfo) -> str:
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
-    for section in [*Recipe.model_fields, "cluster"]:
+    for section in [*Recipe.model_fields, "cluster", "study"]:
         lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
-        for key, field in (KEYS | CLUSTER_KEYS).items():
+        for key, field in (KEYS | CLUSTER_KEYS | STUDY_KEYS).items():
             if key.startswith(f"{section}."):
                 default = "" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
                 lines.append(f"| `{key}` | {_values(field)} | {default} | {field.description} |")

@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import IO, Any
 
 from did_megatron.console import status_after
 from did_megatron.signals import StopRequest, stop_requests
@@ -36,9 +38,10 @@ class Node:
             return cls(*probe.getsockname())
 
 
-def run_local_ranks(count: int, module_and_arguments: list[str], node: Node, patience: float = math.inf) -> int:
-    """Returns the exit status. Ranks that were asked to stop are killed after `patience` seconds."""
-    shared = {"MASTER_ADDR": node.address, "MASTER_PORT": node.port, "WORLD_SIZE": node.count * count}
+def start(
+    module_and_arguments: list[str], variables: dict[str, str], output: IO[Any] | None = None
+) -> subprocess.Popen[bytes]:
+    """A Python process that does not outlive this one."""
     launcher = os.getpid()
 
     def die_with_launcher() -> None:
@@ -46,18 +49,32 @@ def run_local_ranks(count: int, module_and_arguments: list[str], node: Node, pat
         if os.getppid() != launcher:  # it died before the request was made
             os._exit(1)
 
+    return subprocess.Popen(
+        # -P keeps the user's own modules, in the working folder, from shadowing ours.
+        [sys.executable, "-P", "-m", *module_and_arguments],
+        env=os.environ | variables,
+        stdout=output,
+        stderr=output,
+        preexec_fn=die_with_launcher if sys.platform == "linux" else None,
+    )
+
+
+def pass_on(request: StopRequest, processes: Iterable[subprocess.Popen[bytes]]) -> None:
+    # They get a terminal's Ctrl-C by themselves, and would take a copy of it for a second one.
+    for process in processes:
+        process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
+
+
+def run_local_ranks(count: int, module_and_arguments: list[str], node: Node, patience: float = math.inf) -> int:
+    """Returns the exit status. Ranks that were asked to stop are killed after `patience` seconds."""
+    shared = {"MASTER_ADDR": node.address, "MASTER_PORT": node.port, "WORLD_SIZE": node.count * count}
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     with stop_requests() as request:
         try:
             for local_rank in range(count):
                 rank = node.index * count + local_rank
                 own = shared | {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count}
-                ranks[rank] = subprocess.Popen(
-                    # -P keeps the user's own modules, in the working folder, from shadowing ours.
-                    [sys.executable, "-P", "-m", *module_and_arguments],
-                    env=os.environ | {name: str(value) for name, value in own.items()},
-                    preexec_fn=die_with_launcher if sys.platform == "linux" else None,
-                )
+                ranks[rank] = start(module_and_arguments, {name: str(value) for name, value in own.items()})
             return _supervise(ranks, request, patience)
         finally:
             for process in ranks.values():
@@ -71,9 +88,7 @@ def _supervise(ranks: dict[int, subprocess.Popen[bytes]], request: StopRequest, 
         time.sleep(0.05)
         if request.number and not passed_on:
             passed_on, deadline = True, min(deadline, time.monotonic() + patience)
-            # Ranks get a terminal's Ctrl-C by themselves, and would take a copy of it for a second one.
-            for process in running.values():
-                process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
+            pass_on(request, running.values())
         for rank, process in list(running.items()):
             if (status := process.poll()) is None:
                 continue

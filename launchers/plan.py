@@ -71,7 +71,7 @@ def _figures(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
         "steps": steps,
         "tokens": round(tokens),
         "kept_tokens": round(tokens * work.kept),
-        "paper_flops": tokens * architecture.paper_flops_per_token,
+        "paper_flops": tokens * architecture.paper_flops_per_token(mean_length),
         "flops": tokens * work.flops,
         "gpus": gpus,
         "state_gib": memory.state / _GIB,

@@ -73,6 +73,11 @@ def small_recipe(settings):
     return load_recipe("tiny", overrides({"data.train": "unused"} | settings))
 
 
+def objective_of(recipe, vocab_size=257):
+    """The last id is the separator, as in bytes."""
+    return objective_for(recipe, vocab_size, vocab_size - 1)
+
+
 def random_network(recipe, vocab_size, kernels=None, recompute=False):
     """With no weight left at zero or one, so that every path matters."""
     network = Network(Architecture.of(recipe, vocab_size), kernels or Kernels(), recompute)
@@ -87,11 +92,11 @@ def random_corrupted(recipe, vocab_size, count=9, seed=0):
     rng, longest = np.random.default_rng(seed), recipe.data.seq_len
     lengths = [longest] * count if recipe.data.mode == "fixed" else [1, longest, *rng.integers(1, longest, count - 2)]
     batch = Batch.after(vocab_size - 1, [Body(rng.integers(0, vocab_size, length - 1), 0) for length in lengths])
-    return corrupt_for_training(objective_for(recipe), recipe.objective, batch, rng)
+    return corrupt_for_training(objective_of(recipe, vocab_size), recipe.objective, batch, rng)
 
 
 def loss_and_gradients(network, recipe, corrupted, filler=3):
-    objective, device = objective_for(recipe), network.token_head.weight.device
+    objective, device = objective_of(recipe, network.vocabulary.size), network.token_head.weight.device
     loss = objective.loss(network, objective.micro_batch(network, corrupted, filler, device))
     network.zero_grad()
     loss.total.backward()
@@ -196,7 +201,7 @@ def metrics(run_dir):
 
 
 def curve(run_dir, keys=("step", "loss", "bound", "grad_norm", "lr", "clean_tokens", "flops")):
-    return np.array([[line[key] for key in keys] for line in metrics(run_dir)])
+    return np.array([[line[key] for key in keys if key != "bound" or key in line] for line in metrics(run_dir)])
 
 
 def saved(run_dir, kind):

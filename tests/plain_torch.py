@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from exact import ratios_by_full_table, segments
 
 
-def log_scores(weights, recipe, vocab_size, y, roles, deleted):
-    """log s, as [open gaps, vocabulary]. A role is 0 for a free token, 1 for a pinned one, 2 if its gap is closed."""
-    model, timed = recipe.model, recipe.data.mode == "variable"
+def last_hidden(weights, recipe, y, roles, deleted=None):
+    """A role is 0 for a free token, 1 for a pinned one, 2 if its gap is closed."""
+    model, timed = recipe.model, recipe.data.mode == "variable" and recipe.objective.name == "did"
     size, n = model.width // model.heads, len(y)
 
     def linear(name, x):
@@ -53,14 +53,61 @@ def log_scores(weights, recipe, vocab_size, y, roles, deleted):
         inner = F.gelu(up) if model.style == "gpt" else F.silu(linear(f"{prefix}branch.gate", h)) * up
         x = x + gate * linear(f"{prefix}branch.out", inner)
 
-    h = modulated("", x)[0][torch.tensor(roles) != 2]
-    logit = linear("rate_head", h)
-    log_rate = logit + math.log(deleted) if timed else logit.log_softmax(0) + math.log(recipe.data.seq_len - n)
-    return log_rate + linear("token_head", h)[:, :vocab_size].log_softmax(-1)
+    return modulated("", x)[0]
+
+
+def log_tokens(weights, vocab_size, h):
+    return (h @ weights["token_head.weight"][:vocab_size].T).log_softmax(-1)
+
+
+def log_scores(weights, recipe, vocab_size, y, roles, deleted):
+    """log s, as [open gaps, vocabulary]."""
+    h = last_hidden(weights, recipe, y, roles, deleted)[torch.tensor(roles) != 2]
+    logit = h @ weights["rate_head.weight"].T
+    if recipe.data.mode == "variable":
+        return logit + weights["rate_head.bias"] + math.log(deleted) + log_tokens(weights, vocab_size, h)
+    return logit.log_softmax(0) + math.log(recipe.data.seq_len - len(y)) + log_tokens(weights, vocab_size, h)
+
+
+def masked_loss_and_bound(weights, recipe, vocab_size, corrupted):
+    loss = bound = 0
+    for index, t in enumerate(corrupted.t.tolist()):
+        x, y = corrupted.clean[index].tolist(), corrupted.noisy[index].tolist()
+        x += [vocab_size - 1] * (recipe.data.seq_len - len(x))
+        log_p = log_tokens(
+            weights, vocab_size, last_hidden(weights, recipe, y, corrupted.noisy.roles_of(index).tolist())
+        )
+        nats = -sum(log_p[place, token] for place, (token, seen) in enumerate(zip(x, y, strict=True)) if seen != token)
+        bound, loss = bound + nats / t, loss + nats / (t if recipe.objective.weighting == "bound" else 1)
+    return loss, bound
+
+
+def ilm_loss(weights, recipe, vocab_size, corrupted):
+    """Twice, as it is also ILM's figure."""
+    loss, kept = 0, iter(corrupted.kept)
+    for index in range(len(corrupted.t)):
+        y, roles = corrupted.noisy[index].tolist(), corrupted.noisy.roles_of(index).tolist()
+        counts, gap = torch.zeros(len(y), vocab_size, dtype=torch.float64), -1
+        for token in corrupted.clean[index]:
+            if next(kept):
+                gap += 1
+            else:
+                counts[gap, token] += 1
+        h, is_open = last_hidden(weights, recipe, y, roles), torch.tensor(roles) != 2
+        logit, stop = weights["rate_head.weight"] @ h.T
+        joint = logit[is_open, None].log_softmax(0) + log_tokens(weights, vocab_size, h[is_open])
+        if counts.any():
+            nats = -(counts[is_open] * joint).sum() / counts.sum() - F.logsigmoid(-stop[0])
+        else:
+            nats = -F.logsigmoid(stop[0])
+        loss = loss + nats * (1 + (corrupted.clean.roles_of(index) == 0).sum())
+    return loss, loss
 
 
 def loss_and_bound(weights, recipe, vocab_size, corrupted):
     """Both in nats, summed over the batch, for the log-linear schedule. `weights` are float64."""
+    if baseline := {"masked": masked_loss_and_bound, "ilm": ilm_loss}.get(recipe.objective.name):
+        return baseline(weights, recipe, vocab_size, corrupted)
     loss = bound = 0
     for index, t in enumerate(corrupted.t.tolist()):
         x, y = corrupted.clean[index].tolist(), corrupted.noisy[index].tolist()

@@ -43,6 +43,8 @@ LAYOUTS = [
     [
         ({}, 1),
         ({"train.precision": "bf16", "parallel.zero": 3}, 2),
+        slow({"objective.name": "masked", "train.precision": "bf16", "data.mode": "fixed"}, 2),
+        slow({"objective.name": "ilm", "train.precision": "bf16", "data.mode": "fixed"}, 2),
         slow({"train.precision": "bf16", "parallel.tp": 2, "parallel.pp": 2, "parallel.sequence": True}, 4),
     ],
 )

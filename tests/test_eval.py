@@ -9,8 +9,9 @@ import tokenizers
 import torch
 
 import did_megatron
+from did_megatron.evaluation.lengths import length_distance
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
-from did_megatron.evaluation.quality import length_distance, unigram_entropy
+from did_megatron.evaluation.quality import unigram_entropy
 from did_megatron.model.network import Network
 from did_megatron.objectives import bound
 from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
@@ -89,7 +90,9 @@ def test_only_the_responses_of_pairs_are_scored(run_copy, tmp_path):
 def test_entropy_and_the_distance_between_lengths():
     assert unigram_entropy(np.array([7, 7, 1, 2])) == 1.5
     first, second = np.random.default_rng(0).integers(0, 50, (2, 40))
-    assert length_distance(first, np.tile(second, 3)) == pytest.approx(abs(np.sort(first) - np.sort(second)).mean())
+    assert length_distance(np.bincount(first), 3 * np.bincount(second)) == pytest.approx(
+        abs(np.sort(first) - np.sort(second)).mean()
+    )
 
 
 def test_samples_are_judged_as_the_judges_own_loss_would(run_copy, texts, tmp_path):

@@ -25,6 +25,8 @@ BASE = {
     "checkpoint.every": 2,
 }
 MODELS = {"variable": {"data.mode": "variable", "model.style": "llama"}, "fixed": {"data.mode": "fixed"}}
+MODELS |= {"masked": {"objective.name": "masked"}, "ilm": {"objective.name": "ilm", "model.style": "llama"}}
+BASELINES = ("masked", "ilm")
 
 
 def layout(ranks, **keys):
@@ -72,7 +74,8 @@ def run_on(data, tmp_path_factory):
 
 def assert_same_run(actual, expected, tolerance, tensor_tolerance):
     assert curve(actual) == pytest.approx(curve(expected), rel=tolerance)
-    assert metrics(actual)[-1]["valid_bound"] == pytest.approx(metrics(expected)[-1]["valid_bound"], rel=tolerance)
+    (key,) = {"valid_bound", "valid_loss"} & set(metrics(expected)[-1])
+    assert metrics(actual)[-1][key] == pytest.approx(metrics(expected)[-1][key], rel=tolerance)
     for kind in ("weights", "ema"):
         assert_near(saved(actual, kind), saved(expected, kind), tensor_tolerance)
     # The first moment shows a wrong gradient even where it barely moves the weights.
@@ -93,6 +96,11 @@ def samples(run_dir):
             for name in ALL
         ),
         *((name, "fixed") if name in ("dp2", "tp2-sequence", "pp2") else slow(name, "fixed") for name in LAYOUTS),
+        *(
+            (name, mode) if name == "tp2-sequence-pp2-interleaved" else slow(name, mode)
+            for name in ALL
+            for mode in BASELINES
+        ),
     ],
 )
 def test_a_layout_equals_one_process(name, mode, run_on):
@@ -150,23 +158,25 @@ def test_recomputed_layers_still_get_their_context(name, run_on):
 
 
 @pytest.mark.parametrize(
-    ("saved_on", "resumed_on"),
+    ("saved_on", "resumed_on", "mode"),
     [
-        slow("one", "tp2-sequence-pp2-interleaved"),
-        ("tp2-pp2", "zero3"),
-        slow("dp2-tp2-sequence-zero3", "dp3"),
-        slow("dp3", "dp2-tp2-zero2"),
-        slow("pp2-interleaved", "zero3-offload"),
-        ("zero2-offload", "one"),
+        slow("one", "tp2-sequence-pp2-interleaved", "variable"),
+        ("tp2-pp2", "zero3", "variable"),
+        slow("dp2-tp2-sequence-zero3", "dp3", "variable"),
+        slow("dp3", "dp2-tp2-zero2", "variable"),
+        slow("pp2-interleaved", "zero3-offload", "variable"),
+        slow("zero2-offload", "one", "variable"),
+        *(("tp2-sequence-pp2-interleaved", "one", mode) for mode in BASELINES),
+        *(slow("zero3", "tp2-pp2", mode) for mode in BASELINES),
     ],
 )
-def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, run_on, data, tmp_path):
-    folder = shutil.copytree(run_on(saved_on, "variable"), tmp_path / "run")
+def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, mode, run_on, data, tmp_path):
+    folder = shutil.copytree(run_on(saved_on, mode), tmp_path / "run")
     shutil.rmtree(folder / "checkpoints/step-00000004")
     ranks, keys = ALL.get(resumed_on, (1, {}))
-    result = train(folder, data, BASE | MODELS["variable"] | {"data.valid": data} | keys, ranks)
+    result = train(folder, data, BASE | MODELS[mode] | {"data.valid": data} | keys, ranks)
     assert "resuming from step 2" in result.stderr
-    assert_same_run(folder, run_on("one", "variable"), 1e-5, 1e-5)
+    assert_same_run(folder, run_on("one", mode), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize(("name", "mode"), [("tp2-sequence-pp2-interleaved", "variable"), slow("zero3", "fixed")])

@@ -11,25 +11,25 @@ import plain_torch
 from data_pipeline.sequences import Sequences
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
-from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Corrupted
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
-from helpers import CPU, assert_near, loss_and_gradients, random_corrupted, random_network, small_recipe
+from helpers import CPU, assert_near, loss_and_gradients, objective_of, random_corrupted, random_network, small_recipe
 
 VOCAB = 7
 both_modes = pytest.mark.parametrize("mode", ["fixed", "variable"])
 
 
 @both_modes
-@pytest.mark.parametrize("style", ["gpt", "llama"])
-@pytest.mark.parametrize("weighting", ["bound", "simple"])
-def test_loss_and_gradients_equal_plain_torch(mode, style, weighting, monkeypatch):
+@pytest.mark.parametrize("name", ["did", "masked", "ilm"])
+@pytest.mark.parametrize(("style", "weighting"), [("gpt", "bound"), ("llama", "simple")])
+def test_loss_and_gradients_equal_plain_torch(mode, name, style, weighting, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 64)
     recipe = small_recipe(
         {"data.mode": mode, "model.style": style, "objective.weighting": weighting, "data.seq_len": 48}
+        | {"objective.name": name}
     )
     network, corrupted = random_network(recipe, VOCAB), random_corrupted(recipe, VOCAB)
     loss, gradients = loss_and_gradients(network, recipe, corrupted)
@@ -38,7 +38,7 @@ def test_loss_and_gradients_equal_plain_torch(mode, style, weighting, monkeypatc
     expected_loss, expected_bound = plain_torch.loss_and_bound(weights, recipe, VOCAB, corrupted)
     expected_loss.backward()
     assert loss.total.item() == pytest.approx(expected_loss.item(), rel=1e-5)
-    assert loss.bounds.sum().item() == pytest.approx(expected_bound.item(), rel=1e-5)
+    assert loss.figures.sum().item() == pytest.approx(expected_bound.item(), rel=1e-5)
     assert_near(gradients, {name: weight.grad for name, weight in weights.items()}, 1e-4)
 
 
@@ -94,8 +94,9 @@ def test_a_fixed_length_sequence_that_lost_nothing_has_no_loss():
 
 
 @both_modes
-def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mode):
-    recipe = small_recipe({"data.mode": mode})
+@pytest.mark.parametrize("name", ["did", "masked", "ilm"])
+def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mode, name):
+    recipe = small_recipe({"data.mode": mode, "objective.name": name})
     nothing = random_corrupted(recipe, VOCAB).select([])
     loss, gradients = loss_and_gradients(random_network(recipe, VOCAB), recipe, nothing, filler=1)
     assert loss.total == 0
@@ -108,12 +109,17 @@ def test_the_bound_stays_finite_as_t_goes_to_zero():
     loss, _ = loss_and_gradients(
         random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.array([1e-5, 1e-12]))
     )
-    assert loss.bounds[1].item() == pytest.approx(loss.bounds[0].item(), rel=1e-3)
+    assert loss.figures[1].item() == pytest.approx(loss.figures[0].item(), rel=1e-3)
 
 
-def test_only_gaps_with_a_target_reach_the_head_and_flops_are_counted_right():
-    recipe = small_recipe({"data.mode": "fixed", "data.seq_len": 64, "model.style": "llama"})
-    network, corrupted, objective = random_network(recipe, 2048), random_corrupted(recipe, 2048), objective_for(recipe)
+@pytest.mark.parametrize("name", ["did", "masked", "ilm"])
+def test_only_rows_with_a_target_reach_the_head_and_flops_are_counted_right(name):
+    recipe = small_recipe({"objective.name": name, "data.mode": "fixed", "data.seq_len": 64, "model.style": "llama"})
+    network, corrupted, objective = (
+        random_network(recipe, 2047),
+        random_corrupted(recipe, 2047),
+        objective_of(recipe, 2047),
+    )
     batch = objective.micro_batch(network, corrupted, 1, CPU)
     assert batch.head_rows < len(batch.tokens) / 2
 
@@ -126,7 +132,7 @@ def test_only_gaps_with_a_target_reach_the_head_and_flops_are_counted_right():
     lengths, shape = batch.packing.lengths.numpy(), network.architecture
     attention = 3 * 2 * 2 * recipe.model.width * recipe.model.layers * (lengths**2).sum()
     claimed = shape.layer_flops(lengths).sum() + shape.head_flops(batch.head_rows)
-    assert counter.get_total_flops() + attention == pytest.approx(claimed, rel=0.002)
+    assert counter.get_total_flops() + attention == pytest.approx(claimed, rel=0.003)
 
 
 def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero():

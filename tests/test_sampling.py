@@ -16,15 +16,14 @@ from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.pretrained import Model
 from did_megatron.generation.sampler import SamplerSettings, draw_tokens
 from did_megatron.generation.templates import Template
-from did_megatron.objectives import objective_for
 from did_megatron.objectives.insertion import fire_gaps
 from did_megatron.ops.packing import Packing
-from helpers import CPU, assert_near, needs_gpu, random_network, saved, small_recipe, train, write_index
+from helpers import CPU, assert_near, needs_gpu, objective_of, random_network, saved, small_recipe, train, write_index
 
 
 def random_model(mode):
     recipe = small_recipe({"data.mode": mode})
-    return Model(Loaded(random_network(recipe, 257).eval(), objective_for(recipe), Tokenizer.named("bytes")))
+    return Model(Loaded(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes")))
 
 
 @pytest.mark.parametrize("steps", [1, 3, 50])

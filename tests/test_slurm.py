@@ -200,3 +200,22 @@ def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
     expected = evaluate(folder, "--data", data, "--draws", 2).report
     assert last["nats_per_token"] == pytest.approx(expected["nats_per_token"], rel=1e-5)
     assert not (tmp_path / "pwned").exists()
+
+
+@pytest.mark.slow
+def test_a_study_runs_as_an_array_and_draws_its_page(did, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("runs:\n  did:\n  ilm: {objective.name: ilm}\n")
+    folder, keys = (
+        tmp_path / AWKWARD,
+        {"study.samples": 2, "study.judge": "none", "cluster.cpus": 1, "data.valid": data},
+    )
+    command = ["study", "mine.yaml", *overrides({"run.dir": folder, "data.train": data} | keys), "--cluster", "cpu"]
+    page = folder / "comparison.html"
+    for steps in ("3", "3,4"):  # the second time, only an evaluation is missing
+        assert did(*command, f"study.sample_steps={steps}").out.count("submitted job") == 2
+        wait_until(lambda n=steps[-1]: page.exists() and page.read_text().count(f" {n} steps</p>") == 2, 400, 0.5)
+        for run in folder.glob("*-seed0"):
+            wait_for_the_end(run)
+    assert "real text" in did(*command, "study.sample_steps=3,4").out
+    assert not list(tmp_path.rglob("pwned"))

@@ -14,11 +14,10 @@ from data_pipeline.examples import Cutting
 from data_pipeline.stream import Stream
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
-from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
 from did_megatron.training.planning import corrupt_for_training
-from helpers import assert_near, curve, evaluate, metrics, prepared, saved, small_recipe, train
+from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
 from launchers.demo_text import sentences
 
 
@@ -35,7 +34,7 @@ def plain_training(recipe, data):
     stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
-        corrupted = corrupt_for_training(objective_for(recipe), recipe.objective, stream.take(7 * (step - 1), 7), rng)
+        corrupted = corrupt_for_training(objective_of(recipe), recipe.objective, stream.take(7 * (step - 1), 7), rng)
         loss, bound = (
             nats / (corrupted.clean.roles == 0).sum()
             for nats in plain_torch.loss_and_bound(weights, recipe, 257, corrupted)

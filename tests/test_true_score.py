@@ -1,5 +1,6 @@
 """With the true score in place of the network, the bound is tight and the sampler finds the distribution."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,8 +15,8 @@ import torch
 from data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.pretrained import Model
+from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Outputs
-from did_megatron.objectives import objective_for
 from did_megatron.objectives.bound import Scorer
 from did_megatron.objectives.interface import Corrupted
 from did_megatron.objectives.noise import stratified_times
@@ -23,7 +24,7 @@ from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, segments, true_score
-from helpers import CPU, small_recipe
+from helpers import CPU, objective_of, small_recipe
 
 BOS = 2
 LANGUAGES = {
@@ -87,7 +88,9 @@ class Oracle:
 
     def __init__(self, mode):
         self.mode, self.sequences_seen = mode, 0
-        self.architecture = SimpleNamespace(vocab_size=3, seq_len=5 if mode == "fixed" else 12)
+        self.architecture = Architecture.of(
+            small_recipe({"data.mode": mode, "data.seq_len": 5 if mode == "fixed" else 12}), 3
+        )
         self.token_head = lambda hidden, *rest: sparse_cross_entropy(hidden, identity, self.vocabulary, *rest, False)
         self.token_head.weight = identity = torch.eye(3, dtype=torch.float64)
 
@@ -101,11 +104,11 @@ class Oracle:
             for (start, end), level in zip(spans, levels, strict=True)
         ]
         rows = torch.from_numpy(np.vstack(rows))
-        return Outputs(rows[:, :3], rows[:, 3])
+        return Outputs(rows[:, :3], rows[:, 3:])
 
 
 def objective(mode, schedule="log-linear"):
-    return objective_for(small_recipe({"data.mode": mode, "objective.schedule": schedule}))
+    return objective_of(small_recipe({"data.mode": mode, "objective.schedule": schedule}))
 
 
 def loaded(mode, schedule="log-linear"):
@@ -134,7 +137,7 @@ def test_the_bound_equals_minus_log_p(mode, schedule, template):
                 times.append(t)
                 weights.append(width * math.prod(map(chance_of, kept, parts, itertools.repeat(DELETED[schedule](t)))))
         corrupted = Corrupted(marked([(x, roles)] * len(noisy)), marked(noisy), np.array(times))
-        nats = did.loss(oracle, did.micro_batch(oracle, corrupted, 1, CPU)).bounds.numpy()
+        nats = did.loss(oracle, did.micro_batch(oracle, corrupted, 1, CPU)).figures.numpy()
         assert nats @ weights == pytest.approx(-math.log(chance), abs=5e-5)
 
 
@@ -213,13 +216,13 @@ class Counting(Oracle):
     def __call__(self, tokens, roles, packing, deleted):
         lengths = packing.lengths[packing.sequence]
         rate = (1001 - lengths).clamp(min=1e-9) / lengths / deleted[packing.sequence]
-        return Outputs(torch.zeros(len(tokens), 3, dtype=torch.float64), rate.log())
+        return Outputs(torch.zeros(len(tokens), 3, dtype=torch.float64), rate.log()[:, None])
 
 
 @pytest.mark.parametrize("schedule", DELETED)
 def test_the_adaptive_grid_cures_the_lag_of_few_steps(schedule):
     network = Counting("variable")
-    network.architecture.seq_len = 2000
+    network.architecture = dataclasses.replace(network.architecture, seq_len=2000)
     model = Model(Loaded(network, objective("variable", schedule), LETTERS))
     uniform, adaptive = (model.generate(16, steps=8, grid=grid, seed=0) for grid in ("uniform", "adaptive"))
     assert {len(sample.tokens) for sample in uniform} == {2**8 - 1}

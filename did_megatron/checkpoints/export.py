@@ -13,19 +13,33 @@ from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.ops.kernels import Kernels
 
+_PAPER = '["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et al., ICLR 2026)'
+# By objective: a tag, and the card's opening.
+_KINDS = {
+    "did": (
+        "deletion-insertion-diffusion",
+        "# A Deletion-Insertion Diffusion language model\n\n"
+        f"It writes by inserting tokens, in many places at once. The method is from\n{_PAPER}.",
+    ),
+    "masked": (
+        "masked-diffusion",
+        f"# A masked diffusion language model\n\nIt writes by filling in masks. It is a baseline of\n{_PAPER}.",
+    ),
+    "ilm": (
+        "insertion-language-model",
+        f"# An insertion language model\n\nIt writes by inserting one token at a time. It is a baseline of\n{_PAPER}.",
+    ),
+}
 _CARD = """\
 ---
 library_name: did-megatron
 pipeline_tag: text-generation
 tags:
 - diffusion-language-model
-- deletion-insertion-diffusion
+- {tag}
 ---
 
-# A Deletion-Insertion Diffusion language model
-
-It writes by inserting tokens, in many places at once. The method is from
-["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et al., ICLR 2026).
+{introduction}
 
 | | |
 |---|---|
@@ -77,7 +91,9 @@ def export(weights: Weights, out: Path) -> None:
         )
         info.write(partial)
         length = "exactly" if info.mode == "fixed" else "up to"
-        card = _CARD.format(info=info, parameters=network.architecture.parameters, length=length, room=info.seq_len - 1)
+        tag, introduction = _KINDS[info.objective.name]
+        sizes = {"parameters": network.architecture.parameters, "length": length, "room": info.seq_len - 1}
+        card = _CARD.format(info=info, tag=tag, introduction=introduction, **sizes)
         (partial / "README.md").write_text(card, encoding="utf-8")
         publish(partial, out)
     finally:

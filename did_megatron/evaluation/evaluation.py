@@ -4,9 +4,12 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.epochs import Epochs
@@ -18,14 +21,15 @@ from data_pipeline.stream import POOL_GROUPS
 from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.weights import Weights
 from did_megatron.evaluation.judge import Judge
+from did_megatron.evaluation.lengths import length_distance, plot_lengths
 from did_megatron.evaluation.likelihood import Likelihood, examples_of
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
-from did_megatron.evaluation.quality import length_distance, plot_lengths, quality_of
+from did_megatron.evaluation.quality import quality_of
 from did_megatron.evaluation.reports import Report, name_for, without_nans
 from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.sampler import SamplerSettings, check_sample_count
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.bound import Spread, check_draws
+from did_megatron.objectives.bound import NO_BOUND, Spread, check_draws
 from did_megatron.recipes.schema import Recipe
 
 # A corpus has many tokens to average over, and an answer has few.
@@ -58,7 +62,7 @@ class Request:
         if (self.limit is not None and self.limit < 1) or (self.shots or 0) < 0:
             raise InputError("--limit must be at least 1, and --shots at least 0")
         SamplerSettings(**self.sampling)
-        needs = {"matplotlib": self.samples, "transformers": self.judge, "lm_eval": self.harness_tasks}
+        needs = {"transformers": self.judge, "lm_eval": self.harness_tasks}
         if missing := [name for name, needed in needs.items() if needed and not importlib.util.find_spec(name)]:
             raise InputError(f"this needs {' and '.join(missing)}: pip install 'did-megatron[eval]'")
 
@@ -66,7 +70,17 @@ class Request:
     def harness_tasks(self) -> dict[str, str | None]:
         return {name: file for name, file in self.tasks.items() if name not in PERPLEXITY_SETS}
 
+    def report_name(self, weights_kind: str, examples: Examples | None) -> str:
+        subject = [Path(self.data).name] if self.data else []
+        subject += ["samples"] * bool(self.samples) + [Path(name).stem for name in self.tasks]
+        identity = {"weights": weights_kind, "data": examples.dataset.fingerprint if examples else None}
+        return name_for("-".join(subject), dataclasses.asdict(self) | identity)
+
     def open_data(self, recipe: Recipe, tokenizer: TokenizerInfo, say: Say) -> Examples | None:
+        """Also refuses what this model has no figure for."""
+        needs_bound = (self.data and not self.samples) or len(self.harness_tasks) < len(self.tasks)
+        if needs_bound and not recipe.objective.has_bound:
+            raise InputError(f"{NO_BOUND}. Judge its samples instead, with --samples N")
         if not self.data:
             return None
         dataset = Dataset(self.data, Access(say=say))
@@ -98,7 +112,9 @@ class Evaluation:
         request, weights = self._request, self._weights
         likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._spread)
         report: Report = {}
-        if self._examples:
+        if self._examples and not weights.recipe.objective.has_bound:
+            self._say(f"{NO_BOUND}, so the data is only set beside its samples")
+        elif self._examples:
             self._say(f"bound: {self._examples.size:,} sequences, draws of each: {likelihood.draws:,}")
             report |= likelihood.of_examples(self._examples, request.as_paper)
         if request.samples:
@@ -109,27 +125,36 @@ class Evaluation:
             self._say(f"{name}: {len(texts):,} texts, draws of each window: {likelihood.draws:,}")
             report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
 
-        settings = dataclasses.asdict(request) | {"weights": weights.kind}
-        subject = [Path(request.data).name] if request.data else []
-        subject += ["samples"] * bool(request.samples) + [Path(name).stem for name in request.tasks]
-        identity = settings | {"data": self._examples.dataset.fingerprint if self._examples else None}
-        origin = {"model": str(weights.folder), "run_id": weights.run_id, "step": weights.progress.step}
-        return without_nans(report) | origin | {"name": name_for("-".join(subject), identity), "settings": settings}
+        return without_nans(report) | {
+            "model": str(weights.folder),
+            "run_id": weights.run_id,
+            "step": weights.progress.step,
+            "name": request.report_name(weights.kind, self._examples),
+            "settings": dataclasses.asdict(request) | {"weights": weights.kind},
+            "data_fingerprint": self._examples.dataset.fingerprint if self._examples else None,
+        }
 
     def _sample_quality(self, count: int) -> Report:
         tokenizer, settings = self._model.tokenizer, SamplerSettings(**self._request.sampling)
         self._say(f"samples: {count:,}, in {settings.steps:,} steps")
         empty = Template.of_prompt("", tokenizer)
+        self._model.fill([empty], SamplerSettings(steps=1, max_tokens=1), 0)  # a device's first call is slow
+        start = time.perf_counter()
         samples = self._model.fill([empty] * count, settings, self._request.seed, self._spread)
+        seconds = time.perf_counter() - start
         made, real = Sequences.of(sample.tokens for sample in samples), self._real_examples()
         report = {"samples": quality_of(made, tokenizer, self._judge, self._spread)}
         report["samples"]["network_calls"] = max(sample.network_calls for sample in samples)
+        report["samples"]["seconds_each"] = seconds / count
+        lengths = {"samples": np.bincount(made.lengths)}
         if real:
+            lengths["data"] = np.bincount(real.lengths)
             some = Sequences.of(real[index] for index in range(min(count, len(real))))
             report["data"] = quality_of(some, tokenizer, self._judge, self._spread)
-            report["samples"]["length_distance"] = length_distance(made.lengths, real.lengths)
+            report["samples"]["length_distance"] = length_distance(lengths["samples"], lengths["data"])
         self.attachments["samples.jsonl"] = _json_lines([{"text": one.text, "tokens": one.tokens} for one in samples])
-        self.attachments["lengths.png"] = plot_lengths(made.lengths, real.lengths if real else None)
+        self.attachments["lengths.png"] = plot_lengths(lengths["samples"], lengths.get("data"))
+        self.attachments["lengths.json"] = _json_lines([{name: counts.tolist() for name, counts in lengths.items()}])
         return report
 
     def _real_examples(self) -> Sequences | None:

@@ -63,7 +63,7 @@ class HarnessModel(LM):
             groups[settings, tuple(options["until"]), options["max_gen_toks"]].append(index)
         for (settings, stops, most), members in groups.items():
             prompts = [self._prompt(requests[index].args[0], most) for index in members]
-            templates = [Template(["", ""], [prompt, []]) for prompt in prompts]
+            templates = [Template.of_tokens(prompt, self._model.tokenizer) for prompt in prompts]
             samples = self._model.fill(templates, settings, self._seed, self._spread)
             for index, prompt, sample in zip(members, prompts, samples, strict=True):
                 texts[index] = self._answer(prompt, sample, stops, most)

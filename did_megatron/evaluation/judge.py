@@ -11,22 +11,32 @@ from data_pipeline.errors import InputError, first_line
 _LONGEST_WINDOW = 2048  # its logits are held whole
 
 
+def check_judge(name: str) -> None:
+    """Without loading its weights."""
+    _open(name, "AutoConfig")
+
+
+def _open(name: str, kind: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the library's errors share no base class
+        raise InputError(f"the judge {name} did not open as a causal language model: {first_line(error)}") from None
+
+
 class Judge:
     def __init__(self, name: str, device: torch.device) -> None:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # the library's errors share no base class
-            raise InputError(f"--judge {name} did not open as a causal language model: {first_line(error)}") from None
+        self._tokenizer, model = _open(name, "AutoTokenizer"), _open(name, "AutoModelForCausalLM")
         self._model, self._device = model.to(device, torch.float32 if device.type == "cpu" else None).eval(), device
         self._window = min(getattr(model.config, "max_position_embeddings", None) or math.inf, _LONGEST_WINDOW)
         starts = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
         if starts == (None, None):
-            raise InputError(f"--judge {name} has no token to start a text with, so it is not a causal language model")
+            raise InputError(
+                f"the judge {name} has no token to start a text with, so it is not a causal language model"
+            )
         self._start = next(token for token in starts if token is not None)
 
     @torch.no_grad()

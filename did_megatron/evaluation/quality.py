@@ -1,6 +1,5 @@
 """How samples compare with real text: a judge's perplexity, unigram entropy and length."""
 
-import io
 import math
 
 import numpy as np
@@ -29,31 +28,6 @@ def unigram_entropy(tokens: np.ndarray) -> float:
     """In bits. Low entropy shows that a low perplexity was bought with repetition."""
     shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
     return float(shares @ np.log2(1 / shares))
-
-
-def length_distance(lengths: np.ndarray, others: np.ndarray) -> float:
-    """The earth mover's distance, in tokens: the area between the two cumulative distributions."""
-    size = max(lengths.max(), others.max()) + 1
-    first, second = (np.bincount(values, minlength=size).cumsum() / len(values) for values in (lengths, others))
-    return float(np.abs(first - second).sum())
-
-
-def plot_lengths(samples: np.ndarray, data: np.ndarray | None) -> bytes:
-    """As a PNG."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6, 3.6), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    title = "Lengths of samples"
-    if data is not None:
-        axes.ecdf(data, label=f"data ({len(data):,})", color="0.6", linewidth=3)
-        title = f"Lengths of samples and data: {length_distance(samples, data):.1f} tokens apart"
-    axes.ecdf(samples, label=f"samples ({len(samples):,})", color="tab:blue")
-    axes.set(title=title, xlabel="length in tokens", ylabel="share that is at most this long")
-    axes.set_xlim(left=0)
-    axes.legend(loc="best")
-    figure.savefig(image := io.BytesIO(), format="png")
-    return image.getvalue()
 
 
 def _with_line_breaks(tokens: np.ndarray, tokenizer: Tokenizer) -> str:

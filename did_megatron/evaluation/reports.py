@@ -29,12 +29,20 @@ def without_nans(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def report_path(folder: Path, name: str, step: int) -> Path:
+    return folder / name / f"step-{step:08d}.json"
+
+
+def attachment_path(report: Path, ending: str) -> Path:
+    return report.with_name(f"{report.stem}-{ending}")
+
+
 def write_report(folder: Path, report: Report, attachments: dict[str, bytes]) -> Path:
     """The JSON comes last, so that its attachments are there when it is."""
-    path = folder / report["name"] / f"step-{report['step']:08d}.json"
+    path = report_path(folder, report["name"], report["step"])
     path.parent.mkdir(parents=True, exist_ok=True)
     for ending, content in attachments.items():
-        replace_bytes(path.with_name(f"{path.stem}-{ending}"), content)
+        replace_bytes(attachment_path(path, ending), content)
     replace_bytes(path, (json.dumps(report, indent=1) + "\n").encode())
     return path
 

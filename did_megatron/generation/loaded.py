@@ -49,7 +49,7 @@ class Loaded:
         network = Network(Architecture.of(recipe, tokenizer.info.vocab_size), kernels)
         load_weights(weights, [network])
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
-        return cls(network, objective_for(recipe), tokenizer)
+        return cls(network, objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator), tokenizer)
 
     @property
     def device(self) -> torch.device:
@@ -88,8 +88,8 @@ class Loaded:
         return [one for batch in spread(fill_batch, range(0, len(templates), self.batch_size)) for one in batch]
 
     def encode_pair(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
-        encoded = self.tokenizer.encode([prompt, text])
-        return encoded[0].tolist(), self.tokenizer.encode_after_text(text) if prompt else encoded[1].tolist()
+        first = self.tokenizer.encode([prompt or text]).tokens.tolist()
+        return (first, self.tokenizer.encode_after_text(text)) if prompt else ([], first)
 
     def conditional_bound(self, prompt: list[int], text: list[int], draws: int, seed: int) -> Bound:
         """Every text meets the same times, so that the differences between texts are less noisy than each."""

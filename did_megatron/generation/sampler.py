@@ -10,7 +10,8 @@ from torch import Tensor
 from data_pipeline.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.model.roles import FREE
-from did_megatron.objectives.interface import Drafts, Objective, Step
+from did_megatron.objectives.drafts import Drafts
+from did_megatron.objectives.interface import Objective, Step
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import chunk_rows, token_log_probs
 

@@ -34,6 +34,10 @@ class Template:
         return cls([prompt, ""], [tokenizer.encode([checked_text(prompt, "prompt")]).tokens.tolist(), []])
 
     @classmethod
+    def of_tokens(cls, prompt: list[int], tokenizer: Tokenizer) -> "Template":
+        return cls([tokenizer.decode(prompt), ""], [prompt, []])
+
+    @classmethod
     def parse(cls, text: str, blank: str, tokenizer: Tokenizer) -> "Template":
         if not blank:
             raise InputError("the mark for a blank cannot be empty")

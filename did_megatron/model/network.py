@@ -23,10 +23,18 @@ MIN_SURVIVAL = 0.001
 
 
 class Outputs(NamedTuple):
-    """Row i speaks for the gap after token i."""
+    """Row i speaks for the gap after token i, or in a masked model for its place."""
 
     hidden: Tensor  # for the token head, which is applied only to the rows that need it
-    rate_logit: Tensor
+    logits: Tensor  # [tokens, the architecture's `gap_logits`]
+
+    @property
+    def rate_logit(self) -> Tensor:
+        return self.logits[:, 0]
+
+    @property
+    def stop_logit(self) -> Tensor:
+        return self.logits[:, 1]
 
 
 def _angles(positions: Tensor, count: int) -> Tensor:
@@ -59,7 +67,7 @@ class RateHead(nn.Linear):
     def forward(self, hidden: Tensor) -> Tensor:
         # The logit is exponentiated, so bf16 would be too coarse.
         bias = None if self.bias is None else self.bias.float()
-        return F.linear(hidden.float(), self.weight.float(), bias).squeeze(-1)
+        return F.linear(hidden.float(), self.weight.float(), bias)
 
 
 class TokenHead(layers.ColumnLinear):
@@ -98,7 +106,8 @@ class Network(megatron.MegatronModule):
                 self.norm = Norm(architecture, kernels)
                 self.modulation = Modulation(architecture, gated=False) if timed else None
                 # A softmax over the gaps, as at fixed length, cannot see a bias.
-                self.rate_head = RateHead(settings.width, 1, bias=timed)
+                logits = architecture.gap_logits
+                self.rate_head = RateHead(settings.width, logits, bias=timed) if logits else None
                 self.token_head = TokenHead(self)
         self.places = [(parameter, self._place(name, parameter)) for name, parameter in self.named_parameters()]
         for parameter in self.parameters():
@@ -132,6 +141,8 @@ class Network(megatron.MegatronModule):
         hidden = self.norm(hidden)
         if self.modulation is not None:
             hidden, _ = self.modulation.modulate(hidden, context)
+        if self.rate_head is None:
+            return Outputs(tp.all_tokens(hidden), hidden.new_empty(len(tokens), 0))
         return Outputs(tp.all_tokens(hidden), tp.all_tokens(self.rate_head(hidden)))
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
@@ -160,8 +171,8 @@ class Network(megatron.MegatronModule):
         if _is_split(parameter):
             dim = parameter.partition_dim  # type: ignore[attr-defined]
             corner[dim], shape[dim] = tp.rank * shape[dim], tp.size * shape[dim]
-        if name in ("embedding.weight", "token_head.weight"):
-            shape[0] = self.architecture.vocab_size  # the other rows are padding, which stays zero
+        real_rows = {"embedding.weight": self.architecture.input_ids, "token_head.weight": self.architecture.vocab_size}
+        shape[0] = real_rows.get(name, shape[0])  # the other rows are padding, which stays zero
         if name.startswith("block.layers."):
             index, rest = name.split(".", 3)[2:]
             name = f"block.layers.{self.part.run * len(self.block.layers) + int(index)}.{rest}"

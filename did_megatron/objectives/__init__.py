@@ -8,8 +8,13 @@ if TYPE_CHECKING:
     from did_megatron.objectives.interface import Objective
 
 
-def objective_for(recipe: Recipe) -> "Objective":
+def objective_for(recipe: Recipe, vocab_size: int, separator: int) -> "Objective":
     # Not at the top: `did plan` reads the noise schedules, and should not wait for Megatron.
     from did_megatron.objectives.did import DeletionInsertion
+    from did_megatron.objectives.ilm import InsertionLM
+    from did_megatron.objectives.masked import Masked
 
-    return DeletionInsertion(recipe.objective, recipe.data.mode == "fixed")
+    settings, fixed = recipe.objective, recipe.data.mode == "fixed"
+    if settings.name == "masked":
+        return Masked(settings, mask=vocab_size, pad=separator, padded_length=None if fixed else recipe.data.seq_len)
+    return InsertionLM(fixed) if settings.name == "ilm" else DeletionInsertion(settings, fixed)

@@ -15,10 +15,11 @@ from did_megatron.objectives.interface import Objective
 from did_megatron.objectives.pinning import Marked
 
 MAX_DRAWS = 2**16
-# Clean tokens in a forward pass, roughly. Its noise is keyed by its place, so it is the same on any device.
+# Tokens in a pass before deletion, roughly. Its noise is keyed by its place, so it is the same on any device.
 PASS_TOKENS = 2**15
 # Times below twice this are drawn more often, and count for less.
 _KNEE = 0.1
+NO_BOUND = "an ILM has no likelihood bound"
 
 # Applies a function to each item, perhaps on several devices, and returns the results in order.
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
@@ -91,11 +92,14 @@ class Scorer:
 
     def __post_init__(self) -> None:
         check_draws(self.draws)
+        if self.objective.figure != "bound":
+            raise InputError(NO_BOUND)
 
     def bound(self, examples: Marked, seed: int, spread: Spread = one_by_one) -> Bound:
         """On minus the log-probability of all the examples' free tokens, given the pinned ones."""
         times = bound_times(len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
-        passes = (np.repeat(examples.lengths, self.draws).cumsum() - 1) // PASS_TOKENS
+        lengths = self.network.architecture.longest_inputs(examples.lengths)
+        passes = (np.repeat(lengths, self.draws).cumsum() - 1) // PASS_TOKENS
         edges = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist(), len(passes)]
 
         @torch.no_grad()
@@ -103,7 +107,7 @@ class Scorer:
             chosen, rng = np.arange(*span), np.random.default_rng([seed, 1, span[0]])
             corrupted = self.objective.corrupt(examples.select(chosen // self.draws), times.t.ravel()[chosen], rng)
             batch = self.objective.micro_batch(self.network, corrupted, 1, self.network.token_head.weight.device)
-            nats = self.objective.loss(self.network, batch).bounds
+            nats = self.objective.loss(self.network, batch).figures
             if not nats.isfinite().all():
                 raise InputError("the model's outputs are not finite, so it has no bound: its weights have diverged")
             return nats.double().cpu().numpy()

@@ -9,7 +9,8 @@ from torch import Tensor
 from did_megatron.model.network import Network
 from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.objectives import insertion
-from did_megatron.objectives.interface import Corrupted, Drafts, DrawTokens, Loss, MicroBatch, Step
+from did_megatron.objectives.drafts import Drafts, refresh_outputs
+from did_megatron.objectives.interface import Corrupted, DrawTokens, Loss, MicroBatch, Step, per_sequence
 from did_megatron.objectives.noise import SCHEDULES
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import SparseTargets
@@ -33,6 +34,8 @@ class _Targets:
 class DeletionInsertion:
     """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
 
+    figure = "bound"
+
     def __init__(self, settings: ObjectiveSettings, fixed_length: bool) -> None:
         self._schedule = SCHEDULES[settings.schedule]
         self._weighted = settings.weighting == "bound"
@@ -44,44 +47,36 @@ class DeletionInsertion:
 
     def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
         clean, kept = corrupted.clean, corrupted.noisy
-        tokens = torch.from_numpy(np.pad(kept.tokens, (0, filler)))
         op_device = device if network.kernels.n_ratio == "cuda" else torch.device("cpu")
-        tokens = tokens.to(op_device)
         entries = n_ratio(
             torch.from_numpy(clean.tokens).to(op_device),
             torch.from_numpy(clean.segment_offsets),
-            tokens[: len(kept.tokens)],
+            torch.from_numpy(kept.tokens).to(op_device),
             torch.from_numpy(kept.segment_offsets),
         )
         gap, token, ratio = (tensor.to(device) for tensor in entries)
-
-        def per_sequence(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.append(values, 0).astype(np.float32)).to(device)  # the filler's is 0
-
         weight = self._schedule.weight(corrupted.t)
         targets = _Targets(
             SparseTargets.of(gap, token, network.vocabulary),
             gap,
             ratio,
-            missing=per_sequence(clean.lengths - kept.lengths),
-            bound_weight=per_sequence(weight),
-            loss_weight=per_sequence(weight if self._weighted else np.ones_like(weight)),
+            missing=per_sequence(clean.lengths - kept.lengths, device),
+            bound_weight=per_sequence(weight, device),
+            loss_weight=per_sequence(weight if self._weighted else np.ones_like(weight), device),
         )
-        packing = Packing.of(torch.from_numpy(np.append(kept.lengths, filler)), device)
-        deleted = per_sequence(self._schedule.deleted(corrupted.t))
-        roles = torch.from_numpy(np.pad(kept.roles, (0, filler), constant_values=FREE)).to(device)
-        return MicroBatch(tokens.to(device), roles, packing, deleted, len(targets.sparse.rows), targets)
+        deleted = self._schedule.deleted(corrupted.t)
+        return MicroBatch.of(kept, filler, deleted, device, len(targets.sparse.rows), targets)
 
     def loss(self, network: Network, batch: MicroBatch) -> Loss:
         packing, targets = batch.packing, batch.targets
-        hidden, rate_logit = network(batch.tokens, batch.roles, packing, batch.noise)
-        log_rate = self._log_rates(rate_logit, batch.roles, packing, batch.noise, targets.missing)
+        outputs = network(batch.tokens, batch.roles, packing, batch.noise)
+        log_rate = self._log_rates(outputs.rate_logit, batch.roles, packing, batch.noise, targets.missing)
         ratio, sequence = targets.ratio.to(log_rate.dtype), packing.sequence[targets.gap]
 
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
         per_entry = torch.xlogy(ratio, ratio) - ratio - ratio * log_rate.index_select(0, targets.gap)
         rate_terms = packing.sum(log_rate.exp()).index_add(0, sequence, per_entry)
-        token_terms, log_p = network.token_head(hidden, targets.sparse, targets.loss_weight[sequence] * ratio)
+        token_terms, log_p = network.token_head(outputs.hidden, targets.sparse, targets.loss_weight[sequence] * ratio)
         bounds = targets.bound_weight * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
         return Loss((targets.loss_weight * rate_terms).sum() + token_terms, bounds[:-1])
 
@@ -94,7 +89,7 @@ class DeletionInsertion:
         return logit + deleted.log()[packing.sequence]
 
     def start_drafts(self, network: Network, given: Marked, limits: np.ndarray) -> Drafts:
-        return insertion.start_drafts(network, given, limits)
+        return Drafts.of(network, given, limits)
 
     def sample_step(
         self, network: Network, drafts: Drafts, step: Step, draw: DrawTokens, generator: torch.Generator
@@ -124,7 +119,7 @@ class DeletionInsertion:
         packing = Packing.of(drafts.lengths, device)
         # A fixed-length model does not see t, so its outputs hold until the sequence changes.
         rerun = (room > 0) & (drafts.stale if self._fixed_length else True)
-        insertion.refresh_outputs(network, drafts, packing, rerun, deleted)
+        refresh_outputs(network, drafts, packing, rerun, deleted)
         logit, room = drafts.outputs.rate_logit, room.to(device)
         log_rate = self._log_rates(logit, drafts.roles, packing, deleted.to(device), room.to(logit.dtype))
         return packing, torch.where(room[packing.sequence] > 0, log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)

@@ -1,42 +1,15 @@
 """Growing packed drafts by insertion."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
 from did_megatron.model.network import Network, Outputs
 from did_megatron.model.roles import FREE
-from did_megatron.objectives.interface import Drafts
-from did_megatron.objectives.pinning import Marked
-from did_megatron.ops.head import chunk_rows, token_log_probs
+from did_megatron.objectives.drafts import Drafts, best_of_each, likeliest_tokens
 from did_megatron.ops.packing import Packing
 
 # An adaptive step lets the average new token come from a gap that had this chance to fire.
 TYPICAL_CHANCE = 0.5
-
-
-def start_drafts(network: Network, given: Marked, limits: np.ndarray) -> Drafts:
-    weight = network.token_head.weight
-    tokens, roles = (torch.from_numpy(array).to(weight.device) for array in (given.tokens, given.roles))
-    outputs = Outputs(weight.new_zeros(len(tokens), weight.shape[1]), torch.zeros_like(tokens, dtype=torch.float32))
-    lengths, stale = torch.from_numpy(given.lengths), torch.ones(len(given), dtype=torch.bool)
-    return Drafts(tokens, roles, torch.zeros_like(tokens), lengths, torch.from_numpy(limits), stale, outputs)
-
-
-def refresh_outputs(network: Network, drafts: Drafts, packing: Packing, chosen: Tensor, noise: Tensor) -> None:
-    """Runs the network on the chosen sequences alone."""
-    if not chosen.any():
-        return
-    device, lengths = drafts.tokens.device, drafts.lengths[chosen]
-    rows = chosen.to(device)[packing.sequence].nonzero().squeeze(1)
-    fresh = network(drafts.tokens[rows], drafts.roles[rows], Packing.of(lengths, device), noise[chosen].to(device))
-    if not fresh.rate_logit.isfinite().all():
-        raise InputError("the model's outputs are not finite, so it cannot be sampled: its weights have diverged")
-    for held, new in zip(drafts.outputs, fresh, strict=True):
-        held[rows] = new.to(held.dtype)
-    drafts.stale &= ~chosen
-    drafts.network_calls += 1
 
 
 def unsaturated_share(rates: Tensor) -> float:
@@ -47,13 +20,9 @@ def unsaturated_share(rates: Tensor) -> float:
 
 def likeliest(network: Network, drafts: Drafts, packing: Packing, rates: Tensor) -> tuple[Tensor, Tensor]:
     """The gap and the token with the highest score, in each draft that has any."""
-    gaps, weight = rates.nonzero().squeeze(1), network.token_head.weight
-    chunks = drafts.outputs.hidden[gaps].split(chunk_rows(weight))
-    best = [token_log_probs(rows, weight, network.vocabulary).max(-1) for rows in chunks]
-    log_p, tokens = (torch.cat(parts) for parts in zip(*best, strict=True))
-    order = (rates[gaps].log() + log_p).argsort(descending=True, stable=True)
-    sequence, within = packing.sequence[gaps[order]].sort(stable=True)
-    winners = order[within][torch.searchsorted(sequence, sequence.unique())]
+    gaps = rates.nonzero().squeeze(1)
+    log_p, tokens = likeliest_tokens(network, drafts.outputs.hidden[gaps])
+    winners = best_of_each(rates[gaps].log() + log_p, packing.sequence[gaps])
     return gaps[winners], tokens[winners]
 
 

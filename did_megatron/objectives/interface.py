@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.model.network import Network, Outputs
+from did_megatron.model.network import Network
+from did_megatron.model.roles import FREE
+from did_megatron.objectives.drafts import Drafts
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.packing import Packing
 
@@ -22,11 +24,6 @@ class Corrupted:
     def select(self, indices: list[int]) -> "Corrupted":
         return Corrupted(self.clean.select(indices), self.noisy.select(indices), self.t[indices])
 
-    @property
-    def scored_tokens(self) -> np.ndarray:
-        """Per sequence: its clean tokens that are not pinned."""
-        return self.clean.free_counts
-
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -39,35 +36,26 @@ class MicroBatch:
     head_rows: int  # how many rows reach the token head
     targets: Any  # the objective's own
 
+    @staticmethod
+    def of(
+        noisy: Marked, filler: int, noise: np.ndarray, device: torch.device, head_rows: int, targets: Any
+    ) -> "MicroBatch":
+        tokens, roles = np.pad(noisy.tokens, (0, filler)), np.pad(noisy.roles, (0, filler), constant_values=FREE)
+        packing = Packing.of(torch.from_numpy(np.append(noisy.lengths, filler)), device)
+        inputs = torch.from_numpy(tokens).to(device), torch.from_numpy(roles).to(device)
+        return MicroBatch(*inputs, packing, per_sequence(noise, device), head_rows, targets)
+
+
+def per_sequence(values: np.ndarray, device: torch.device) -> Tensor:
+    """With a 0 for the filler."""
+    return torch.from_numpy(np.append(values, 0).astype(np.float32)).to(device)
+
 
 class Loss(NamedTuple):
     """In nats, not yet divided by a number of tokens."""
 
     total: Tensor  # what training minimises
-    bounds: Tensor  # per sequence, without the filler: this draw's estimate of the bound on -log p
-
-
-@dataclass
-class Drafts:
-    """Samples in the making, packed."""
-
-    tokens: Tensor
-    roles: Tensor
-    born: Tensor  # per token: the step that inserted it, or 0
-    lengths: Tensor  # on the host
-    limits: Tensor  # on the host: how long each may grow
-    stale: Tensor  # on the host, per sequence: whether its rows of `outputs` are out of date
-    outputs: Outputs
-    steps: int = 0
-    network_calls: int = 0
-
-    @property
-    def room(self) -> Tensor:
-        return self.limits - self.lengths
-
-    def each(self, values: Tensor) -> list[list[int]]:
-        """Per-token values, by sequence."""
-        return [part.tolist() for part in values.cpu().split(self.lengths.tolist())]
+    figures: Tensor  # per sequence, without the filler: this draw's estimate of the objective's `figure`
 
 
 class Step(NamedTuple):
@@ -81,6 +69,10 @@ DrawTokens = Callable[[Tensor], Tensor]
 
 
 class Objective(Protocol):
+    @property
+    def figure(self) -> str:
+        """What a model is measured by: `bound`, on -log p, or else a `loss` that compares with no other objective's."""
+
     def corrupt(self, clean: Marked, t: np.ndarray, rng: np.random.Generator) -> Corrupted: ...
 
     def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch: ...

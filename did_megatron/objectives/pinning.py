@@ -1,6 +1,6 @@
 """Which tokens of a sequence are given: BOS, a prompt, or the spans around some blanks."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,12 +39,14 @@ class Marked(Sequences):
     def roles_of(self, index: int) -> np.ndarray:
         return self.roles[self.offsets[index] : self.offsets[index + 1]]
 
-    def select(self, indices: Iterable[int]) -> "Marked":
-        chosen = np.fromiter(indices, np.int64)
-        lengths = self.offsets[chosen + 1] - self.offsets[chosen]
-        offsets = offsets_of(lengths)
-        places = np.arange(offsets[-1]) + np.repeat(self.offsets[chosen] - offsets[:-1], lengths)
-        return Marked(self.tokens[places], offsets, self.roles[places])
+    def places_of(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Where the tokens of those sequences are."""
+        starts, lengths = self.offsets[indices], self.lengths[indices]
+        return np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths)
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Marked":
+        places = self.places_of(indices)
+        return Marked(self.tokens[places], offsets_of(self.lengths[indices]), self.roles[places])
 
     def keep(self, kept: np.ndarray) -> "Marked":
         return Marked(self.tokens[kept], offsets_of(kept)[self.offsets], self.roles[kept])

@@ -6,7 +6,7 @@ Values stay text until the schema gives them a type, so `1e-4` is a number and a
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -21,13 +21,15 @@ SHIPPED = Path(__file__).parents[2] / "configs"
 MAX_YAML_BYTES = 2**16
 NULLS = ("null", "none", "~", "")
 
+Entries = list[tuple[yaml.Node, yaml.Node]]
+
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 def load_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> Recipe:
-    path = _find(name, Path())
+    path = find_recipe(name, Path())
     values = {"run.dir": f"runs/{path.stem}", **(defaults or {}), **_read(path, ())}
     for key, value in map(split_override, overrides):
         values |= _clearing_alternatives({known_key(key, KEYS): value}, "")
@@ -65,7 +67,7 @@ def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]
     return values
 
 
-def _find(name: str, beside: Path) -> Path:
+def find_recipe(name: str, beside: Path) -> Path:
     if name in shipped_names():
         return SHIPPED / f"{name}.yaml"
     path = beside / Path(name).expanduser()
@@ -90,31 +92,34 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
     root = compose_yaml(path)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
+    values = read_keys(path, root.value, KEYS, ("extends",))
+    if "extends" not in values:
+        return values
+    return _read(find_recipe(values.pop("extends"), path.parent), (*extended_by, path.resolve())) | values
 
-    inherited: dict[str, str] = {}
+
+def read_keys(path: Path, entries: Entries, keys: dict[str, FieldInfo], others: Sequence[str] = ()) -> dict[str, str]:
+    """Dotted keys and their text. Each must be one of `keys` or `others`."""
     values: dict[str, str] = {}
-    seen = set()
-    for key, node, line in _leaves(root):
+    for key, node, line in _leaves(entries, {key.partition(".")[0] for key in keys}):
         place = f"{path}, line {line}: "
-        if key != "extends":
-            known_key(key, KEYS, place)
-        if key in seen:
+        if key not in others:
+            known_key(key, keys, place)
+        if key in values:
             raise InputError(f"{place}{key} is set twice")
-        if not isinstance(node, yaml.ScalarNode):
-            raise InputError(f"{place}{key} takes a single value")
-        seen.add(key)
-        if key == "extends":
-            inherited = _read(_find(node.value, path.parent), (*extended_by, path.resolve()))
-        else:
-            values[key] = node.value
-    return inherited | _clearing_alternatives(values, f"{path}: ")
+        takes_list = key in keys and get_origin(keys[key].annotation) is tuple
+        items = node.value if takes_list and isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise InputError(f"{place}{key} takes {'a list of values' if takes_list else 'a single value'}")
+        values[key] = ",".join(item.value for item in items)
+    return _clearing_alternatives(values, f"{path}: ")
 
 
-def _leaves(root: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node, int]]:
-    for name, node in root.value:
+def _leaves(entries: Entries, sections: set[str]) -> Iterator[tuple[str, yaml.Node, int]]:
+    for name, node in entries:
         if isinstance(node, yaml.MappingNode):
             yield from ((f"{name.value}.{leaf.value}", value, leaf.start_mark.line + 1) for leaf, value in node.value)
-        elif not (str(name.value) in Recipe.model_fields and node.value == ""):  # an empty section is harmless
+        elif not (str(name.value) in sections and node.value == ""):  # an empty section is harmless
             yield str(name.value), node, name.start_mark.line + 1
 
 

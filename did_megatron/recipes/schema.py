@@ -83,7 +83,7 @@ class ModelSettings(Section):
         "gpt", "`gpt`: LayerNorm, GELU and biases. `llama`: RMSNorm, SwiGLU and no biases in the layers."
     )
     mlp_width: int | None = key(None, "Inner size of the MLP. If null, four times the width.", ge=1)
-    time_width: int = key(128, "Size of the time embedding that drives adaLN. Only variable mode has one.", ge=1)
+    time_width: int = key(128, "Size of the time embedding that drives adaLN. Only variable-length DID has one.", ge=1)
     dropout: float = key(0.0, "Dropout on each residual branch.", ge=0, lt=1)
 
     @property
@@ -104,7 +104,11 @@ class ModelSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    name: Literal["did"] = key("did", "The training objective.")
+    name: Literal["did", "masked", "ilm"] = key(
+        "did",
+        "Deletion-Insertion Diffusion, masked diffusion as in RADD and SMDM, or the insertion language model. "
+        "ILM has no time, so the next three keys do not apply to it.",
+    )
     schedule: Literal["log-linear", "cosine"] = key(
         "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
     )
@@ -116,18 +120,30 @@ class ObjectiveSettings(Section):
         0.0, "The share of examples in which random spans are given, to teach prompts and infilling.", ge=0, le=1
     )
 
+    @property
+    def has_bound(self) -> bool:
+        return self.name != "ilm"
+
+    @property
+    def lowest_t(self) -> float:
+        """ILM learns to stop from the lowest times, at which it drops nothing."""
+        return 0.0 if self.name == "ilm" else self.min_t
+
 
 class TrainSettings(Section):
     steps: int | None = key(1000, "The run's length in optimizer steps.", ge=1)
     tokens: float | None = key(None, "Or its length in clean tokens, such as `3e11`.", gt=0)
     epochs: float | None = key(None, "Or its length in passes over `data.train`.", gt=0)
     flops: float | None = key(
-        None, "Or its length in FLOPs by the paper's count: 3 x the layers' weights x clean tokens.", gt=0
+        None,
+        "Or its length in FLOPs by the paper's count: 6 x the layers' weights x the tokens read, which are half of the "
+        "clean ones, or for a masked model all of them and their padding.",
+        gt=0,
     )
     batch_size: int | None = key(512, "Clean sequences a step, over all ranks.", ge=1)
     batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
     micro_batch_tokens: int = key(
-        32_768, "Kept tokens in one forward pass. Lower it to save memory. A longer sequence goes alone.", ge=1
+        32_768, "Tokens read in one forward pass. Lower it to save memory. A longer sequence goes alone.", ge=1
     )
     precision: Literal["bf16", "fp32"] = key("bf16", "`bf16` keeps master weights and gradient sums in fp32.")
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory.")

@@ -26,8 +26,9 @@ class Work(NamedTuple):
     @classmethod
     def of(cls, recipe: Recipe, architecture: Architecture, lengths: np.ndarray) -> "Work":
         """`lengths` are those of some typical clean sequences."""
-        low = recipe.objective.min_t
-        deleted = SCHEDULES[recipe.objective.schedule].deleted(low + (1 - low) * (np.arange(200) + 0.5) / 200)[:, None]
+        low = recipe.objective.lowest_t
+        schedule = SCHEDULES["log-linear" if architecture.objective == "ilm" else recipe.objective.schedule]
+        deleted = schedule.deleted(low + (1 - low) * (np.arange(200) + 0.5) / 200)[:, None]
         figures, pinned = np.zeros(3), recipe.objective.pinned_fraction
         # The share of a sequence that is given, and how often. Where there are spans, any share is as likely.
         spans = [((tenth + 0.5) / 10, pinned / 10) for tenth in range(10) if pinned]
@@ -35,6 +36,9 @@ class Work(NamedTuple):
             free = (lengths - 1) * (1 - given) * (1 - deleted)
             rows = float(((1 + free) * deleted).mean())  # a gap has a target if the token after it was deleted
             kept = 1 + (lengths - 1) * given + free
+            if architecture.masks:
+                kept = architecture.longest_inputs(lengths)
+                rows = float(((kept - 1 - (lengths - 1) * given) * deleted).mean())
             flops = architecture.layer_flops(kept).mean() + architecture.head_flops(rows)
             figures += chance * np.array([kept.mean(), rows, flops])
         return cls(*(figures / lengths.mean()).tolist())

@@ -1,14 +1,16 @@
 """A recipe's data and what follows from it, checked with no GPU and no ranks, so that a job can be before it queues."""
 
+import contextlib
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import DamagedError, InputError
 from data_pipeline.examples import Cutting
 from data_pipeline.remote import Access
 from data_pipeline.stream import Stream
 from data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.checkpoints.store import Checkpoint
+from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders
 from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.console import say
 from did_megatron.model.architecture import Architecture
@@ -35,7 +37,7 @@ def total_steps(recipe: Recipe, architecture: Architecture, mean_length: float, 
     train = recipe.train
     if train.epochs and examples is None:
         raise InputError("train.epochs needs data.train, to count its examples")
-    tokens = train.tokens or (train.flops or 0) / architecture.paper_flops_per_token
+    tokens = train.tokens or (train.flops or 0) / architecture.paper_flops_per_token(mean_length)
     tokens = tokens or (train.epochs or 0) * (examples or 0) * mean_length
     # Rounded first, or a float's last bit could add a step.
     return train.steps or max(1, math.ceil(round(tokens / tokens_per_step(recipe, mean_length), 6)))
@@ -83,6 +85,16 @@ class Inputs:
             raise InputError(
                 f"cannot resume {self.recipe.run.dir}: {'; '.join(problems)}. For a new run, choose another run.dir"
             )
+
+    def is_unfinished(self) -> bool:
+        """Refuses whatever a job would, as far as that can be known without its GPUs."""
+        self.check_present()
+        for folder in reversed(checkpoint_folders(Path(self.recipe.run.dir).expanduser())):
+            with contextlib.suppress(DamagedError):  # the job falls back, and says so
+                self.check_resumes(checkpoint := Checkpoint.at(folder))
+                return checkpoint.info.progress.step < self.steps
+        self.initial_weights()
+        return True
 
     def initial_weights(self) -> Weights | None:
         if self.recipe.run.init_from is None:

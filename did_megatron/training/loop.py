@@ -19,7 +19,7 @@ from did_megatron.training.validation import sample_texts, validate
 
 
 class StepResult(NamedTuple):
-    loss_and_bound: Tensor  # this rank's share, still on its device
+    loss_and_figure: Tensor  # this rank's share, still on its device
     grad_norm: float
     lr: float
 
@@ -77,13 +77,13 @@ def save(run: Run) -> None:
 
 
 def take_step(run: Run, plan: Plan) -> StepResult:
-    device, tokens = run.world.device, max(int(plan.corrupted.scored_tokens.sum()), 1)
+    device, tokens = run.world.device, max(int(plan.corrupted.clean.free_counts.sum()), 1)
     totals = torch.zeros(2, device=device)
 
     def loss_of(network: Network, batch: MicroBatch) -> Tensor:
         loss = run.objective.loss(network, batch)
         if run.layout.reports:
-            totals.add_(torch.stack([loss.total.detach(), loss.bounds.sum()]), alpha=1 / tokens)
+            totals.add_(torch.stack([loss.total.detach(), loss.figures.sum()]), alpha=1 / tokens)
         return loss.total / tokens
 
     # Seeding each step afresh leaves no generator state for a checkpoint to hold.
@@ -96,6 +96,7 @@ def take_step(run: Run, plan: Plan) -> StepResult:
 
 
 def measure(run: Run, plan: Plan, result: StepResult) -> Metrics:
-    loss, bound = run.world.gather(result.loss_and_bound).sum(0).tolist()
-    metrics = {"step": plan.step, "loss": loss, "bound": bound, "grad_norm": result.grad_norm, "lr": result.lr}
-    return metrics | {"skipped_steps": run.guard.health.skipped_steps, "imbalance": plan.imbalance} | run.meter.read()
+    loss, figure = run.world.gather(result.loss_and_figure).sum(0).tolist()
+    metrics = {"step": plan.step, "loss": loss, run.objective.figure: figure, "grad_norm": result.grad_norm}
+    metrics |= {"lr": result.lr, "skipped_steps": run.guard.health.skipped_steps, "imbalance": plan.imbalance}
+    return metrics | run.meter.read()

@@ -35,13 +35,13 @@ def _batches(recipe: Recipe) -> Iterator[Corrupted]:
         lengths = rng.integers(2, recipe.data.seq_len + 1, recipe.train.batch_size or 0)
         batch = Batch.after(0, [Body(rng.integers(0, _VOCAB_SIZE, length - 1), 0) for length in lengths])
         yield corrupt_for_training(
-            objective_for(recipe), ObjectiveSettings(min_t=0.05, pinned_fraction=0.5), batch, rng
+            objective_for(recipe, _VOCAB_SIZE, 0), ObjectiveSettings(min_t=0.05, pinned_fraction=0.5), batch, rng
         )
 
 
 def train_alone(recipe: Recipe) -> Reference:
     """On the CPU, in fp32, with the plainest kernels and no engine."""
-    network, objective = Network(Architecture.of(recipe, _VOCAB_SIZE), Kernels()), objective_for(recipe)
+    network, objective = Network(Architecture.of(recipe, _VOCAB_SIZE), Kernels()), objective_for(recipe, _VOCAB_SIZE, 0)
     network.initialize(0)
     generator = torch.Generator().manual_seed(0)
     for piece in network.pieces():  # or adaLN's zeros would keep the gradient out of the layers
@@ -51,7 +51,7 @@ def train_alone(recipe: Recipe) -> Reference:
     adam = torch.optim.AdamW(network.parameters(), settings.lr, (settings.beta1, settings.beta2), settings.eps, 0)
     for corrupted in _batches(recipe):
         batch = objective.micro_batch(network, corrupted, 1, torch.device("cpu"))
-        loss = objective.loss(network, batch).total / int(corrupted.scored_tokens.sum())
+        loss = objective.loss(network, batch).total / int(corrupted.clean.free_counts.sum())
         adam.zero_grad()
         loss.backward()
         curve += [loss.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), settings.clip_norm).item()]
@@ -62,7 +62,7 @@ def train_alone(recipe: Recipe) -> Reference:
 
 def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, layout: Layout, world: World) -> float:
     """Relative, over the losses, the norms and each tensor's moment. All ranks must call it."""
-    architecture, objective = Architecture.of(recipe, _VOCAB_SIZE), objective_for(recipe)
+    architecture, objective = Architecture.of(recipe, _VOCAB_SIZE), objective_for(recipe, _VOCAB_SIZE, 0)
     networks = [Network(architecture, kernels, part=part) for part in layout.parts]
     for network in networks:
         for piece in network.pieces():
@@ -76,7 +76,7 @@ def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, layout
         total = torch.zeros(1, device=world.device)
 
         def loss_of(network: Network, batch: MicroBatch) -> Tensor:
-            loss = objective.loss(network, batch).total / int(corrupted.scored_tokens.sum())
+            loss = objective.loss(network, batch).total / int(corrupted.clean.free_counts.sum())
             total.add_(loss.detach() * layout.reports)
             return loss
 

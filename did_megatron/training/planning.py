@@ -35,7 +35,7 @@ def corrupt_for_training(
     objective: Objective, settings: ObjectiveSettings, batch: Batch, rng: np.random.Generator
 ) -> Corrupted:
     clean = pin_spans(Marked.after_prompts(batch, batch.prompt_lengths), settings.pinned_fraction, rng)
-    return objective.corrupt(clean, stratified_times(len(clean), rng, settings.min_t), rng)
+    return objective.corrupt(clean, stratified_times(len(clean), rng, settings.lowest_t), rng)
 
 
 class Planner:

@@ -27,7 +27,7 @@ from did_megatron.training.guard import Guard
 from did_megatron.training.inputs import Inputs, changed_keys
 from did_megatron.training.meter import Meter, peak_flops
 from did_megatron.training.planning import Planner
-from did_megatron.training.run_folder import record_start, sole_writer
+from did_megatron.training.run_folder import Facts, record_start, sole_writer
 from did_megatron.training.tracking import RunTracker, Tracker
 from did_megatron.versions import versions
 
@@ -73,7 +73,7 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
         run_id, tracker = "", Tracker()
         with world.together():
             if world.is_main:
-                run_id = record_start(folder, recipe, checkpoint)
+                run_id = record_start(folder, recipe, _lasting_facts(inputs, world), checkpoint)
                 facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
                 tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions())
@@ -81,7 +81,8 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
                 stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
                 for line in [*_introduction(inputs, facts, world), *warnings, *origin]:
                     tracker.say(line)
-        tokenizer, objective = inputs.train.tokenizer, objective_for(recipe)
+        tokenizer = inputs.train.tokenizer
+        objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
         start = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
@@ -126,12 +127,28 @@ def _engine(
     return engine, origin
 
 
+def _hardware(world: World) -> str:
+    if world.device.type == "cuda":
+        return f"{world.size} x {torch.cuda.get_device_name(world.device)}"
+    return f"{world.size} x CPU (threads: {torch.get_num_threads()})"
+
+
+def _lasting_facts(inputs: Inputs, world: World) -> Facts:
+    return Facts(
+        parameters=inputs.architecture.parameters,
+        hardware=_hardware(world),
+        tokenizer=inputs.train.tokenizer.info,
+        train_fingerprint=inputs.train.fingerprint,
+        valid_fingerprint=inputs.valid.fingerprint if inputs.valid else None,
+    )
+
+
 def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:
-    recipe, on_gpu = inputs.recipe, world.device.type == "cuda"
-    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU (threads: {torch.get_num_threads()})"
+    recipe = inputs.recipe
+    kind = f"objective {recipe.objective.name}, {recipe.data.mode} length, {recipe.train.precision}"
     return {
-        "model": f"{inputs.architecture.parameters:,} parameters, {recipe.data.mode} length, {recipe.train.precision}",
-        "ranks": f"{world.size} x {device}, {describe_layout(recipe.parallel, world.size)}",
+        "model": f"{inputs.architecture.parameters:,} parameters, {kind}",
+        "ranks": f"{_hardware(world)}, {describe_layout(recipe.parallel, world.size)}",
         "kernels": str(kernels),
     }
 

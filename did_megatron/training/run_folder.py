@@ -6,12 +6,25 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from data_pipeline.files import exclusive, replace_text
+from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.recipes.schema import Recipe
 
 RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"
-_RUN_ID_FILE = ".run-id"
+_RUN_ID_FILE, _FACTS_FILE = ".run-id", "facts.json"
+
+
+class Facts(BaseModel):
+    """What a comparison needs to know of a run's latest start, and its recipe does not say."""
+
+    parameters: int
+    hardware: str
+    tokenizer: TokenizerInfo
+    train_fingerprint: str
+    valid_fingerprint: str | None
 
 
 def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
@@ -19,7 +32,7 @@ def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
     return exclusive(run_dir, f"another job is training in {run_dir}: stop it, or choose another run.dir")
 
 
-def record_start(run_dir: Path, recipe: Recipe, checkpoint: Checkpoint | None) -> str:
+def record_start(run_dir: Path, recipe: Recipe, facts: Facts, checkpoint: Checkpoint | None) -> str:
     """Writes the resolved recipe and returns the run's id, which also lasts through a death before the first save."""
     text = recipe.to_yaml()
     recipe_file, id_file = run_dir / RECIPE_FILE, run_dir / _RUN_ID_FILE
@@ -31,7 +44,14 @@ def record_start(run_dir: Path, recipe: Recipe, checkpoint: Checkpoint | None) -
         run_id = uuid.uuid4().hex
     replace_text(id_file, run_id)
     replace_text(recipe_file, text)
+    replace_text(run_dir / _FACTS_FILE, facts.model_dump_json(indent=1) + "\n")
     return run_id
+
+
+def read_facts(run_dir: Path) -> Facts | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return Facts.model_validate_json((run_dir / _FACTS_FILE).read_bytes())
+    return None
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:

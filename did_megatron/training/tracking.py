@@ -77,10 +77,10 @@ class RunTracker(Tracker):
         else:
             self._append_to_log(line)
             self._bar.set_postfix_str("loss {loss:.3f}, {clean_tokens_per_second:,.0f} tokens/s".format(**metrics))
-        if "valid_bound" in metrics:
-            self.say(
-                "step {step}: validation bound {valid_bound:.4f} ± {valid_stderr:.4f} nats a token".format(**metrics)
-            )
+        for figure in ("bound", "loss"):
+            if (value := metrics.get(f"valid_{figure}")) is not None:
+                error = metrics["valid_stderr"]
+                self.say(f"step {metrics['step']}: validation {figure} {value:.4f} ± {error:.4f} nats a token")
 
     def log_samples(self, step: int, texts: list[str]) -> None:
         for text in texts:

@@ -35,12 +35,12 @@ def validate(run: Run) -> dict[str, float]:
     def record(network: Network, batch: MicroBatch) -> Tensor:
         loss = run.objective.loss(network, batch)
         if run.layout.reports:
-            nats[next(members)] = loss.bounds.double()
+            nats[next(members)] = loss.figures.double()
         return loss.total
 
     run.engine.forward_only([run.planner.micro_batch(corrupted, chosen) for chosen in share], record)
-    bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.scored_tokens, times)
-    return {"valid_bound": bound.nats_per_token, "valid_stderr": bound.stderr}
+    bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.clean.free_counts, times)
+    return {f"valid_{run.objective.figure}": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
 def sample_texts(run: Run) -> list[str]:
@@ -56,7 +56,7 @@ def sample_texts(run: Run) -> list[str]:
     if valid := run.valid:
         prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
     chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
-    templates = [Template([model.tokenizer.decode(tokens), ""], [tokens, []]) for tokens in chosen]
+    templates = [Template.of_tokens(tokens, model.tokenizer) for tokens in chosen]
     try:
         samples = model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)
     except InputError as error:

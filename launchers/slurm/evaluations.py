@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from data_pipeline.errors import InputError
+from did_megatron.checkpoints.store import folder_for
 from did_megatron.console import say
 from did_megatron.training.inputs import Inputs
 from launchers.options import add_eval_options
@@ -50,13 +51,20 @@ def evaluation_scripts(options: str, inputs: Inputs, cluster: Cluster) -> dict[P
         raise InputError(f"--eval: {error}") from None
     request_of(parser.parse_args(words)).open_data(recipe, inputs.train.tokenizer.info, say)
 
-    run_dir, every = Path(recipe.run.dir), recipe.checkpoint.keep_every or inputs.steps
-    one_node = cluster.model_copy(update={"nodes": 1})
-    job = Batch(run_dir, one_node, recipe.parallel.processes, [], requeues=False, prefix="eval-")
+    arguments = f'-m launchers.cli eval "$1" {shlex.join(words)}'
+    return scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
+
+
+def scripts_for(arguments: str, every: int, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
+    """Python runs with these arguments, which are shell text, on every so many steps. `$1` is the checkpoint."""
+    run_dir, one_node = Path(inputs.recipe.run.dir), cluster.model_copy(update={"nodes": 1})
+    job = Batch(run_dir, one_node, inputs.recipe.parallel.processes, [], requeues=False, prefix="eval-")
     queue = _QUEUE.format(
         run=shlex.quote(str(run_dir)), queued=_QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
     )
-    return {
-        run_dir / _JOB_SCRIPT: job.script_for(f'-m launchers.cli eval "$1" {shlex.join(words)}'),
-        run_dir / QUEUE_EVALUATIONS: queue,
-    }
+    return {run_dir / _JOB_SCRIPT: job.script_for(arguments), run_dir / QUEUE_EVALUATIONS: queue}
+
+
+def allow_again(run_dir: Path, step: int) -> None:
+    """Lets the next job queue an evaluation of a step that has had one."""
+    (run_dir / _QUEUED / folder_for(run_dir, step).name).unlink(missing_ok=True)

@@ -7,10 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from data_pipeline.errors import DamagedError, InputError
+from data_pipeline.errors import InputError
 from data_pipeline.files import replace_text
 from data_pipeline.locations import absolute_mix
-from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
 from did_megatron.recipes.layouts import check_ranks
@@ -33,20 +32,30 @@ def submit(
 ) -> None:
     points = _sweep_points(sweeps)
     recipes = [fitted_to(cluster, load_recipe(name, [*overrides, *point])) for point in points.values()]
-    folder, ranks = Path(recipes[0].run.dir), recipes[0].parallel.processes
-    tasks, files = [], {}
+    folder, runs = Path(recipes[0].run.dir), []
+    files: dict[Path, str] = {}
     for subfolder, recipe in zip(points, recipes, strict=True):
-        run_dir = folder / subfolder
-        recipe = recipe.changed({"run.dir": str(run_dir)})
-        if _is_unfinished(inputs := Inputs.open(recipe)):
-            tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], inputs.steps))
-            files[run_dir / _FROZEN_RECIPE] = recipe.to_yaml()
+        inputs = Inputs.open(recipe.changed({"run.dir": str(folder / subfolder)}))
+        if inputs.is_unfinished():
+            runs.append(inputs)
             files |= {} if evaluation is None else evaluation_scripts(evaluation, inputs, cluster)
         else:
-            say(f"{run_dir} is already complete; raise train.steps to go on")
-    if not tasks:
-        return
-    batch = Batch(folder, cluster, ranks, tasks, evaluates=evaluation is not None)
+            say(f"{folder / subfolder} is already complete; raise train.steps to go on")
+    if runs:
+        queue(folder, runs, cluster, files, dry_run)
+
+
+def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: dict[Path, str], dry_run: bool) -> None:
+    """As one job or one array. The recipes must be fitted to the cluster."""
+    tasks, files = [], dict(evaluation_files)
+    for inputs in runs:
+        run_dir = Path(inputs.recipe.run.dir)
+        tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], inputs.steps))
+        files[run_dir / _FROZEN_RECIPE] = inputs.recipe.to_yaml()
+    ranks, *others = {inputs.recipe.parallel.processes for inputs in runs}
+    if others:
+        raise InputError("the runs of one array must have the same parallel.processes")
+    batch = Batch(folder, cluster, ranks, tasks, evaluates=bool(evaluation_files))
     if dry_run:
         print(batch.script(), end="")
         return
@@ -98,14 +107,3 @@ def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
         del paths["run.init_from"]
     paths |= {key: absolute_mix(values[key]) for key in _MIX_KEYS if values[key]}
     return recipe.changed(paths | {"parallel.processes": ranks, "run.device": device})
-
-
-def _is_unfinished(inputs: Inputs) -> bool:
-    """Refuses whatever the job would, as far as that can be known without its GPUs."""
-    inputs.check_present()
-    for folder in reversed(checkpoint_folders(Path(inputs.recipe.run.dir))):
-        with contextlib.suppress(DamagedError):  # the job falls back, and says so
-            inputs.check_resumes(checkpoint := Checkpoint.at(folder))
-            return checkpoint.info.progress.step < inputs.steps
-    inputs.initial_weights()
-    return True

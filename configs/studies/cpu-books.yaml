@@ -1,0 +1,24 @@
+# The paper's study at fixed length, at a size for a CPU. docs/study-results.md has its data and its results.
+study:
+  recipe: tiny
+  seeds: 3
+  draws: 2
+  samples: 32
+  sample_steps: [8, 32, 128]
+  judge: openai-community/gpt2
+data:
+  mode: fixed
+  seq_len: 128
+model:
+  width: 128
+train:
+  steps: 2200
+  batch_size: 16
+eval:
+  every: 200
+  sequences: 256
+  samples: 0
+runs:
+  masked: {objective.name: masked}
+  did-s:
+  did-f: {equal_flops: masked}

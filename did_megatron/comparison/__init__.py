@@ -1,0 +1,1 @@
+"""`did compare`: runs side by side."""

@@ -1,0 +1,169 @@
+"""A comparison's tables, for the terminal, for JSON and for the page."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from did_megatron.comparison.arms import Arm, Estimate
+from did_megatron.comparison.comparison import Comparison
+from did_megatron.evaluation.lengths import length_distance
+
+_ERRORS = "± is a standard error"
+
+
+class Column(NamedTuple):
+    key: str
+    title: str
+    form: str = ""  # of a number
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    note: str
+    columns: list[Column]
+    rows: list[dict[str, Any]]  # by key: text, a number, an estimate or None
+
+    @classmethod
+    def of(cls, name: str, note: str, columns: list[Column], rows: list[dict[str, Any]]) -> "Table":
+        """Without the columns that are empty."""
+        filled = [column for column in columns if any(row[column.key] not in (None, "") for row in rows)]
+        return cls(name, note, filled, rows)
+
+    def texts(self) -> list[list[str]]:
+        body = [[_text(row[column.key], column.form) for column in self.columns] for row in self.rows]
+        return [[column.title for column in self.columns], *body]
+
+    def records(self) -> list[dict[str, Any]]:
+        def pairs(key: str, value: Any) -> dict[str, Any]:
+            return {key: value.mean, f"{key}_stderr": value.stderr} if isinstance(value, Estimate) else {key: value}
+
+        return [{name: part for item in row.items() for name, part in pairs(*item).items()} for row in self.rows]
+
+
+def _text(value: Any, form: str) -> str:
+    if isinstance(value, Estimate):
+        return f"{value.mean:{form}}" + ("" if value.stderr is None else f" ± {value.stderr:{form}}")
+    return "-" if value is None else f"{value:{form}}"
+
+
+def tables_of(comparison: Comparison) -> list[Table]:
+    return [table for table in (_training(comparison), _samples(comparison), _tasks(comparison)) if table.rows]
+
+
+def speed_of(arm: Arm) -> Estimate | None:
+    """The median leaves out the first steps, which compile."""
+    return arm.estimate(lambda run: float(np.median(run.series("clean_tokens_per_second"))))
+
+
+def _mean(estimate: Estimate | None) -> float | None:
+    return estimate.mean if estimate else None
+
+
+def _training(comparison: Comparison) -> Table:
+    columns = [
+        Column("run", "run"),
+        Column("objective", "objective"),
+        Column("seeds", "seeds", ","),
+        Column("parameters", "parameters", ","),
+        Column("steps", "steps", ","),
+        Column("flops", "FLOPs", ".2e"),
+        Column("minutes", "minutes", ",.1f"),
+        Column("tokens_per_second", "tokens/s", ",.0f"),
+        Column("bound", "bound", ".3f"),
+    ]
+    rows = [
+        {
+            "run": arm.name,
+            "objective": arm.recipe.objective.name,
+            "seeds": len(arm.runs),
+            "parameters": facts.parameters if (facts := arm.runs[0].facts) else None,
+            "steps": arm.runs[0].step,
+            "flops": _mean(arm.estimate(lambda run: run.series("flops")[-1])),
+            "minutes": _mean(arm.estimate(lambda run: run.series("seconds")[-1] / 60)),
+            "tokens_per_second": speed_of(arm),
+            "bound": comparison.bound(arm),
+        }
+        for arm in comparison.arms
+    ]
+    return Table.of(
+        "training", f"the bound is in nats a token, from {comparison.bound_source}; {_ERRORS}", columns, rows
+    )
+
+
+def _samples(comparison: Comparison) -> Table:
+    columns = [
+        Column("run", "run"),
+        Column("options", "options"),
+        Column("steps", "steps", ","),
+        Column("seeds", "seeds", ","),
+        Column("generative_perplexity", "perplexity", ",.1f"),
+        Column("entropy", "entropy", ".2f"),
+        Column("length", "length", ",.1f"),
+        Column("length_distance", "off by", ",.1f"),
+        Column("seconds_each", "seconds", ".3f"),
+    ]
+    figures, rows, real_rows = ("generative_perplexity", "entropy", "length"), [], []
+    judges = sorted({one.judge for arm in comparison.arms for one in arm.samplings() if one.judge})
+    for arm in comparison.arms:
+        real = arm.real_lengths()
+        for sampling in arm.samplings():
+            judge = f" judge={sampling.judge or 'none'}" * (len(judges) > 1)
+            counts = sampling.length_counts()
+            distance = None if counts is None or real is None else length_distance(counts, real)
+            row = {"run": arm.name, "options": (sampling.options + judge).strip(), "steps": sampling.steps}
+            row |= {"seeds": len(sampling.reports), "length_distance": distance}
+            rows.append(
+                row
+                | {"seconds_each": _mean(sampling.figure("seconds_each"))}
+                | {name: sampling.figure(name) for name in figures}
+            )
+            if source := next((one.content["data"] for one in sampling.reports if "data" in one.content), None):
+                empty = dict.fromkeys(column.key for column in columns) | {"run": "real text", "options": judge.strip()}
+                own = {
+                    name: Estimate.over_seeds([(source.get(name), source.get(f"{name}_stderr"))]) for name in figures
+                }
+                real_rows += [empty | own] if empty | own not in real_rows else []
+    note = f"perplexity is under {' or '.join(judges)}; " * bool(judges)
+    note += "entropy is in bits; lengths are off by this many tokens from real text's; seconds are for one sample"
+    return Table.of("samples", note, columns, rows + real_rows)
+
+
+def _tasks(comparison: Comparison) -> Table:
+    columns = [
+        Column("task", "task"),
+        Column("figure", "figure"),
+        Column("run", "run"),
+        Column("seeds", "seeds", ","),
+        Column("value", "value", ",.4f"),
+    ]
+    rows = sorted(
+        (row for arm in comparison.arms for row in _task_rows(arm)), key=lambda row: (row["task"], row["figure"])
+    )
+    return Table.of("tasks", "as `did eval --tasks` reported them", columns, rows)
+
+
+def _task_rows(arm: Arm) -> Iterator[dict[str, Any]]:
+    found: dict[tuple[str, str], dict[str, tuple[float | None, float | None]]] = defaultdict(dict)
+    for run in arm.runs:
+        for report in run.reports:
+            limits = "".join(
+                f" {name}={value}" for name in ("limit", "shots") if (value := report.settings[name]) is not None
+            )
+            for task, figures in report.content.get("tasks", {}).items():
+                for name in (
+                    name for name in figures if not name.endswith("stderr") and isinstance(figures[name], float)
+                ):
+                    error = figures.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
+                    found[task + limits, name][run.name] = figures[name], error
+    for (task, name), seeds in found.items():
+        yield {
+            "task": task,
+            "figure": name,
+            "run": arm.name,
+            "seeds": len(seeds),
+            "value": Estimate.over_seeds(seeds.values()),
+        }

@@ -1,0 +1,41 @@
+"""`did compare`: what it prints."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.cells import cell_len
+
+from data_pipeline.errors import InputError
+from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.page import write_page
+from did_megatron.comparison.tables import Table, tables_of
+from did_megatron.console import printable, say
+
+
+def compare(folders: list[Path], page: Path, as_json: bool) -> None:
+    page = page.expanduser()
+    if page.is_dir() or not page.parent.is_dir():
+        raise InputError(f"--out {page} must be a file in a folder that exists")
+    comparison = Comparison.of(folders)
+    tables, warnings = tables_of(comparison), list(comparison.warnings())
+    write_page(comparison, page)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        print(json.dumps({table.name: table.records() for table in tables} | {"warnings": warnings}))
+    else:
+        print("\n\n".join("\n".join(_lines(table)) for table in tables))
+    say(f"wrote {page}")
+
+
+def _lines(table: Table) -> Iterator[str]:
+    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in table.texts()]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    yield printable(f"{table.name}: {table.note}")
+    for row in rows:
+        spaces = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = zip(row, spaces, table.columns, strict=True)
+        yield "  ".join(
+            ["", *(space + cell if column.form else cell + space for cell, space, column in cells)]
+        ).rstrip()

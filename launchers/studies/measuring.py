@@ -1,0 +1,48 @@
+"""Evaluates a study's finished run and renews the study's page. A study starts it, here or in a Slurm job."""
+
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.page import write_page
+from did_megatron.comparison.runs import has_metrics
+from did_megatron.evaluation.evaluation import Request
+from did_megatron.parallel.world import Rendezvous, as_rank
+from launchers.evaluating import measure
+from launchers.local import Node, run_local_ranks
+
+MODULE = "launchers.studies.measuring"
+ORDER_FILE = "study-evaluations.json"
+
+
+class Order(BaseModel):
+    requests: list[Request]
+    device: str
+    processes: int
+    runs: list[Path]  # of the whole study
+    page: Path
+
+
+def main(run_dir: Path) -> int:
+    order = Order.model_validate_json((run_dir / ORDER_FILE).read_bytes())
+    if order.processes > 1 and "WORLD_SIZE" not in os.environ:
+        return run_local_ranks(order.processes, [MODULE, str(run_dir)], Node.only())
+
+    def work(ranks: Rendezvous) -> int:
+        options = Namespace(model=run_dir, weights="auto", device=order.device, json=False, out=None)
+        measure(ranks, order.requests, options)
+        if ranks.rank == 0:
+            with FileLock(order.page.with_name(".comparison.lock")):  # or an older view could be written last
+                write_page(Comparison.of(list(filter(has_metrics, order.runs))), order.page)
+        return 0
+
+    return as_rank(work)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

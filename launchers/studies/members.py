@@ -1,0 +1,79 @@
+"""The runs of a study, each checked, with what is still to do for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+from data_pipeline.locations import parse_mix
+from did_megatron.console import say
+from did_megatron.evaluation.evaluation import Request
+from did_megatron.evaluation.reports import FOLDER, read_report, report_path
+from did_megatron.evaluation.task_names import parse_tasks
+from did_megatron.recipes.schema import Recipe
+from did_megatron.training.inputs import Inputs, tokens_per_step
+from launchers.studies.reading import Study, StudySettings
+
+
+@dataclass(frozen=True)
+class Member:
+    inputs: Inputs
+    needs_training: bool
+    requests: list[Request]  # the evaluations that it lacks
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.inputs.recipe.run.dir)
+
+
+def members_of(study: Study) -> Iterator[Member]:
+    """Seed by seed, so that a study that is cut short has every kind of run."""
+    recipes = {name: entry.recipe for name, entry in study.entries.items()}
+    for name, (recipe, rival) in study.entries.items():
+        if rival:
+            others = dict.fromkeys(("train.steps", "train.tokens", "train.epochs"))
+            recipes[name] = recipe.changed(others | {"train.flops": _paper_flops(Inputs.open(recipes[rival]))})
+    for repeat in range(study.settings.seeds):
+        for name, recipe in recipes.items():
+            seed = recipe.run.seed + repeat
+            folder = Path(recipe.run.dir).expanduser() / f"{name}-seed{seed}"
+            inputs = Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed}))
+            unfinished = inputs.is_unfinished()
+            requests = _requests(study.settings, inputs.recipe)
+            yield Member(inputs, unfinished, [one for one in requests if not _has_report(one, inputs) or unfinished])
+
+
+def _paper_flops(inputs: Inputs) -> float:
+    length = inputs.train.mean_length
+    return inputs.steps * tokens_per_step(inputs.recipe, length) * inputs.architecture.paper_flops_per_token(length)
+
+
+def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[Request]:
+    """Each run has its own noise, so the spread between seeds includes the evaluation's error."""
+    mix, seed, has_bound = (
+        parse_mix(recipe.data.valid) if recipe.data.valid else [],
+        recipe.run.seed,
+        recipe.objective.has_bound,
+    )
+    data = mix[0][1] if len(mix) == 1 else None  # a mix has only its validation
+    if data and has_bound and not settings.samples:
+        yield Request(data, draws=settings.draws, seed=seed)
+    for number, steps in enumerate(sorted(settings.sample_steps) if settings.samples else []):
+        # The bound, and the figures of real text, are needed once.
+        own, draws = (None, None) if number else (data, settings.draws)
+        yield Request(
+            own, samples=settings.samples, judge=settings.judge, draws=draws, seed=seed, sampling={"steps": steps}
+        )
+    if settings.tasks and has_bound:
+        yield Request(tasks=parse_tasks(list(settings.tasks)), seed=seed)
+
+
+def _has_report(request: Request, inputs: Inputs) -> bool:
+    recipe = inputs.recipe
+    try:
+        examples = request.open_data(recipe, inputs.train.tokenizer.info, say)
+    except InputError as error:
+        raise InputError(f"data.valid: {error}") from None
+    name = request.report_name("ema" if recipe.train.ema_decay else "raw", examples)
+    path = report_path(Path(recipe.run.dir) / FOLDER, name, inputs.steps)
+    return path.exists() and bool(read_report(path))

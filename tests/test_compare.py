@@ -1,0 +1,185 @@
+"""`did compare`, on run folders that are written here with figures that are easy to work out."""
+
+import json
+import math
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from helpers import evaluate, metrics, small_recipe
+
+HOSTILE = "<img src=x onerror=alert(1)> $x^$ $body & é"
+BYTES = {"name": "bytes", "vocab_size": 257, "bos": 256, "separator": 256, "file": None}
+FACTS = {"parameters": 5, "hardware": "1 x CPU", "tokenizer": BYTES, "train_fingerprint": "t", "valid_fingerprint": "v"}
+
+
+def write_run(folder, bound=2.0, keys=None, **facts):
+    """Steps 10, 20 and 40, at 1, 2 and 4 steps a second: 20 seconds in all."""
+    folder.mkdir(parents=True)
+    (folder / "resolved-recipe.yaml").write_text(small_recipe({"data.valid": "valid"} | (keys or {})).to_yaml())
+    (folder / "facts.json").write_text(json.dumps(FACTS | facts))
+    lines = [
+        {"step": step, "flops": 1e6 * step, "steps_per_second": step / 10, "clean_tokens_per_second": 100.0 * step}
+        | {"valid_bound": bound and bound + 40 - step, "valid_stderr": 0.01}
+        for step in (10, 20, 40)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 5')
+    return folder
+
+
+def write_report(run, name, figures, step=40, files=None, **settings):
+    settings = {"data": "d", "as_paper": False, "weights": "ema", "judge": "j", "samples": 4, "sampling": {}} | settings
+    (folder := run / "evaluations" / name).mkdir(parents=True)
+    (folder / f"step-{step:08d}.json").write_text(
+        json.dumps(figures | {"settings": {"limit": None, "shots": None} | settings})
+    )
+    for ending, content in (files or {}).items():
+        (folder / f"step-{step:08d}-{ending}").write_text(json.dumps(content))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+    @property
+    def plots(self):
+        return [attributes["aria-label"] for tag, attributes in self.tags if tag == "svg"]
+
+
+@pytest.fixture
+def compare(did, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *runs: json.loads(did("compare", *runs, "--json").out)
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("did_megatron.comparison.plots._svg", lambda axes: "")
+
+
+def test_seeds_are_averaged_and_a_repeated_seed_is_not(compare, no_plots, tmp_path):
+    for seed, bound in enumerate((2.0, 2.1, 2.5)):
+        write_run(tmp_path / f"study/did-seed{seed}", bound, {"run.seed": seed})
+    mean, copy = compare("study", write_run(tmp_path / "copy/did-seed0"), "study/did-seed1")["training"]
+    assert mean == pytest.approx(
+        {"run": "study/did-seed0, did-seed1, did-seed2", "objective": "did", "seeds": 3, "parameters": 5, "steps": 40}
+        | {"flops": 4e7, "minutes": 1 / 3, "tokens_per_second": 2000, "tokens_per_second_stderr": 0}
+        | {"bound": 2.2, "bound_stderr": math.sqrt(0.14 / 2 / 3)}
+    )
+    assert (copy["seeds"], copy["bound"], copy["bound_stderr"]) == (1, 2.0, 0.01)
+    assert compare("study")["training"][0]["run"] == "did"
+
+
+def test_seeds_that_agree_keep_their_own_error_and_one_that_diverged_is_not_hidden(compare, no_plots, tmp_path):
+    runs = [write_run(tmp_path / str(seed), bound, {"run.seed": seed}) for seed, bound in enumerate((2, 2, None))]
+    assert compare(*runs[:2])["training"][0]["bound_stderr"] == pytest.approx(0.01 / math.sqrt(2))
+    assert compare(*runs)["training"][0]["bound"] is None
+
+
+def test_bounds_come_from_did_eval_only_if_all_runs_have_one_of_a_kind(compare, no_plots, tmp_path):
+    first, second = write_run(tmp_path / "a"), write_run(tmp_path / "b", keys={"objective.name": "masked"})
+    figures = {"nats_per_token": 1.5, "stderr": 0.1, "data_fingerprint": "v"}
+    write_report(first, "same", figures)
+    write_report(second, "earlier", figures, step=20)
+    write_report(second, "paper", figures, as_paper=True)
+    write_report(second, "raw", figures, weights="raw")
+    write_report(second, "other", figures | {"data_fingerprint": "w"})
+    assert [row["bound"] for row in compare(first, second)["training"]] == [2, 2]
+    write_report(second, "same", figures)
+    write_report(second, "finer", figures | {"nats_per_token": 1.4, "stderr": 0.05})
+    assert [row["bound"] for row in compare(first, second)["training"]] == [1.5, 1.4]
+
+
+@pytest.mark.parametrize(
+    ("keys", "facts", "warning"),
+    [
+        ({"objective.name": "masked", "data.train": "moved"}, {"tokenizer": BYTES | {"name": "renamed"}}, None),
+        ({}, {"train_fingerprint": "x"}, "trained on different data"),
+        ({}, {"valid_fingerprint": "x"}, "validated on different data, so their bounds are not comparable"),
+        ({}, {"tokenizer": BYTES | {"name": "other", "bos": 0}}, "tokenizers, so their bounds are not comparable"),
+        ({"data.mode": "fixed"}, {}, "data.mode, so their bounds are not comparable: variable (a) against fixed (b)"),
+        ({"data.seq_len": 9}, {}, "data.seq_len, so their bounds"),
+        ({"data.long_documents": "truncate"}, {}, "data.long_documents, so their bounds"),
+        ({}, {"hardware": "8 x H100"}, "times are not comparable"),
+        ({"objective.name": "ilm", "data.seq_len": 9}, {}, "b is an ILM, which has no bound"),
+        ({"data.valid": "null"}, {"valid_fingerprint": None}, "b has no bound on held-out text"),
+        ({"data.train": "moved"}, {"parameters": "spoilt"}, "different data: unused (a) against moved (b)"),
+    ],
+)
+def test_warnings(keys, facts, warning, compare, no_plots, tmp_path):
+    warnings = compare(write_run(tmp_path / "a"), write_run(tmp_path / "b", keys=keys, **facts))["warnings"]
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+    assert set(warnings) <= set(Page(tmp_path / "comparison.html").texts)
+
+
+def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_text(compare, did, tmp_path):
+    run = write_run(tmp_path / HOSTILE, keys={"data.train": HOSTILE}, hardware=HOSTILE)
+    real = {"generative_perplexity": 10, "entropy": 3}
+    for steps, perplexity in ((4, 90), (16, 40)):
+        figures = {
+            "samples": {"generative_perplexity": perplexity, "entropy": 2, "seconds_each": steps / 8},
+            "data": real,
+        }
+        files = {
+            "samples.jsonl": {"text": f"</blockquote>{HOSTILE}"},
+            "lengths.json": {"samples": [0, 4], "data": [0, 0, 0, 9]},
+        }
+        write_report(run, str(steps), figures, files=files, sampling={"steps": steps}, judge=HOSTILE)
+    write_report(run, "tasks", {"tasks": {HOSTILE: {"acc": 0.5, "acc_stderr": 0.1, "documents": 7}}})
+    tables = compare(run, write_run(tmp_path / "a\x1b[2J\nb", keys={"data.seq_len": 9}))
+    assert [(row["steps"], row["generative_perplexity"], row["length_distance"]) for row in tables["samples"]] == [
+        (4, 90, 2),
+        (16, 40, 2),
+        (None, 10, None),
+    ]
+    assert [(row["figure"], row["value"], row["value_stderr"]) for row in tables["tasks"]] == [("acc", 0.5, 0.1)]
+
+    page = Page(tmp_path / "comparison.html")
+    axes = [label.partition("against ")[2].partition(",")[0] for label in page.plots]
+    assert axes == [
+        "steps",
+        "FLOPs",
+        "seconds of training",
+        *["sampling steps", "seconds a sample"] * 2,
+        *["length in tokens"] * 2,
+    ]
+    assert {HOSTILE, f"</blockquote>{HOSTILE}"} <= set(page.texts)
+    assert not {"img", "script", "link"} & {tag for tag, _ in page.tags}
+    assert "//" not in (tmp_path / "comparison.html").read_text()
+    printed = did("compare", tmp_path)
+    assert "\x1b" not in printed.out + printed.err
+
+
+def test_a_real_run_with_no_checkpoint_or_facts_left(compare, run_copy, data):
+    report = evaluate(run_copy, "--data", data, "--samples", 3, "--steps", 5, "--judge", "none").report
+    shutil.rmtree(run_copy / "checkpoints")
+    (run_copy / "facts.json").unlink()
+    tables, samples = compare(run_copy), report["samples"]
+    assert (tables["training"][0]["bound"], tables["training"][0]["flops"]) == (
+        report["nats_per_token"],
+        metrics(run_copy)[-1]["flops"],
+    )
+    assert all(tables["samples"][0][key] == samples[key] for key in ("entropy", "length_distance", "seconds_each"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("absent", "does not exist"),
+        ("new/resolved-recipe.yaml", "not a folder"),
+        ("new", "no step yet"),
+        (". --out a/b", "--out"),
+    ],
+)
+def test_refusals(words, message, compare, did, tmp_path):
+    (write_run(tmp_path / "new") / "metrics.jsonl").unlink()
+    assert message in did("compare", *words.split(), status=2).err

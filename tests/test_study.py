@@ -1,0 +1,160 @@
+"""`did study`: its file, what it plans, and a whole one on this machine."""
+
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from data_pipeline.errors import InputError
+from did_megatron.recipes.loading import load_recipe
+from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
+from launchers.cli import main
+from launchers.studies.members import members_of
+from launchers.studies.reading import load_study, shipped_studies
+from launchers.studies.running import _slots
+
+TWO_RUNS = """
+study: {samples: 3, sample_steps: [2, 5], judge: none}
+runs:
+  masked: {objective.name: masked}
+  did: {equal_flops: masked}
+"""
+
+
+@pytest.fixture
+def planned(data, tmp_path):
+    def plan(text, *changes):
+        (tmp_path / "mine.yaml").write_text(text)
+        name = text if text in shipped_studies() else str(tmp_path / "mine.yaml")
+        study = load_study(name, [f"data.train={data}", f"data.valid={data}", f"run.dir={tmp_path}", *changes])
+        return {member.folder.name: member for member in members_of(study)}
+
+    return plan
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, planned):
+    recipes = [member.inputs.recipe.flat() for member in planned(name, "data.seq_len=16").values()]
+    differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}
+    allowed = {"run.dir", "run.seed", "objective.name", "train.steps", "train.flops"}
+    allowed |= {"slimpajama": {"data.mode", "model.mlp_width"}}.get(name, set())
+    allowed |= {"optimizer.lr"} if name.startswith("cpu") else set()
+    assert "objective.name" in differing <= allowed
+
+
+def test_equal_flops_are_twice_the_steps_at_fixed_length_and_count_padding_otherwise(planned):
+    steps = {name: member.inputs.steps for name, member in planned("openwebtext", "data.seq_len=16").items()}
+    assert steps == {"radd-seed0": 400_000, "did-s-seed0": 400_000, "did-f-seed0": 800_000}
+    did = planned(TWO_RUNS, "train.steps=100", "data.seq_len=1000")["did-seed0"].inputs
+    # A layer of `tiny` has 12 x 64 x 64 weights, and a quarter as many again with adaLN.
+    assert did.steps == pytest.approx(100 * 1000 / (did.train.mean_length / 2) / 1.25, abs=1)
+
+
+def test_a_runs_keys_beat_the_studys_and_the_command_line_beats_both(planned, tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: tiny\nmodel:\n  layers: 3\n")
+    text = "study.seeds: 2\nrun:\n  seed: 7\ntrain:\n  steps: 5\nruns:\n  1e3:\n  b:\n    recipe: base.yaml\n"
+    members = planned(
+        text + "    train: {tokens: 1, batch_size: 2}\n", "train.batch_size=9", "study.sample_steps=8, 4,8"
+    )
+    assert list(members) == ["1e3-seed7", "b-seed7", "1e3-seed8", "b-seed8"]
+    figures = [
+        (one.inputs.steps, one.inputs.recipe.model.layers, one.inputs.recipe.train.batch_size)
+        for one in members.values()
+    ]
+    assert figures == [(5, 4, 9), (1, 3, 9)] * 2
+    requests = [(one.sampling["steps"], bool(one.data), one.seed) for one in members["b-seed8"].requests]
+    assert requests == [(4, True, 8), (8, False, 8)]
+
+
+@pytest.mark.parametrize(
+    ("text", "change", "message"),
+    [
+        ("extends: tiny", "", "is not a study"),
+        ("runs: [a]", "", "is not a study"),
+        ("runs:\n  ../a:", "", "line 2: a run's name"),
+        ("runs:\n  a:\n  A:", "", "two runs are called A"),
+        ("runs:\n  a: masked", "", "takes recipe keys"),
+        ("runs:\n  a: {objective.nam: ilm}", "", "line 2: unknown key objective.nam; the nearest is objective.name"),
+        ("runs:\n  a: {run.dir: x}", "", "cannot have its own"),
+        ("runs:\n  a: {equal_flops: a}", "", "a length of its own"),
+        ("runs:\n  a: {recipe: absent}", "", "no recipe 'absent'"),
+        ("study: {seed: 2}\nruns:\n  a:", "", "the nearest is .*seed"),
+        ("runs:\n  a:", "study.sample_steps=4,x", "study.sample_steps.1=x"),
+        ("runs:\n  a:", "study.draws=99999", "draws must be"),
+        ("runs:\n  a:\n  b:", "study.seeds=501", "the limit is 1,000"),
+    ],
+)
+def test_refusals(text, change, message, planned):
+    with pytest.raises(InputError, match=message):
+        planned(text, *change.split())
+
+
+def test_a_dry_run_writes_nothing_and_a_bad_judge_is_refused_before_any_training(did, data, tmp_path):
+    command = ["study", "laptop", f"data.train={data}", f"run.dir={tmp_path / 'study'}"]
+    assert did(*command, "--dry-run").err.count("600 steps, to train") == 6
+    assert "#SBATCH --array=0-5" in did(*command, "--dry-run", "--cluster", "cpu").out
+    assert "did not open as a causal" in did(*command, f"study.judge={tmp_path}", status=2).err
+    assert "goes with --cluster" in did(*command, "cluster.nodes=2", status=2).err
+    assert not (tmp_path / "study").exists()
+
+
+def test_jobs_get_gpus_of_their_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
+    members = [
+        SimpleNamespace(inputs=SimpleNamespace(recipe=load_recipe("tiny", ["data.train=x", "parallel.processes=2"])))
+    ]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in _slots(2, members)] == ["1,3", "5,7"]
+    with pytest.raises(InputError, match="needs 6 GPUs"):
+        _slots(3, members)
+
+
+def command_for(text, data, folder, settings=None):
+    (path := folder.with_suffix(".yaml")).write_text(text)
+    keys = {"run.dir": folder, "data.train": data, "data.valid": data, "data.mode": "fixed", "train.steps": 3}
+    return ["study", str(path), *overrides(keys | (settings or {}))]
+
+
+def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, data, tmp_path):
+    command = [*command_for(TWO_RUNS, data, folder := tmp_path / "a b$c"), "--jobs", "2"]
+    first = forked(main, command)
+    assert first.statuses == [0], first.stderr
+    again = did(*command)
+    assert (again.out, again.err.count("steps, done")) == (first.stdout, 2)
+    assert (folder / "comparison.html").read_text().count("<svg") == 7
+
+    train(tmp_path / "alone", data, {"data.mode": "fixed"})
+    assert_identical_runs(folder / "did-seed0", tmp_path / "alone")
+    tables = json.loads(did("compare", folder, "--json", "--out", tmp_path / "page").out)
+    assert [(row["run"], row["steps"]) for row in tables["samples"][:4]] == [
+        (run, n) for run in ("did-seed0", "masked-seed0") for n in (2, 5)
+    ]
+    assert did(*command, "study.sample_steps=2,9", "--dry-run").err.count("to evaluate") == 2
+
+
+@pytest.mark.slow
+def test_a_study_that_is_stopped_saves_and_resumes(data, tmp_path):
+    folder, settings = tmp_path / "study", {"train.steps": 150, "study.samples": 0, "parallel.processes": 2}
+    command = command_for("runs:\n  a:\n  b: {objective.name: ilm}", data, folder, settings)
+
+    def stop(processes):
+        wait_until(lambda: (folder / "a-seed0/metrics.jsonl").exists() and metrics(folder / "a-seed0"))
+        os.kill(processes[0].pid, signal.SIGTERM)
+
+    assert forked(main, command, meanwhile=stop).statuses == [128 + signal.SIGTERM]
+    assert saved_steps(folder / "a-seed0")[-1] < 150 and not (folder / "b-seed0/train.log").exists()
+    resumed = forked(main, command)
+    assert (resumed.statuses, resumed.stderr.count("resuming from step")) == ([0], 1)
+    assert "from `did eval`" in resumed.stdout
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_does_not_stop_the_others(data, tmp_path):
+    text = "study.samples: 0\nruns:\n  a: {kernels.attention: flash-attn}\n  b:"
+    result = forked(main, [*command_for(text, data, tmp_path / "study"), "--jobs", "2"])
+    assert (result.statuses, result.stdout) == ([2], "")
+    assert "failed with status 2: error: kernels.attention" in result.stderr
+    assert "b-seed0" in (tmp_path / "study/comparison.html").read_text()
