@@ -4,10 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 import yaml
 
 import did_megatron
-from helpers import ROOT, forked, metrics
+from did_megatron.ops.packing import Packing
+from helpers import CPU, ROOT, forked, metrics
 from launchers.cli import main
 
 V1 = ROOT / "tests" / "released" / "v1"
@@ -35,3 +37,15 @@ def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
     assert result.statuses == [0], result.stderr
     assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([2.341408, 1.651350], rel=1e-4)
     assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(2.782856, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "expected"), [("masked", 257, [3.445856]), ("ilm", 256, [3.453747, -0.395873, -2.541918])]
+)
+def test_a_version_1_export_of_a_baseline_gives_the_same_outputs(name, token, expected):
+    network = did_megatron.load(V1 / f"export-{name}", device="cpu")._loaded.network
+    tokens, roles = torch.tensor([[256, 116, token, 101], [1, 0, 0, 0]])
+    hidden, logits = network(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.zeros(1))
+    assert [(hidden[2] @ network.token_head.weight[104]).item(), *logits[2].tolist()] == pytest.approx(
+        expected, rel=1e-4
+    )
