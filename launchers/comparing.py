@@ -8,6 +8,7 @@ from rich.cells import cell_len
 
 from data_pipeline.errors import InputError
 from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.tables import Table, tables_of
 from did_megatron.console import printable, say
@@ -18,7 +19,7 @@ def compare(folders: list[Path], page: Path, as_json: bool) -> None:
     if page.is_dir() or not page.parent.is_dir():
         raise InputError(f"--out {page} must be a file in a folder that exists")
     comparison = Comparison.of(folders)
-    tables, warnings = tables_of(comparison), list(comparison.warnings())
+    tables, warnings = tables_of(comparison), list(warnings_for(comparison))
     write_page(comparison, page)
     for warning in warnings:
         say(f"warning: {warning}")

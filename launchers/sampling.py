@@ -14,7 +14,7 @@ from did_megatron.console import printable, say
 from did_megatron.generation import trace
 from did_megatron.generation.loaded import Loaded, resolve_device
 from did_megatron.generation.pretrained import Model
-from did_megatron.generation.sampler import MAX_SAMPLES
+from did_megatron.generation.sampler import MAX_SAMPLES, SamplerSettings
 from launchers.options import sampling_of
 
 
@@ -43,6 +43,9 @@ def sample(arguments: Namespace) -> None:
         else:
             print(f"--- sample {number}, {len(one.tokens)} tokens\n{printable(one.text)}", flush=True)
     say(f"network calls per batch: up to {max(one.network_calls for one in samples)}")
+    cap = options.get("steps", SamplerSettings.steps)
+    if weights.recipe.objective.name == "ilm" and (cut := sum(cap in one.steps for one in samples)):
+        say(f"warning: an ILM inserts one token a step, and {cut:,} of the samples used all {cap:,}: raise --steps")
     if page:
         replace_text(page, trace.page_of([trace.spans_of(one, loaded.tokenizer) for one in samples]))
         say(f"wrote {page}")

@@ -231,6 +231,7 @@ def test_a_baseline_is_exported_sampled_and_evaluated(name, did, data, tmp_path)
         return
     assert "bound" not in json.dumps([metrics(run), list(result.report)]) and "nats_per_token" not in result.report
     assert "has no likelihood bound" in result.stderr
+    assert ["raise --steps" in did("sample", run, "--seed", 0, "--steps", n).err for n in (1, 24)] == [True, False]
     assert "has no likelihood bound" in evaluate(run, "--data", data, status=2).stderr
     with pytest.raises(ValueError, match="has no likelihood bound"):
         did_megatron.load(export).score("a")

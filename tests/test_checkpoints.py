@@ -161,7 +161,8 @@ def test_the_last_few_and_every_nth_are_kept(data, tmp_path):
 
 
 def test_a_finished_run_is_left_as_it_is(run_copy, finished_run, data):
-    assert "already complete" in train(run_copy, data).stderr
+    assert "already complete" in train(run_copy, data, {"optimizer.lr": 0.5}).stderr
+    assert (run_copy / "resolved-recipe.yaml").read_text() == (finished_run / "resolved-recipe.yaml").read_text()
     assert metrics(run_copy) == metrics(finished_run)
 
 

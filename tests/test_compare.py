@@ -121,6 +121,14 @@ def test_warnings(keys, facts, warning, compare, no_plots, tmp_path):
     assert set(warnings) <= set(Page(tmp_path / "comparison.html").texts)
 
 
+def test_seeds_on_different_hardware_are_averaged_with_a_warning(compare, no_plots, tmp_path):
+    tables = compare(*(write_run(tmp_path / name, keys={"run.seed": ord(name)}, hardware=name) for name in "ab"))
+    assert [row["seeds"] for row in tables["training"]] == [2]
+    assert tables["warnings"] == [
+        "the runs had different hardware, so their times are not comparable: a (a) against b (b)"
+    ]
+
+
 def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_text(compare, did, tmp_path):
     run = write_run(tmp_path / HOSTILE, keys={"data.train": HOSTILE}, hardware=HOSTILE)
     real = {"generative_perplexity": 10, "entropy": 3}

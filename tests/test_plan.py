@@ -26,7 +26,8 @@ def plan(did):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("1.1b", 324), ("1.1b-8e20", 259), ("1.1b-1.2e21", 389), ("1.1b-1.6e21", 519)]
+    ("name", "billions"),
+    [("1.1b", 324), ("1.1b-8e20", 259), ("1.1b-1.2e21", 389), ("1.1b-1.6e21", 519), ("smdm-1.1b", 259)],
 )
 def test_the_papers_budgets(name, billions, plan):
     assert plan(name)["tokens"] / 1e9 == pytest.approx(billions, abs=1)
@@ -39,7 +40,9 @@ def test_a_length_in_steps_tokens_or_flops_is_one_length(plan):
     assert plan("1.1b", f"train.flops={figures['paper_flops']}") == figures
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names() if not name.startswith(("1.1b-", "gsm8k"))])
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_names() if not name.startswith(("1.1b-", "gsm8k", "radd-m", "radd-l"))]
+)
 def test_parameters_are_the_built_models(name, plan):
     recipe = load_recipe(name, ["data.train=unused"])
     with torch.device("meta"):
@@ -48,7 +51,12 @@ def test_parameters_are_the_built_models(name, plan):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"data.mode": "fixed"}, {"objective.schedule": "cosine"}], ids=["fixed", "cosine"]
+    "settings",
+    [
+        {"data.mode": "fixed"},
+        {"objective.schedule": "cosine"},
+        *(slow({"objective.name": name}) for name in ("masked", "ilm")),
+    ],
 )
 def test_tokens_flops_and_checkpoint_size_are_a_real_runs(settings, plan, data, tmp_path):
     settings = settings | {"train.batch_size": 300, "model.width": 64}

@@ -41,7 +41,6 @@ def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, plann
     differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}
     allowed = {"run.dir", "run.seed", "objective.name", "train.steps", "train.flops"}
     allowed |= {"slimpajama": {"data.mode", "model.mlp_width"}}.get(name, set())
-    allowed |= {"optimizer.lr"} if name.startswith("cpu") else set()
     assert "objective.name" in differing <= allowed
 
 
@@ -133,6 +132,7 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, d
         (run, n) for run in ("did-seed0", "masked-seed0") for n in (2, 5)
     ]
     assert did(*command, "study.sample_steps=2,9", "--dry-run").err.count("to evaluate") == 2
+    assert "trained otherwise: optimizer.lr was" in did(*command, "optimizer.lr=1", status=2).err
 
 
 @pytest.mark.slow

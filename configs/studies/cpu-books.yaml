@@ -2,20 +2,20 @@
 study:
   recipe: tiny
   seeds: 3
-  draws: 2
-  samples: 32
+  draws: 1
+  samples: 64
   sample_steps: [8, 32, 128]
   judge: openai-community/gpt2
 data:
   mode: fixed
   seq_len: 128
 model:
-  width: 128
+  width: 96
 train:
-  steps: 2200
+  steps: 3200
   batch_size: 16
 eval:
-  every: 200
+  every: 400
   sequences: 256
   samples: 0
 runs:

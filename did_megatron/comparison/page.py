@@ -11,6 +11,7 @@ from data_pipeline.files import replace_text
 from did_megatron.comparison import plots
 from did_megatron.comparison.arms import Arm
 from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.tables import Column, Table, speed_of, tables_of
 from did_megatron.console import printable
 from did_megatron.evaluation.reports import attachment_path
@@ -39,7 +40,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
         "Sample texts": "".join(_texts(key, arm) for key, arm in zip(keys, comparison.arms, strict=True)),
         "Runs": _table(_runs(comparison)) + _table(_differences(comparison.arms)),
     }
-    body = [f'<p class="warning">{_text(warning)}</p>' for warning in comparison.warnings()]
+    body = [f'<p class="warning">{_text(warning)}</p>' for warning in warnings_for(comparison)]
     body += [f"<h2>{title}</h2>\n{content}" for title, content in sections.items() if content]
     replace_text(path, Template(_PAGE.read_text(encoding="utf-8")).substitute(body="\n".join(body)))
 

@@ -73,7 +73,10 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
         run_id, tracker = "", Tracker()
         with world.together():
             if world.is_main:
-                run_id = record_start(folder, recipe, _lasting_facts(inputs, world), checkpoint)
+                if checkpoint and progress.step == inputs.steps:  # its records stay those of how it was trained
+                    run_id = checkpoint.info.run_id
+                else:
+                    run_id = record_start(folder, recipe, _lasting_facts(inputs, world), checkpoint)
                 facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
                 tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions())

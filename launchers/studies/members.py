@@ -6,13 +6,18 @@ from pathlib import Path
 
 from data_pipeline.errors import InputError
 from data_pipeline.locations import parse_mix
+from did_megatron.checkpoints.store import checkpoint_folders
 from did_megatron.console import say
 from did_megatron.evaluation.evaluation import Request
 from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
+from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.inputs import Inputs, tokens_per_step
+from did_megatron.training.inputs import Inputs, changed_keys, tokens_per_step
+from did_megatron.training.run_folder import RECIPE_FILE
 from launchers.studies.reading import Study, StudySettings
+
+_LEARNING_KEYS = ("model.", "objective.", "optimizer.", "train.batch_", "train.precision", "train.ema_decay")
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,19 @@ def members_of(study: Study) -> Iterator[Member]:
             folder = Path(recipe.run.dir).expanduser() / f"{name}-seed{seed}"
             inputs = Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed}))
             unfinished = inputs.is_unfinished()
+            _refuse_changes(inputs.recipe, folder)
             requests = _requests(study.settings, inputs.recipe)
             yield Member(inputs, unfinished, [one for one in requests if not _has_report(one, inputs) or unfinished])
+
+
+def _refuse_changes(recipe: Recipe, folder: Path) -> None:
+    """`did train` lets them take effect. Here, old results would pass for those of the new settings."""
+    if checkpoint_folders(folder) and (folder / RECIPE_FILE).is_file():
+        changes = changed_keys(load_recipe(str((folder / RECIPE_FILE).absolute())), recipe)
+        if problems := [text for key, text in changes.items() if key.startswith(_LEARNING_KEYS)]:
+            raise InputError(
+                f"{folder} was trained otherwise: {'; '.join(problems)}. Rename the run, or change run.dir"
+            )
 
 
 def _paper_flops(inputs: Inputs) -> float:

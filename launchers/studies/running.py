@@ -24,7 +24,7 @@ from launchers.local import pass_on, start
 from launchers.slurm.cluster import Cluster, take_cluster
 from launchers.slurm.evaluations import allow_again, scripts_for
 from launchers.slurm.jobs import refuse_if_queued
-from launchers.slurm.submit import fitted_to, queue
+from launchers.slurm.submit import MAX_SWEEP, fitted_to, queue
 from launchers.studies.measuring import MODULE, ORDER_FILE, Order
 from launchers.studies.members import Member, members_of
 from launchers.studies.reading import load_study
@@ -36,8 +36,8 @@ Process = subprocess.Popen[bytes]
 
 
 def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: int, dry_run: bool) -> int:
-    if jobs < 1:
-        raise InputError("--jobs must be at least 1")
+    if not 1 <= jobs <= MAX_SWEEP:
+        raise InputError(f"--jobs must be from 1 to {MAX_SWEEP:,}")
     cluster, overrides = take_cluster(profile, overrides) if profile else (None, overrides)
     if stray := [override for override in overrides if override.startswith("cluster.")]:
         raise InputError(f"{stray[0]} goes with --cluster")
@@ -63,7 +63,7 @@ def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: in
         return 0
     status = _run_here(pending, orders, jobs) if pending else 0
     if status == 0:
-        compare(list(filter(has_metrics, folders)), page, as_json=False)
+        compare(list(filter(has_metrics, folders)) or folders, page, as_json=False)
     return status
 
 
@@ -90,7 +90,7 @@ def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, pa
 
 def _run_here(members: list[Member], orders: dict[Path, str], jobs: int) -> int:
     """Returns the status of the first run that failed. The others go on."""
-    folder, slots = members[0].folder.parent, _slots(min(jobs, len(members)), members)
+    folder, slots = members[0].folder.parent, _slots(jobs, members)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, f"another study or run is at work in {folder}"), stop_requests() as request:
         for member in members:
