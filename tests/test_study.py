@@ -123,7 +123,7 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, d
     assert first.statuses == [0], first.stderr
     again = did(*command)
     assert (again.out, again.err.count("steps, done")) == (first.stdout, 2)
-    assert (folder / "comparison.html").read_text().count("<svg") == 7
+    assert (folder / "comparison.html").read_text().count("<svg") == 5
 
     train(tmp_path / "alone", data, {"data.mode": "fixed"})
     assert_identical_runs(folder / "did-seed0", tmp_path / "alone")
@@ -148,7 +148,7 @@ def test_a_study_that_is_stopped_saves_and_resumes(data, tmp_path):
     assert saved_steps(folder / "a-seed0")[-1] < 150 and not (folder / "b-seed0/train.log").exists()
     resumed = forked(main, command)
     assert (resumed.statuses, resumed.stderr.count("resuming from step")) == ([0], 1)
-    assert "from `did eval`" in resumed.stdout
+    assert "from the evaluation" in resumed.stdout
 
 
 @pytest.mark.slow

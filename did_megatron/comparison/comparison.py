@@ -43,7 +43,7 @@ class Comparison:
     @property
     def bound_source(self) -> str:
         if self.evaluated:
-            return f"`did eval` on {next(iter(self.evaluated.values())).settings['data']}"
+            return f"the evaluation on {next(iter(self.evaluated.values())).settings['data']}"
         return "the validation at its last step"
 
     def bound(self, arm: Arm) -> Estimate | None:

@@ -24,6 +24,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
     tables = {table.name: _table(table) for table in tables_of(comparison)}
     keys = [_key(number, arm) for number, arm in enumerate(comparison.arms)]
     bounded = [key for key, arm in zip(keys, comparison.arms, strict=True) if arm.recipe.objective.has_bound]
+    sampled = [key for key, arm in zip(keys, comparison.arms, strict=True) if arm.samplings()]
     real = [f'<span class="key"><b style="color:{plots.REAL_COLOUR}">▬</b> real text</span>']
     real *= any(arm.real_lengths() is not None for arm in comparison.arms)
     unsampled = (
@@ -34,8 +35,10 @@ def write_page(comparison: Comparison, path: Path) -> None:
         "The bound": _plots(plots.bound_plots(comparison), bounded, "Lower is better. A band spans the seeds."),
         "Training speed": _speeds(comparison.arms),
         "Samples": tables.get("samples", unsampled)
-        + _plots(plots.sample_plots(comparison), keys + real, "A low perplexity counts only beside a natural entropy."),
-        "Lengths": _plots(plots.length_plots(comparison), keys + real, "All seeds together."),
+        + _plots(
+            plots.sample_plots(comparison), sampled + real, "A low perplexity counts only beside a natural entropy."
+        ),
+        "Lengths": _plots(plots.length_plots(comparison), sampled + real, "All seeds together."),
         "Tasks": tables.get("tasks", ""),
         "Sample texts": "".join(_texts(key, arm) for key, arm in zip(keys, comparison.arms, strict=True)),
         "Runs": _table(_runs(comparison)) + _table(_differences(comparison.arms)),

@@ -105,7 +105,9 @@ def _point(sampling: Sampling, name: str, timed: bool) -> tuple[float, float, fl
 
 
 def length_plots(comparison: Comparison) -> Iterator[str]:
-    """One for each number of steps, or for a few from the least to the most."""
+    """One for each number of steps, or for a few from the least to the most. Fixed lengths need none."""
+    if all(arm.recipe.data.mode == "fixed" for arm in comparison.arms):
+        return
     made = [
         (one.steps, number, counts)
         for number, arm in enumerate(comparison.arms)
