@@ -16,7 +16,7 @@ _RECIPES = (
     "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, gsm8k, "
     "radd-{small,medium,large}, smdm-1.1b or ilm-small"
 )
-_STUDIES = "a YAML file, laptop, cpu-books, openwebtext, stories or slimpajama"
+_STUDIES = "a YAML file, laptop, cpu-books, cpu-stories, openwebtext, stories or slimpajama"
 _PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 
 
