@@ -91,6 +91,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--json", action="store_true", help="print the tables as JSON")
 
+    _add_bench_options(add("bench", "Time our code beside the paper's algorithm in plain torch."))
+
     doctor = add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
     doctor.add_argument("--distributed", action="store_true", help="check bandwidth, kernels and layouts on all GPUs")
     doctor.add_argument("--cluster", metavar="PROFILE", help=f"submit that check to Slurm: {_PROFILES}")
@@ -128,6 +130,19 @@ def _add_prepare_options(command: argparse.ArgumentParser) -> None:
     add("--shard-tokens", type=int, default=2**24, metavar="N", help="about this many in a shard (default: 2^24)")
     add("--cluster", metavar="PROFILE", help=f"submit a Slurm array, a task for each of cluster.nodes: {_PROFILES}")
     command.set_defaults(overrides=[])
+
+
+def _add_bench_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("what", choices=("n-ratio", "train", "sample"))
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as train.batch_size=8 or data.train=DIR")
+    add("--recipe", help="the model to time (default: small-fixed on a GPU, tiny on a CPU)")
+    add("--rounds", type=int, default=5, metavar="N", help="timed turns for each side (default: 5)")
+    add("--steps", type=int, metavar="K", help="sample: steps for a sample (default: 64)")
+    add("--masked", action="store_true", help="train: also time masked diffusion on our trainer")
+    add("--bare", action="store_true", help="train: also time our forward, backward and optimizer kernels alone")
+    add("--no-baseline", action="store_true", help="for sizes at which it does not fit")
+    add("--json", action="store_true", help="print the figures as JSON")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -123,6 +123,14 @@ def compare(arguments: Namespace) -> int:
     return 0
 
 
+def bench(arguments: Namespace) -> int:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the memory profiler warns of tensors older than itself
+    from launchers.benching import bench
+
+    bench(arguments)
+    return 0
+
+
 def status(arguments: Namespace) -> int:
     from launchers.slurm.watch import status
 

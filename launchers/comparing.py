@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.cells import cell_len
-
 from data_pipeline.errors import InputError
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.tables import Table, tables_of
 from did_megatron.console import printable, say
+from launchers.columns import aligned
 
 
 def compare(folders: list[Path], page: Path, as_json: bool) -> None:
@@ -31,12 +30,5 @@ def compare(folders: list[Path], page: Path, as_json: bool) -> None:
 
 
 def _lines(table: Table) -> Iterator[str]:
-    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in table.texts()]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     yield printable(f"{table.name}: {table.note}")
-    for row in rows:
-        spaces = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = zip(row, spaces, table.columns, strict=True)
-        yield "  ".join(
-            ["", *(space + cell if column.form else cell + space for cell, space, column in cells)]
-        ).rstrip()
+    yield from aligned(table.texts(), [bool(column.form) for column in table.columns])

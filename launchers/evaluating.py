@@ -57,7 +57,8 @@ def measure(ranks: Rendezvous, requests: list[Request], arguments: Namespace) ->
             weights = find_weights(arguments.model, arguments.weights)
         weights = world.share(weights)[0]  # a run may have saved again between two ranks' looks
         with world.together():
-            model, report_line = Loaded.of(weights, world.device), say if world.is_main else lambda line: None
+            model = Loaded.of(weights, world.device, arguments.compile)
+            report_line = say if world.is_main else lambda line: None
             report_line(f"{weights.folder}: step {weights.progress.step:,}, {weights.kind} weights")
         for request in requests:
             with world.together():

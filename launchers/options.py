@@ -65,6 +65,7 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
+    add("--compile", action="store_true", help="torch.compile the layers, which pays on long jobs")
 
 
 def sampling_of(arguments: argparse.Namespace) -> dict[str, Any]:

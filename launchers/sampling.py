@@ -26,7 +26,8 @@ def sample(arguments: Namespace) -> None:
     if (page := arguments.html) and (page.is_dir() or not page.parent.is_dir()):
         raise InputError(f"--html {page} must be a file in a folder that exists")
     device, weights = resolve_device(arguments.device), find_weights(arguments.model, arguments.weights)
-    loaded, options = Loaded.of(weights, device), sampling_of(arguments) | {"seed": arguments.seed}
+    loaded = Loaded.of(weights, device, arguments.compile)
+    options = sampling_of(arguments) | {"seed": arguments.seed}
     if arguments.infill is None:
         samples = Model(loaded).generate(count, prompt=prompts, **options)
     else:

@@ -1,21 +1,25 @@
 """Each attention, norm and compiled path against the plain one, and how they are chosen."""
 
 import functools
-import itertools
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from data_pipeline.errors import InputError
+from data_pipeline.sequences import Sequences
+from did_megatron.generation.sampler import SamplerSettings, sample
+from did_megatron.objectives.pinning import Marked
 from did_megatron.ops import head
 from did_megatron.ops import kernels as choosing
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import KernelSettings
+from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention
 from helpers import (
     CPU,
     assert_near,
@@ -23,6 +27,7 @@ from helpers import (
     forked,
     loss_and_gradients,
     needs_gpu,
+    objective_of,
     random_corrupted,
     random_network,
     saved,
@@ -32,16 +37,10 @@ from helpers import (
 )
 
 GPU = torch.device("cuda", 0)
-needs_flash_attn = pytest.mark.skipif(bool(import_problem("flash-attn")), reason="needs flash-attn")
-needs_apex = pytest.mark.skipif(bool(import_problem("apex")), reason="needs Apex")
 
 
-def plain_attention(query, key, value, offsets):
-    outputs = []
-    for start, end in itertools.pairwise(offsets.tolist()):
-        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
-        outputs.append(((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1))
-    return torch.cat(outputs)
+def needs(package):
+    return pytest.mark.skipif(bool(import_problem(package)), reason=f"needs {package}")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,10 @@ def plain_attention(query, key, value, offsets):
         ("sdpa", CPU, torch.float32, 1e-5),
         pytest.param("sdpa", GPU, torch.float32, 1e-4, marks=needs_gpu),
         pytest.param("torch-flash", GPU, torch.bfloat16, 0.02, marks=needs_gpu),
-        pytest.param("flash-attn", GPU, torch.bfloat16, 0.02, marks=[needs_gpu, needs_flash_attn]),
+        *(
+            pytest.param(name, GPU, torch.bfloat16, 0.02, marks=[needs_gpu, needs(name)])
+            for name in ("flash-attn", "flash-attn-3", "flash-attn-4")
+        ),
     ],
 )
 def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
@@ -69,6 +71,26 @@ def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
     assert_near(run(packed_attention(kernel, packing, 512)(*qkv.unbind(2))), expected, tolerance)
 
 
+def _attend_with_a_stand_in_for_version_4():
+    sys.modules["flash_attn.cute.interface"] = types.SimpleNamespace(_flash_attn_fwd=None, _flash_attn_bwd=None)
+    _library = give_flash_attention_a_cpu_kernel()
+    packing, qkv = Packing.of(torch.tensor([3, 5]), CPU), torch.randn(3, 8, 2, 8)
+    assert torch.nn.attention.current_flash_attention_impl() is None
+    assert packed_attention("flash-attn-4", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.offsets))
+    assert torch.nn.attention.current_flash_attention_impl() == "FA4"
+
+
+def test_a_later_flash_attention_is_put_behind_pytorchs_operator():
+    result = forked(_attend_with_a_stand_in_for_version_4)
+    assert result.statuses == [0], result.stderr
+
+
+def test_flash_attention_3_is_refused_on_an_a100(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    with pytest.raises(InputError, match="flash-attn-3 needs a Hopper GPU"):
+        choose_kernels(KernelSettings(attention="flash-attn-3"), GPU, "bf16", 64)
+
+
 def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
     lengths, cells, sdpa = torch.tensor([2000, *range(1, 400, 3)]), [], F.scaled_dot_product_attention
 
@@ -81,38 +103,11 @@ def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
     assert 1 <= sum(cells) / lengths.square().sum() < 1.25
 
 
-def _give_flash_attention_a_cpu_kernel():
-    """So that PyTorch's real packed-attention wrapper, and a graph compiled through it, run without a GPU."""
-
-    def forward(query, key, value, offsets, _, max_length, *options, **named):
-        assert offsets.dtype == torch.int32
-        assert offsets.diff().max() <= max_length
-        assert not options[2], "attention must not be causal"
-        unused = torch.zeros(2, dtype=torch.uint64)
-        lse = torch.zeros(query.shape[1], len(query))
-        return plain_attention(query, key, value, offsets).contiguous(), lse, unused, unused, torch.empty(0)
-
-    def backward(upstream, query, key, value, output, lse, offsets, *options, **named):
-        gradients = torch.empty(3, *query.shape)
-        for start, end in itertools.pairwise(offsets.tolist()):
-            q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
-            scale = q.shape[-1] ** -0.5
-            p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
-            ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
-            gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
-        return tuple(gradient.clone() for gradient in gradients)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_flash_attention_forward", forward, "CPU")
-    library.impl("_flash_attention_backward", backward, "CPU")
-    return library
-
-
 def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute, backend):
     from torch._dynamo.utils import counters
 
     torch.compile = functools.partial(torch.compile, backend=backend)
-    _library = _give_flash_attention_a_cpu_kernel()
+    _library = give_flash_attention_a_cpu_kernel()
     head.CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
     plain = random_network(recipe, 70)
@@ -122,6 +117,17 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
         assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
     assert not counters["graph_break"], counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 2, counters["stats"]  # the layer and the head
+
+    fast = random_network(recipe, 70, Kernels(attention="torch-flash", compile_inference=True))
+    given, limits = Marked.after_prompts(Sequences.of([[69]] * 3)), np.full(3, recipe.data.seq_len)
+    first, second = (
+        sample(network.eval(), objective_of(recipe, 70), given, limits, SamplerSettings(8), torch.manual_seed(0))
+        for network in (fast, plain)
+    )
+    assert first.tokens.equal(second.tokens)
+    assert not counters["graph_break"], counters["graph_break"]
+    # One more for sampling's layer, and another if a step reran a single sequence.
+    assert counters["stats"]["unique_graphs"] in (3, 4), counters["stats"]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +142,7 @@ def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings,
 @needs_gpu
 @pytest.mark.parametrize("settings", [{"data.mode": "fixed"}, {"model.style": "llama"}], ids=["gpt", "llama"])
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("norm", ["torch", pytest.param("apex", marks=needs_apex)])
+@pytest.mark.parametrize("norm", ["torch", pytest.param("apex", marks=needs("apex"))])
 def test_the_gpu_path_stays_near_the_cpu(settings, compiled, norm):
     torch.compiler.reset()
     recipe = small_recipe(settings | {"data.seq_len": 200})
@@ -148,7 +154,7 @@ def test_the_gpu_path_stays_near_the_cpu(settings, compiled, norm):
 
 
 @needs_gpu
-@pytest.mark.parametrize("optimizer", ["torch", pytest.param("apex", marks=needs_apex)])
+@pytest.mark.parametrize("optimizer", ["torch", pytest.param("apex", marks=needs("apex"))])
 def test_training_and_resuming_on_a_gpu_follow_the_cpu(optimizer, finished_run, data, tmp_path):
     settings = {"run.device": "cuda", "kernels.optimizer": optimizer, "data.valid": data}
     train(tmp_path, data, settings | {"train.steps": 3})
@@ -170,7 +176,7 @@ def test_bf16_training_on_a_gpu_uses_the_fast_kernels(finished_run, data, tmp_pa
 def pretend_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(choosing, "find_nvcc", lambda: "nvcc")
-    for module in ("flash_attn", "amp_C"):
+    for module in ("flash_attn.flash_attn_interface", "flash_attn_interface", "amp_C"):
         monkeypatch.setitem(sys.modules, module, None)
 
 
@@ -180,7 +186,9 @@ def test_automatic_choices(pretend_gpu, monkeypatch):
 
     assert choice(CPU, "bf16") == Kernels("sdpa", "cpp", "torch", "torch", compile=False)
     assert choice(GPU, "bf16") == Kernels("torch-flash", "cuda", "torch", "torch", compile=True)
-    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))  # as version 4 alone leaves it
+    assert choice(GPU, "bf16").attention == "torch-flash"
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", types.ModuleType("interface"))
     assert choice(GPU, "bf16").attention == "flash-attn"
     assert choice(GPU, "fp32").attention == "sdpa"
 
@@ -189,6 +197,8 @@ def test_automatic_choices(pretend_gpu, monkeypatch):
     ("wanted", "device", "precision", "message"),
     [
         ({"attention": "flash-attn"}, GPU, "bf16", "kernels.attention=flash-attn, but flash-attn is not installed"),
+        ({"attention": "flash-attn-3"}, GPU, "bf16", "flash-attn-3 is not installed. To get it: build"),
+        ({"attention": "flash-attn-4"}, CPU, "bf16", "kernels.attention=flash-attn-4 needs a GPU"),
         ({"attention": "torch-flash"}, GPU, "fp32", "needs train.precision=bf16"),
         ({"optimizer": "apex"}, GPU, "bf16", "kernels.optimizer=apex, but apex is not installed"),
         ({"norm": "apex"}, CPU, "fp32", "kernels.norm=apex needs a GPU"),

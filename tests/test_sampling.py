@@ -72,6 +72,24 @@ def test_token_frequencies(options, weights):
     assert (counts / 50_000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], rel=0.1)
 
 
+def test_a_draw_is_the_inverse_of_the_distribution_in_float64():
+    # Some blocks of ids have no chance at all, and the chances span many orders of magnitude.
+    logits = 6 * torch.randn(4000, 640, generator=torch.Generator().manual_seed(0))
+    logits[:, :64] = logits[:, 250:400] = logits[:, 600:] = -torch.inf
+    log_probs = logits.log_softmax(-1)
+    uniform = 1 - torch.rand(4000, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    expected = (logits.double().softmax(-1).cumsum(-1) < uniform).sum(-1)
+    assert draw_tokens(log_probs, SamplerSettings(), torch.Generator().manual_seed(1)).equal(expected)
+
+
+@pytest.mark.parametrize(("number", "token"), [(1e-12, 127), (2.5e-12, 70), (4e-12, 0)])
+def test_a_token_far_below_float32s_resolution_can_be_drawn(number, token, monkeypatch):
+    probs = torch.zeros(1, 128)
+    probs[0, [0, 70, 127]] = torch.tensor([1, 1e-12, 2e-12])
+    monkeypatch.setattr(torch, "rand", lambda *size, **_: torch.full(size, number, dtype=torch.float64))
+    assert draw_tokens(probs.log(), SamplerSettings(), None).item() == token
+
+
 def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_run):
     def run(*seed):
         output = did("sample", finished_run, "-n", 40, "--steps", 9, "--prompt", "The", "--json", *seed).out

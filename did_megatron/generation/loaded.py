@@ -1,6 +1,6 @@
 """A network ready for inference, and what the public model, the evaluations and training's samples ask of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,11 +42,13 @@ class Loaded:
     tokenizer: Tokenizer
 
     @classmethod
-    def of(cls, weights: Weights, device: torch.device) -> "Loaded":
+    def of(cls, weights: Weights, device: torch.device, compiled: bool = False) -> "Loaded":
         recipe, tokenizer = weights.recipe, Tokenizer.stored_in(weights.folder, weights.tokenizer)
         precision = recipe.train.precision if supports_bf16(device) else "fp32"
         kernels = choose_kernels(KernelSettings(compile=False), device, precision, recipe.model.head_size)
-        network = Network(Architecture.of(recipe, tokenizer.info.vocab_size), kernels)
+        network = Network(
+            Architecture.of(recipe, tokenizer.info.vocab_size), replace(kernels, compile_inference=compiled)
+        )
         load_weights(weights, [network])
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
         return cls(network, objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator), tokenizer)

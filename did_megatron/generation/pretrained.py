@@ -82,10 +82,13 @@ class Model:
         return self._loaded.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "auto", *, weights: str = "auto") -> Model:
+def load(
+    path: str | os.PathLike[str], device: str | torch.device = "auto", *, weights: str = "auto", compile: bool = False
+) -> Model:
     """Opens a run folder's newest checkpoint, a checkpoint, an export, or `OWNER/NAME[@REVISION]` on the Hub.
 
-    `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any.
+    `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any. `compile` runs the layers through
+    `torch.compile`, which takes a while and pays on long jobs.
     """
     target = resolve_device(str(device))
-    return Model(Loaded.of(find_weights(path, weights), target))
+    return Model(Loaded.of(find_weights(path, weights), target, compile))

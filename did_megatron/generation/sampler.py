@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.model.roles import FREE
 from did_megatron.objectives.drafts import Drafts
-from did_megatron.objectives.interface import Objective, Step
+from did_megatron.objectives.interface import DrawTokens, Objective, Step
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import chunk_rows, token_log_probs
 
 GRIDS = ("uniform", "cosine", "adaptive")
 MAX_STEPS = MAX_SAMPLES = 10**6
+_BLOCK = 64  # the vocabulary is padded to a multiple of it
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,7 @@ def sample(
     generator: torch.Generator,
 ) -> Drafts:
     """Grows each sequence of pinned tokens into a whole one, of at most its limit."""
-    weight = network.token_head.weight
-
-    def draw(hidden: Tensor) -> Tensor:
-        chunks = (token_log_probs(rows, weight, network.vocabulary) for rows in hidden.split(chunk_rows(weight)))
-        return torch.cat([draw_tokens(log_probs, settings, generator) for log_probs in chunks])
-
+    draw = token_drawer(network, settings, generator)
     drafts, t = objective.start_drafts(network, given, limits), 1.0
     while t > 0:
         step = Step(t, _next_time(settings, t, drafts.steps), may_shrink=settings.grid == "adaptive")
@@ -71,6 +68,16 @@ def sample(
     while objective.needs_more_steps(drafts):
         objective.sample_step(network, drafts, step._replace(may_shrink=False), draw, generator)
     return drafts
+
+
+def token_drawer(network: Network, settings: SamplerSettings, generator: torch.Generator) -> DrawTokens:
+    weight = network.token_head.weight
+
+    def draw(hidden: Tensor) -> Tensor:
+        chunks = (token_log_probs(rows, weight, network.vocabulary) for rows in hidden.split(chunk_rows(weight)))
+        return torch.cat([draw_tokens(log_probs, settings, generator) for log_probs in chunks])
+
+    return draw
 
 
 def _next_time(settings: SamplerSettings, t: float, steps_taken: int) -> float:
@@ -104,12 +111,30 @@ def draw_tokens(log_probs: Tensor, settings: SamplerSettings, generator: torch.G
     """One token a row, by inverting the distribution in float64, so that rare tokens keep their true frequency."""
     if settings.temperature == 0:
         return log_probs.argmax(-1)
-    probs = log_probs.to(torch.float64, copy=True).sub_(log_probs.amax(-1, keepdim=True))
-    probs.div_(settings.temperature).exp_()  # not normalised: all that follows is relative to the sum
+    # It finds a block of ids, and then an id in that block. So the running sums, which need float64, are short.
+    blocks = _weights(log_probs, settings).unflatten(1, (-1, math.gcd(log_probs.shape[1], _BLOCK)))
+    uniform = 1 - torch.rand(len(blocks), 1, dtype=torch.float64, device=blocks.device, generator=generator)
+    block, uniform = _invert(blocks.sum(-1), uniform)
+    within, _ = _invert(blocks[torch.arange(len(blocks), device=blocks.device), block], uniform)
+    return block * blocks.shape[2] + within
+
+
+def _weights(log_probs: Tensor, settings: SamplerSettings) -> Tensor:
+    """In proportion to each token's chance."""
+    if settings.temperature != 1:
+        log_probs = (log_probs.double() - log_probs.amax(-1, keepdim=True)).div_(settings.temperature)
+    weights = log_probs.exp()
     if settings.top_k is not None or settings.top_p < 1:
-        best, tokens = probs.topk(min(settings.top_k or probs.shape[1], probs.shape[1]))
-        best *= best.cumsum(-1) - best < settings.top_p * best.sum(-1, keepdim=True)
-        probs.zero_().scatter_(1, tokens, best)
-    cumulative = probs.cumsum_(-1)
-    uniform = 1 - torch.rand(len(probs), 1, dtype=probs.dtype, device=probs.device, generator=generator)
-    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).squeeze(1)
+        best, tokens = weights.topk(min(settings.top_k or weights.shape[1], weights.shape[1]))
+        cumulative = best.cumsum(-1, dtype=torch.float64)
+        weights.zero_().scatter_(1, tokens, best * (cumulative - best < settings.top_p * cumulative[:, -1:]))
+    return weights
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The column that each row's number in (0, 1] falls in, and how far into it, which is again such a number."""
+    edges = F.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    point = uniform * edges[:, -1:]
+    after = torch.searchsorted(edges, point)
+    low, high = edges.gather(1, after - 1), edges.gather(1, after)
+    return after.squeeze(1) - 1, (point - low) / (high - low)

@@ -47,6 +47,8 @@ class Norm(nn.Module):
             return fused_layer_norm_affine(x, self.weight, self.bias, shape, NORM_EPS)
         if self.bias is None:
             return F.rms_norm(x, shape, self.weight, NORM_EPS)
+        if not torch.is_grad_enabled():
+            return F.layer_norm(x, shape, self.weight, self.bias, NORM_EPS)
         # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
         return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), NORM_EPS).to(x.dtype)
 
@@ -129,15 +131,15 @@ class Layer(MegatronModule, BaseTransformerLayer):
         self.layer_number = layer_number
         self.attention = Residual(Attention(config, architecture, tp), architecture, kernels, tp)
         self.mlp = Residual(Mlp(config, architecture, tp), architecture, kernels, tp)
-        self.compiled, self.recompute = kernels.compile, recompute
+        self.kernels, self.recompute = kernels, recompute
 
     def __call__(self, hidden_states: Tensor, context: Context, **_: Any) -> tuple[Tensor, Context]:
         # Megatron passes keywords, and ZeRO-3 learns that a layer's backward pass is over from positional inputs.
         return super().__call__(hidden_states, context=context), context
 
     def forward(self, hidden_states: Tensor, context: Context) -> Tensor:
-        # Validation and sampling are brief, and would each cost several more compilations.
-        run = _run_compiled if self.compiled and self.training else _run
+        compiled = self.kernels.compile if self.training else self.kernels.compile_inference
+        run = _run_compiled if compiled else _run
         # Not Megatron's recomputation, which in some versions does not pass `context` on.
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(run, self, hidden_states, context, use_reentrant=False)

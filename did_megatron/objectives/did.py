@@ -14,6 +14,7 @@ from did_megatron.objectives.interface import Corrupted, DrawTokens, Loss, Micro
 from did_megatron.objectives.noise import SCHEDULES
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import SparseTargets
+from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import ObjectiveSettings
@@ -45,16 +46,20 @@ class DeletionInsertion:
         survives = rng.random(len(clean.tokens)) >= np.repeat(self._schedule.deleted(t), clean.lengths)
         return Corrupted(clean, clean.keep(survives | (clean.roles != FREE)), t)
 
-    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
+    def n_ratios(self, corrupted: Corrupted, kernels: Kernels, device: torch.device) -> tuple[Tensor, ...]:
         clean, kept = corrupted.clean, corrupted.noisy
-        op_device = device if network.kernels.n_ratio == "cuda" else torch.device("cpu")
+        op_device = device if kernels.n_ratio == "cuda" else torch.device("cpu")
         entries = n_ratio(
             torch.from_numpy(clean.tokens).to(op_device),
             torch.from_numpy(clean.segment_offsets),
             torch.from_numpy(kept.tokens).to(op_device),
             torch.from_numpy(kept.segment_offsets),
         )
-        gap, token, ratio = (tensor.to(device) for tensor in entries)
+        return tuple(tensor.to(device) for tensor in entries)
+
+    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
+        clean, kept = corrupted.clean, corrupted.noisy
+        gap, token, ratio = self.n_ratios(corrupted, network.kernels, device)
         weight = self._schedule.weight(corrupted.t)
         targets = _Targets(
             SparseTargets.of(gap, token, network.vocabulary),
@@ -76,9 +81,15 @@ class DeletionInsertion:
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
         per_entry = torch.xlogy(ratio, ratio) - ratio - ratio * log_rate.index_select(0, targets.gap)
         rate_terms = packing.sum(log_rate.exp()).index_add(0, sequence, per_entry)
-        token_terms, log_p = network.token_head(outputs.hidden, targets.sparse, targets.loss_weight[sequence] * ratio)
+        mass = targets.loss_weight[sequence] * ratio
+        token_terms, log_p = self._token_terms(network, outputs.hidden, targets.sparse, mass)
         bounds = targets.bound_weight * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
         return Loss((targets.loss_weight * rate_terms).sum() + token_terms, bounds[:-1])
+
+    def _token_terms(
+        self, network: Network, hidden: Tensor, targets: SparseTargets, mass: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return network.token_head(hidden, targets, mass)
 
     def _log_rates(self, logit: Tensor, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
         """The log of how many tokens each gap is thought to have lost."""
@@ -99,11 +110,22 @@ class DeletionInsertion:
         share = 1 - float(self._schedule.deleted(step.next_t)) / deleted  # of what is missing, to insert now
         if step.may_shrink and (safe := insertion.unsaturated_share(rates)) < share:
             share, reached = safe, float(self._schedule.time(deleted * (1 - safe)))
-        gaps = insertion.fire_gaps(rates * share, packing, drafts.room.to(rates.device), generator)
         drafts.steps += 1
+        self._grow(network, drafts, packing, rates * share, draw, generator)
+        return reached
+
+    def _grow(
+        self,
+        network: Network,
+        drafts: Drafts,
+        packing: Packing,
+        chance: Tensor,
+        draw: DrawTokens,
+        generator: torch.Generator,
+    ) -> None:
+        gaps = insertion.fire_gaps(chance, packing, drafts.room.to(chance.device), generator)
         if len(gaps):
             insertion.insert(drafts, packing, gaps, draw(drafts.outputs.hidden[gaps]))
-        return reached
 
     def needs_more_steps(self, drafts: Drafts) -> bool:
         return self._fixed_length and bool(drafts.room.any())

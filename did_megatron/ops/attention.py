@@ -12,13 +12,17 @@ from did_megatron.ops.packing import Packing
 
 # Takes query, key and value, each [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# PyTorch can put these behind its own operator, so they compile as it does.
+_BEHIND_TORCH = {"flash-attn-3": "FA3", "flash-attn-4": "FA4"}
 
 
 def packed_attention(kernel: str, packing: Packing, max_length: int) -> Attend:
     """Attention for one pack, shared by all layers. `max_length` may be any constant at or above the longest length."""
     if kernel == "sdpa":
         return functools.partial(_sdpa, _group_by_length(packing))
-    flash = {"flash-attn": _flash_attn, "torch-flash": _torch_flash}[kernel]
+    if (version := _BEHIND_TORCH.get(kernel)) and torch.nn.attention.current_flash_attention_impl() != version:
+        torch.nn.attention.activate_flash_attention_impl(version)
+    flash = _flash_attn if kernel == "flash-attn" else _torch_flash
     torch._dynamo.maybe_mark_dynamic(packing.offsets, 0)
     return functools.partial(flash, packing.offsets, max_length)
 

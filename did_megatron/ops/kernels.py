@@ -12,9 +12,17 @@ from did_megatron.recipes.schema import KernelSettings
 HOW_TO_GET = {
     "nvcc": "install the CUDA toolkit, or point CUDA_HOME at it",
     "flash-attn": "pip install flash-attn --no-build-isolation",
+    "flash-attn-3": "build the folder `hopper` of github.com/Dao-AILab/flash-attention",
+    "flash-attn-4": "pip install --pre flash-attn-4",
     "apex": "build github.com/NVIDIA/apex with its CUDA extensions (the `apex` on PyPI is an unrelated package)",
 }
-_MODULES = {"flash-attn": ["flash_attn"], "apex": ["apex.optimizers", "amp_C", "fused_layer_norm_cuda"]}
+_MODULES = {
+    "flash-attn": ["flash_attn.flash_attn_interface"],  # version 4 installs into the same package
+    "flash-attn-3": ["flash_attn_interface"],
+    "flash-attn-4": ["flash_attn.cute.interface"],
+    "apex": ["apex.optimizers", "amp_C", "fused_layer_norm_cuda"],
+}
+_GENERATIONS = {"flash-attn-3": {9: "Hopper"}, "flash-attn-4": {9: "Hopper", 10: "Blackwell"}}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Kernels:
     norm: str = "torch"
     optimizer: str = "torch"
     compile: bool = False
+    compile_inference: bool = False  # a run's validations and samples are too brief to repay it
 
     def __str__(self) -> str:
         return (
@@ -63,8 +72,10 @@ def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str,
     if on_gpu and precision == "bf16" and not supports_bf16(device):
         raise InputError("train.precision=bf16 needs an Ampere GPU or newer: set train.precision=fp32")
     for key, value in wanted:
-        if value in ("cuda", "apex", "flash-attn", "torch-flash") and not on_gpu:
+        if value in ("cuda", "torch-flash", *_MODULES) and not on_gpu:
             raise InputError(f"kernels.{key}={value} needs a GPU, and this run is on the CPU")
+        if value in _GENERATIONS and torch.cuda.get_device_capability(device)[0] not in _GENERATIONS[value]:
+            raise InputError(f"kernels.{key}={value} needs a {' or '.join(_GENERATIONS[value].values())} GPU")
         if value in _MODULES and (problem := import_problem(value)):
             raise InputError(f"kernels.{key}={value}, but {value} is {problem}. To get it: {HOW_TO_GET[value]}")
     if wanted.n_ratio == "cuda" and not find_nvcc():

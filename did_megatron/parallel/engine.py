@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -38,11 +39,11 @@ def _import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _adamw(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def adamw(weights: Sequence[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
     settings = recipe.optimizer
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+        {"params": [p for p in weights if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in weights if p.dim() == 1], "weight_decay": 0.0},
     ]
     options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.beta1, settings.beta2), "eps": settings.eps}
     if recipe.kernels.optimizer == "apex":
@@ -50,6 +51,18 @@ def _adamw(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 
         return FusedAdam(groups, adam_w_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _deepspeed_engine(module: nn.Module, adam: torch.optim.Optimizer, recipe: Recipe, device: torch.device) -> Any:
+    deepspeed = _import_deepspeed(device)
+    from did_megatron.parallel.stage_one import StageOneEngine
+
+    if recipe.parallel.zero == 3:  # gather a layer at a time, outside its compiled graph
+        deepspeed.utils.set_z3_leaf_modules(module, [BaseTransformerLayer])
+    config = deepspeed_config(recipe, sum(p.numel() for p in module.parameters()))
+    kind = StageOneEngine if recipe.parallel.overlaps else deepspeed.DeepSpeedEngine
+    with mock.patch.object(deepspeed, "DeepSpeedEngine", kind):  # `initialize` takes no class
+        return deepspeed.initialize(model=module, optimizer=adam, mpu=DeepSpeedGroups(), config=config)[0]
 
 
 class _Networks(nn.ModuleList):
@@ -64,16 +77,11 @@ class Engine:
         self, networks: Sequence[MegatronModule], recipe: Recipe, layout: Layout, device: torch.device
     ) -> None:
         self.networks, self._module = list(networks), _Networks(networks)
-        self._dp_size, self._ema_decay = layout.dp_size, recipe.train.ema_decay
+        self._overlaps, self._ema_decay = recipe.parallel.overlaps, recipe.train.ema_decay
+        self._loss_scale = 1 if self._overlaps else layout.dp_size  # DeepSpeed's own reduction is an average
         self._is_apex, self._zero = recipe.kernels.optimizer == "apex", recipe.parallel.zero
-        self._adam = _adamw(self._module, recipe)
-        deepspeed = _import_deepspeed(device)
-        if self._zero == 3:  # gather a layer at a time, outside its compiled graph
-            deepspeed.utils.set_z3_leaf_modules(self._module, [BaseTransformerLayer])
-        config = deepspeed_config(recipe, sum(p.numel() for p in self._module.parameters()))
-        self._engine = deepspeed.initialize(
-            model=self._module, optimizer=self._adam, mpu=DeepSpeedGroups(), config=config
-        )[0]
+        self._adam = adamw(list(self._module.parameters()), recipe)
+        self._engine = _deepspeed_engine(self._module, self._adam, recipe, device)
         self._partitions = (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
 
         self.state_kinds = (WEIGHTS, *_MOMENTS, *([EMA] if self._ema_decay else []))
@@ -92,9 +100,11 @@ class Engine:
 
         def scaled_loss(network: MegatronModule, pack: Pack) -> Tensor:
             loss = loss_of(network, pack)
-            # DeepSpeed averages over the data ranks. The 0 turns a bad loss into a bad gradient, which all ranks see.
-            return loss * (self._dp_size + 0 * loss.detach())
+            # The 0 turns a bad loss into a bad gradient, which all ranks see.
+            return loss * (self._loss_scale + 0 * loss.detach())
 
+        if self._overlaps:
+            self._engine.optimizer.expect(len(packs))
         self._run(packs, scaled_loss)
         self._norm_limit = norm_limit
         for group in self._adam.param_groups:

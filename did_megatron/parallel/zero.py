@@ -27,7 +27,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
             **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
         },
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no build
-        # Without the immediate update, a backward pass that DeepSpeed did not start leaves zero gradients.
+        # Stage 1 gets its hooks from the immediate update: DeepSpeed does not start our backward passes.
         "bf16": {"enabled": bf16, "immediate_grad_update": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": parallel.reduce_precision if bf16 else "fp32",

@@ -14,12 +14,11 @@ from pydantic.fields import FieldInfo
 
 from data_pipeline.errors import InputError
 from did_megatron.recipes.layouts import check_layout
-from did_megatron.recipes.schema import ALTERNATIVES, KEYS, Recipe
+from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
 
 # Found by path: a user's own module called `configs` would shadow an import.
 SHIPPED = Path(__file__).parents[2] / "configs"
 MAX_YAML_BYTES = 2**16
-NULLS = ("null", "none", "~", "")
 
 Entries = list[tuple[yaml.Node, yaml.Node]]
 

@@ -1,14 +1,15 @@
 """Every recipe key. docs/recipe-keys.md is generated from this file by `make docs`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from data_pipeline.errors import InputError
 from data_pipeline.locations import parse_mix
 
 MAX_SEQ_LEN = 32_768
+NULLS = ("null", "none", "~", "")
 # Ways to say one thing. Setting one key of a group clears the others.
 ALTERNATIVES = (
     ("train.steps", "train.tokens", "train.epochs", "train.flops"),
@@ -19,6 +20,15 @@ ALTERNATIVES = (
 
 def key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
+
+
+def _split_at_commas(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [] if value.lower() in NULLS else list(dict.fromkeys(item.strip() for item in value.split(",")))
+
+
+FROM_COMMAS = BeforeValidator(_split_at_commas)
 
 
 class Section(BaseModel):
@@ -205,14 +215,21 @@ class ParallelSettings(Section):
         return self.sequence and self.tp > 1
 
     @property
+    def overlaps(self) -> bool:
+        """Whether gradients are reduced during the last backward pass, by `parallel/stage_one.py`."""
+        return self.zero == 1 and not self.offload
+
+    @property
     def chunks(self) -> int:
         """Runs of layers on each rank."""
         return self.interleave if self.pp > 1 else 1
 
 
 class KernelSettings(Section):
-    attention: Literal["auto", "flash-attn", "torch-flash", "sdpa"] = key(
-        "auto", "`auto`, for bf16 on a GPU: `flash-attn` if installed, else PyTorch's FlashAttention. Otherwise `sdpa`."
+    attention: Literal["auto", "flash-attn", "flash-attn-3", "flash-attn-4", "torch-flash", "sdpa"] = key(
+        "auto",
+        "`auto`, for bf16 on a GPU: `flash-attn` if installed, else PyTorch's FlashAttention. Otherwise `sdpa`. "
+        "FlashAttention 3 is for Hopper GPUs, and 4 for Hopper and Blackwell.",
     )
     n_ratio: Literal["auto", "cuda", "cpp"] = key("auto", "`auto`: `cuda` on a GPU with nvcc, otherwise `cpp`.")
     norm: Literal["torch", "apex"] = key("torch", "Whose LayerNorm and RMSNorm to use.")
@@ -242,6 +259,9 @@ class LogSettings(Section):
         None, "An MLflow server or database. If null, `$MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder."
     )
     mlflow_experiment: str = key("did-megatron", "The MLflow experiment that the run joins.", min_length=1)
+    profile_steps: Annotated[tuple[PositiveInt, ...], FROM_COMMAS] = key(
+        (), "Steps to profile, as in `20,21`. Each rank saves a trace of each in the run's `profiles/`.", max_length=100
+    )
 
     @model_validator(mode="after")
     def _no_password(self) -> Self:

@@ -12,7 +12,6 @@ from did_megatron.ops.head import CHUNK_LOGITS
 from did_megatron.parallel.zero import REDUCE_BUCKET
 from did_megatron.recipes.schema import Recipe
 
-_PLAIN_BUCKET = 500_000_000  # DeepSpeed's own, for ZeRO-1 in bf16
 _SPREAD = 0.05  # of a step's kept tokens around their mean
 
 
@@ -92,10 +91,11 @@ class _Stage:
             state, working = live + own_gradients + 4 * bucket, max(in_pass + size * weights / 8, 4 * bucket)
         elif parallel.zero == 2:
             state, working = size * weights + own_gradients, max(in_pass + 4 * bucket, 8 * bucket)
-        elif size == 2 and not parallel.offload:  # gradients in bf16, and their sums in fp32
-            state, working = 8 * weights, max(in_pass, 4 * min(weights, _PLAIN_BUCKET))
+        elif parallel.overlaps:
+            state = (size + 4) * weights
+            working = in_pass + 2 * weights * (self.dp > 1 and size == 2 and parallel.reduce_precision == "bf16")
         else:
-            state, working = (size + 4) * weights, max(in_pass, own_gradients) + 4 * bucket
+            state, working = (size + 4) * weights, in_pass + 4 * bucket
         if self.recipe.eval.samples and not (parallel.tp == parallel.pp == 1 and parallel.zero < 3):
             working = max(working, size * self.architecture.parameters)  # a whole model, to draw samples from
         return Memory(state + (0 if parallel.offload else _optimizer_bytes(self.recipe) * shard), working)

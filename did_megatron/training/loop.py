@@ -1,6 +1,7 @@
 """The training loop: plan, step, log, evaluate, save."""
 
 import signal
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from did_megatron.seeds import derive_seed
 from did_megatron.signals import StopRequest
 from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.planning import Plan
+from did_megatron.training.profiling import profiled
 from did_megatron.training.run import Run
 from did_megatron.training.tracking import Metrics
 from did_megatron.training.validation import sample_texts, validate
@@ -26,23 +28,37 @@ class StepResult(NamedTuple):
 
 def train(run: Run, request: StopRequest) -> int:
     """Returns the signal that stopped the run before its end, or 0."""
-    recipe, world, steps, step = run.recipe, run.world, run.inputs.steps, run.start.progress.step
+    steps, step = run.inputs.steps, run.start.progress.step
     if step == steps:
         run.tracker.say("the run is already complete; raise train.steps to go on")
         return 0
+    run.tracker.start_steps()
+    for plan, _ in take_steps(run, request):
+        step = plan.step
+    run.saver.wait()
+    if step == steps:
+        return 0
+    stop = run.world.largest(request.number)
+    run.tracker.say(f"stopped by {signal.Signals(stop).name} at step {step} of {steps}; the same command resumes")
+    run.tracker.status = "KILLED"
+    return stop
+
+
+def take_steps(run: Run, request: StopRequest) -> Iterator[tuple[Plan, StepResult]]:
+    recipe, world, steps, step = run.recipe, run.world, run.inputs.steps, run.start.progress.step
     stop, saved_step = world.largest(request.number), step
     plans = run.planner.plans(run.inputs.train, run.start.progress, steps)
-    run.tracker.start_steps()
     while step < steps and not stop:
-        try:
-            with world.together():
-                plan = next(plans)
-                run.saver.raise_if_failed()
-        except InputError:  # a bad shard costs none of the steps before it; after a failed save, this raises again
-            if step > saved_step:
-                save(run)
-            raise
-        step, result = plan.step, take_step(run, plan)
+        with profiled(run, step + 1):
+            try:
+                with world.together():
+                    plan = next(plans)
+                    run.saver.raise_if_failed()
+            except InputError:  # a bad shard costs none of the steps before it; after a failed save, this raises again
+                if step > saved_step:
+                    save(run)
+                raise
+            step, result = plan.step, take_step(run, plan)
         run.meter.count(plan)
         run.tracker.advance()
         world.watchdog.end_startup()
@@ -63,12 +79,7 @@ def train(run: Run, request: StopRequest) -> int:
         if stop or any(saves_due):
             saved_step = step
             save(run)
-    run.saver.wait()
-    if step == steps:
-        return 0
-    run.tracker.say(f"stopped by {signal.Signals(stop).name} at step {step} of {steps}; the same command resumes")
-    run.tracker.status = "KILLED"
-    return stop
+        yield plan, result
 
 
 def save(run: Run) -> None:

@@ -63,14 +63,14 @@ class Planner:
         """The plan of each step after `start`. The next is made in a thread while the caller runs this one."""
         # A second team of OpenMP threads would halve the speed of training on a CPU.
         with ThreadPoolExecutor(1, "planner", initializer=torch.set_num_threads, initargs=(1,)) as thread:
-            pending = thread.submit(self._plan, stream, start.step + 1, start.sequences)
+            pending = thread.submit(self.plan, stream, start.step + 1, start.sequences)
             for step in range(start.step + 1, last + 1):
                 plan = pending.result()
                 if step < last:
-                    pending = thread.submit(self._plan, stream, step + 1, plan.position + len(plan.corrupted.clean))
+                    pending = thread.submit(self.plan, stream, step + 1, plan.position + len(plan.corrupted.clean))
                 yield plan
 
-    def _plan(self, stream: Stream, step: int, position: int) -> Plan:
+    def plan(self, stream: Stream, step: int, position: int) -> Plan:
         size, tokens = self._recipe.train.batch_size, self._recipe.train.batch_tokens
         clean = stream.take(position, size) if size else stream.take_tokens(position, tokens or 0)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))

@@ -53,7 +53,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
+def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Run]:
     folder = Path(recipe.run.dir).expanduser()
     with contextlib.ExitStack() as stack:
         with world.together():
@@ -79,7 +79,7 @@ def opened_run(recipe: Recipe, world: World) -> Iterator[Run]:
                     run_id = record_start(folder, recipe, _lasting_facts(inputs, world), checkpoint)
                 facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
-                tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions())
+                tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions(), quiet)
                 stack.callback(tracker.close)
                 stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
                 for line in [*_introduction(inputs, facts, world), *warnings, *origin]:
@@ -130,7 +130,7 @@ def _engine(
     return engine, origin
 
 
-def _hardware(world: World) -> str:
+def describe_hardware(world: World) -> str:
     if world.device.type == "cuda":
         return f"{world.size} x {torch.cuda.get_device_name(world.device)}"
     return f"{world.size} x CPU (threads: {torch.get_num_threads()})"
@@ -139,7 +139,7 @@ def _hardware(world: World) -> str:
 def _lasting_facts(inputs: Inputs, world: World) -> Facts:
     return Facts(
         parameters=inputs.architecture.parameters,
-        hardware=_hardware(world),
+        hardware=describe_hardware(world),
         tokenizer=inputs.train.tokenizer.info,
         train_fingerprint=inputs.train.fingerprint,
         valid_fingerprint=inputs.valid.fingerprint if inputs.valid else None,
@@ -151,7 +151,7 @@ def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:
     kind = f"objective {recipe.objective.name}, {recipe.data.mode} length, {recipe.train.precision}"
     return {
         "model": f"{inputs.architecture.parameters:,} parameters, {kind}",
-        "ranks": f"{_hardware(world)}, {describe_layout(recipe.parallel, world.size)}",
+        "ranks": f"{describe_hardware(world)}, {describe_layout(recipe.parallel, world.size)}",
         "kernels": str(kernels),
     }
 

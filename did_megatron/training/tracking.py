@@ -40,17 +40,18 @@ class Tracker:
 
 class RunTracker(Tracker):
     def __init__(
-        self, run_dir: Path, recipe: Recipe, run_id: str, step: int, steps: int, facts: dict[str, str]
+        self, run_dir: Path, recipe: Recipe, run_id: str, step: int, steps: int, facts: dict[str, str], quiet: bool
     ) -> None:
         self._log_file, self._metrics_file = run_dir / LOG_FILE, run_dir / METRICS_FILE
-        self._first_step, self._steps = step, steps
+        self._first_step, self._steps, self._quiet = step, steps, quiet
         self._bar = tqdm(disable=True)
         history = [metrics for metrics in read_metrics(run_dir) if metrics["step"] <= step]
         replace_text(self._metrics_file, "".join(json.dumps(metrics) + "\n" for metrics in history))
         self._mlflow = MlflowMirror(run_dir, recipe, run_id, facts, history, self.say) if recipe.log.mlflow else None
 
     def say(self, message: str) -> None:
-        tqdm.write(printable(message), file=sys.stderr)
+        if not self._quiet or message.startswith("warning"):
+            tqdm.write(printable(message), file=sys.stderr)
         with contextlib.suppress(OSError):  # on a full disk, the save or the metrics will say so on all ranks
             self._append_to_log(message)
 

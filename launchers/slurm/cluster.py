@@ -10,8 +10,8 @@ import yaml
 from pydantic import ValidationError, field_validator, model_validator
 
 from data_pipeline.errors import InputError
-from did_megatron.recipes.loading import NULLS, SHIPPED, compose_yaml, explain, known_key, split_override
-from did_megatron.recipes.schema import Section, key
+from did_megatron.recipes.loading import SHIPPED, compose_yaml, explain, known_key, split_override
+from did_megatron.recipes.schema import NULLS, Section, key
 
 PREFIX = "cluster."
 _TABLES, _LISTS = ("env", "sbatch"), ("setup", "srun")

@@ -34,7 +34,7 @@ def main(run_dir: Path) -> int:
         return run_local_ranks(order.processes, [MODULE, str(run_dir)], Node.only())
 
     def work(ranks: Rendezvous) -> int:
-        options = Namespace(model=run_dir, weights="auto", device=order.device, json=False, out=None)
+        options = Namespace(model=run_dir, weights="auto", device=order.device, compile=False, json=False, out=None)
         measure(ranks, order.requests, options)
         if ranks.rank == 0:
             with FileLock(order.page.with_name(".comparison.lock")):  # or an older view could be written last

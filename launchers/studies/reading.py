@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import yaml
-from pydantic import Field, ValidationError, field_validator
+from pydantic import PositiveInt, ValidationError, field_validator
 
 from data_pipeline.errors import InputError
 from did_megatron.recipes.loading import (
-    NULLS,
     SHIPPED,
     compose_yaml,
     explain,
@@ -21,7 +20,7 @@ from did_megatron.recipes.loading import (
     read_keys,
     split_override,
 )
-from did_megatron.recipes.schema import KEYS, Recipe, Section, key
+from did_megatron.recipes.schema import FROM_COMMAS, KEYS, NULLS, Recipe, Section, key
 from launchers.options import DEFAULT_JUDGE
 from launchers.slurm.submit import MAX_SWEEP
 
@@ -34,16 +33,13 @@ class StudySettings(Section):
     seeds: int = key(1, "How often each run is repeated, with `run.seed` and the numbers after it.", ge=1, le=MAX_SWEEP)
     draws: int = key(8, "Corruptions of each sequence of `data.valid`, for a finished run's bound.", ge=1)
     samples: int = key(64, "Samples to measure at each number of steps.", ge=0)
-    sample_steps: tuple[Annotated[int, Field(ge=1)], ...] = key(
+    sample_steps: Annotated[tuple[PositiveInt, ...], FROM_COMMAS] = key(
         (16, 64, 256), "Those numbers, as in `16,64`.", min_length=1, max_length=32
     )
     judge: str | None = key(DEFAULT_JUDGE, "A causal model that judges the samples, or `none`.")
-    tasks: tuple[str, ...] = key((), "As for `did eval --tasks`, with commas between them. ILM's runs skip them.")
-
-    @field_validator("sample_steps", "tasks", mode="before")
-    @classmethod
-    def _read_list(cls, text: str) -> list[str]:
-        return [] if text.lower() in NULLS else list(dict.fromkeys(item.strip() for item in text.split(",")))
+    tasks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+        (), "As for `did eval --tasks`, with commas between them. ILM's runs skip them."
+    )
 
     @field_validator("judge", mode="before")
     @classmethod

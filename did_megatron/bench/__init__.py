@@ -1,0 +1,1 @@
+"""`did bench`: our code and the paper's algorithm, timed in turn."""

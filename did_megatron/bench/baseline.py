@@ -1,0 +1,104 @@
+"""The paper's algorithm in plain batched torch: the full table of counts, every gap's logits, a table to sample from.
+
+It is DID with those three parts put back, so a race between the two shows nothing else.
+"""
+
+import os
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_pipeline.errors import InputError
+from did_megatron.generation.sampler import SamplerSettings, draw_tokens
+from did_megatron.model.network import Network
+from did_megatron.objectives import insertion
+from did_megatron.objectives.did import DeletionInsertion
+from did_megatron.objectives.drafts import Drafts
+from did_megatron.objectives.interface import Corrupted, DrawTokens
+from did_megatron.objectives.pinning import Marked
+from did_megatron.ops.head import SparseTargets
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.packing import Packing
+
+_NEGLIGIBLE = 1e-6  # the authors' threshold
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_fits(size: float, what: str, device: torch.device) -> None:
+    if size > 0.8 * memory_of(device):
+        raise InputError(
+            f"the baseline's {what} would take {size / 2**30:,.0f} GiB, and there are "
+            f"{memory_of(device) / 2**30:,.0f}: lower train.batch_size or data.seq_len, or add --no-baseline"
+        )
+
+
+class PaperAlgorithm(DeletionInsertion):
+    sampling = SamplerSettings()
+
+    def n_ratios(self, corrupted: Corrupted, kernels: Kernels, device: torch.device) -> tuple[Tensor, ...]:
+        x, y = _rectangle(corrupted.clean, -1, device), _rectangle(corrupted.noisy, -2, device)
+        check_fits(14 * x.numel() * y.shape[1], "tables of counts", device)
+        count, kept = len(x), (y >= 0).sum(1)
+        # Suffixes are the prefixes of the mirrored texts, in which the padding comes first.
+        starts = torch.cat([torch.zeros_like(kept), y.shape[1] - kept])
+        prefixes, suffixes = _log_counts(torch.cat([x, x.flip(1)]), torch.cat([y, y.flip(1)]), starts).split(count, 1)
+        total = prefixes[-1].gather(1, kept[:, None])
+        cells = suffixes[:-1].flip(0, 2).add_(prefixes[:-1]).sub_(total).exp_()
+        place, sequence, gap = ((cells > _NEGLIGIBLE) & (x.T >= 0)[..., None]).nonzero(as_tuple=True)
+        first_gaps = torch.from_numpy(corrupted.noisy.offsets).to(device)
+        indices = torch.stack([first_gaps[sequence] + gap, x[sequence, place]])
+        size = len(corrupted.noisy.tokens), int(corrupted.clean.tokens.max(initial=0)) + 1
+        table = torch.sparse_coo_tensor(indices, cells[place, sequence, gap], size, check_invariants=False).coalesce()
+        return *table.indices(), table.values()
+
+    def _token_terms(
+        self, network: Network, hidden: Tensor, targets: SparseTargets, mass: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        log_p = _all_log_probs(network, hidden)[targets.rows[targets.row_of_entry], targets.own_token]
+        return -(mass * log_p).sum(), log_p.detach()
+
+    def _grow(
+        self,
+        network: Network,
+        drafts: Drafts,
+        packing: Packing,
+        chance: Tensor,
+        draw: DrawTokens,
+        generator: torch.Generator,
+    ) -> None:
+        table = _all_log_probs(network, drafts.outputs.hidden).double().exp_().mul_(chance[:, None])
+        gaps = insertion.fire_gaps(table.sum(1), packing, drafts.room.to(chance.device), generator)
+        if len(gaps):
+            insertion.insert(drafts, packing, gaps, draw_tokens(table[gaps].log_(), self.sampling, generator))
+
+
+def _all_log_probs(network: Network, hidden: Tensor) -> Tensor:
+    check_fits(12 * len(hidden) * network.vocabulary.rows, "logits", hidden.device)
+    # The padded vocabulary, as in our head: 50,257 columns would slow a GPU's product.
+    bias = hidden.new_zeros(network.vocabulary.rows)
+    bias[network.vocabulary.size :] = -torch.inf
+    return F.linear(hidden, network.token_head.weight, bias).log_softmax(-1, dtype=torch.float32)
+
+
+def _rectangle(sequences: Marked, padding: int, device: torch.device) -> Tensor:
+    """Without the BOS, which matches only itself."""
+    rows = np.full((len(sequences), sequences.lengths.max(initial=2)), padding)
+    rows[np.arange(rows.shape[1]) < sequences.lengths[:, None]] = sequences.tokens
+    return torch.from_numpy(rows[:, 1:]).to(device)
+
+
+def _log_counts(x: Tensor, y: Tensor, starts: Tensor) -> Tensor:
+    """At [j, b, i]: the log of how often `y[b, starts[b] : i]` is a subsequence of `x[b, :j]`. A launch a row."""
+    matches = x.T[..., None] == y
+    table = torch.full((x.shape[1] + 1, len(x), y.shape[1] + 1), -torch.inf, device=x.device)
+    table[:, torch.arange(len(x), device=x.device), starts] = 0
+    for above, row, match in zip(table, table[1:], matches, strict=False):
+        torch.logaddexp(above[:, 1:], above[:, :-1].where(match, -torch.inf), out=row[:, 1:])
+    return table

@@ -1,0 +1,77 @@
+"""Runs one benchmark, and gathers its figures."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_pipeline.errors import InputError
+from did_megatron.bench import n_ratio, sampling, training
+from did_megatron.bench.race import BASELINE, OURS, race
+from did_megatron.bench.setting import bench_recipe
+from did_megatron.ops.kernels import choose_kernels
+from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.meter import peak_flops
+from did_megatron.training.run import describe_hardware
+
+
+@dataclass(frozen=True)
+class Request:
+    what: str
+    recipe: str | None
+    overrides: Sequence[str]
+    sides: Sequence[str]
+    rounds: int
+    sample_steps: int
+
+
+def run_benchmark(request: Request) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="did-bench-")))
+        recipe, device = bench_recipe(request.what, request.recipe, request.overrides, folder)
+        kernels = choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
+        inputs = Inputs.open(recipe)
+        if any(dataset.manifest.has_prompts for dataset in inputs.train.datasets):
+            raise InputError("data.train holds prompts and responses, and `did bench` needs plain text")
+        world = stack.enter_context(joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout))
+        world.watchdog.stop()  # a baseline may be as slow as it likes
+        if request.what == "train":
+            contest = training.contest(inputs, kernels, world, stack)
+        elif request.what == "sample":
+            contest = sampling.contest(inputs, kernels, device, request.sample_steps)
+        else:
+            contest = n_ratio.contest(inputs, kernels, device)
+        peaks = [peak_flops(device, recipe.train.precision)]
+        try:
+            chosen = contest._replace(sides={name: contest.sides[name] for name in request.sides})
+            records, disagreement = race(chosen, request.rounds, device)
+        except torch.OutOfMemoryError:
+            raise InputError("the GPU ran out of memory: lower train.batch_size or train.micro_batch_tokens") from None
+        peak, peak_source = max(*peaks, peak_flops(device, recipe.train.precision))
+    sides: dict[str, Any] = {name: record.figures(peak) for name, record in records.items()}
+    model = recipe.model
+    return {
+        "benchmark": request.what,
+        "speedup": sides[BASELINE]["seconds"] / sides[OURS]["seconds"] if BASELINE in sides else None,
+        "sides": sides,
+        "disagreement": disagreement,
+        "compared": contest.compared,
+        "rounds": request.rounds,
+        "batch_size": recipe.train.batch_size,
+        "seq_len": recipe.data.seq_len,
+        "mode": recipe.data.mode,
+        "vocab_size": inputs.architecture.vocab_size,
+        "sample_steps": request.sample_steps if request.what == "sample" else None,
+        "model": f"{model.layers} x {model.width} x {model.heads}",
+        "parameters": inputs.architecture.parameters,
+        "precision": recipe.train.precision,
+        "hardware": describe_hardware(world),
+        "kernels": str(kernels),
+        "peak_flops": peak,
+        "peak_source": peak_source,
+    }

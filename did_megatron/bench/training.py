@@ -1,0 +1,170 @@
+"""`did bench train`."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from did_megatron.bench.baseline import PaperAlgorithm
+from did_megatron.bench.race import BASELINE, OURS, Contest, Side, Work
+from did_megatron.model.network import Network
+from did_megatron.objectives.did import DeletionInsertion
+from did_megatron.ops.kernels import Kernels
+from did_megatron.parallel.engine import adamw
+from did_megatron.parallel.layers import WHOLE
+from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.world import World
+from did_megatron.recipes.schema import Recipe
+from did_megatron.signals import StopRequest
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.learning_rate import learning_rate
+from did_megatron.training.loop import take_steps
+from did_megatron.training.planning import Plan, Planner
+from did_megatron.training.run import opened_run
+
+MASKED, BARE = "masked", "bare"
+_CHECKED_STEPS, _STEPS_A_TURN = 2, 3
+
+
+def _work(plans: list[Plan]) -> Work:
+    return Work(sum(len(plan.corrupted.clean.tokens) for plan in plans), sum(plan.flops for plan in plans), len(plans))
+
+
+@contextlib.contextmanager
+def _without_dropout(network: nn.Module) -> Iterator[None]:
+    """Two sides would draw different masks."""
+    rates = {module: module.p for module in network.modules() if isinstance(module, nn.Dropout)}
+    for module in rates:
+        module.p = 0.0
+    yield
+    for module, rate in rates.items():
+        module.p = rate
+
+
+class _Trainer:
+    """The loop of `did train`."""
+
+    def __init__(self, recipe: Recipe, world: World, stack: contextlib.ExitStack) -> None:
+        self.run = stack.enter_context(opened_run(recipe, world, quiet=True))
+        self._steps = take_steps(self.run, StopRequest())
+        with _without_dropout(self.run.engine.networks[0]):
+            results = [result for _, result in itertools.islice(self._steps, _CHECKED_STEPS)]
+        self.curve = [value for result in results for value in (float(result.loss_and_figure[0]), result.grad_norm)]
+
+    def next_turn(self) -> Callable[[], Work]:
+        return lambda: _work([plan for plan, _ in itertools.islice(self._steps, _STEPS_A_TURN)])
+
+
+class _WithoutEngine:
+    """A model with the trainer's first weights, and the trainer's batches."""
+
+    def __init__(self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
+        recipe, self._inputs, self._device = inputs.recipe, inputs, device
+        self.network = Network(inputs.architecture, kernels, recipe.train.activation_checkpointing)
+        self.network.initialize(recipe.run.seed)
+        self.network.to(device)
+        self._objective = kind(recipe.objective, recipe.data.mode == "fixed")
+        planner, size = (
+            Planner(recipe, self._objective, self.network, Layout(recipe.parallel, 0, 1, [WHOLE]), device),
+            recipe.train.batch_size or 0,
+        )
+        self._plans = (planner.plan(inputs.train, number + 1, number * size) for number in itertools.count())
+
+    def _backward(self, plan: Plan, autocast: bool) -> Tensor:
+        self.network.zero_grad()
+        total, tokens = torch.zeros((), device=self._device), max(1, int(plan.corrupted.clean.free_counts.sum()))
+        for batch in plan.batches:
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=autocast):
+                loss = self._objective.loss(self.network, batch).total / tokens
+            loss.backward()
+            total += loss.detach()
+        return total
+
+
+class _Baseline(_WithoutEngine):
+    """A plain loop: targets, autocast, clipping, fused AdamW and the average."""
+
+    def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
+        super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
+        self.adam = adamw(list(self.network.parameters()), inputs.recipe)
+        self._weights = [weight.detach() for weight in self.network.parameters()]
+        self._average = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
+        self.curve: list[float] = []
+        with _without_dropout(self.network):
+            for _ in range(_CHECKED_STEPS):
+                self._step()
+
+    def _step(self) -> Plan:
+        recipe, plan = self._inputs.recipe, next(self._plans)
+        loss = self._backward(plan, autocast=recipe.train.precision == "bf16")
+        norm = nn.utils.clip_grad_norm_(self.network.parameters(), recipe.optimizer.clip_norm or math.inf)
+        for group in self.adam.param_groups:
+            group["lr"] = learning_rate(recipe.optimizer, plan.step, self._inputs.steps)
+        self.adam.step()
+        if decay := recipe.train.ema_decay:
+            torch._foreach_lerp_(self._average, self._weights, 1 - decay)
+        self.curve += [loss.item(), norm.item()]
+        return plan
+
+    def next_turn(self) -> Callable[[], Work]:
+        return lambda: _work([self._step() for _ in range(_STEPS_A_TURN)])
+
+
+class _Bare(_WithoutEngine):
+    """Our kernels on batches made beforehand, with no engine, clipping, average or log."""
+
+    def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
+        super().__init__(DeletionInsertion, inputs, kernels, device)
+        # In fp32 these are the weights themselves, and the copies in a step do nothing.
+        self._masters = [weight.detach() for weight in self.network.parameters()]
+        if inputs.recipe.train.precision == "bf16":
+            self.network.bfloat16()
+        self._adam = adamw(self._masters, inputs.recipe)
+        self._take(list(itertools.islice(self._plans, _CHECKED_STEPS)))
+
+    def _take(self, plans: list[Plan]) -> Work:
+        for plan in plans:
+            for group in self._adam.param_groups:
+                group["lr"] = learning_rate(self._inputs.recipe.optimizer, plan.step, self._inputs.steps)
+            self._backward(plan, autocast=False)
+            for master, weight in zip(self._masters, self.network.parameters(), strict=True):
+                master.grad = weight.grad.float()
+            self._adam.step()
+            self._adam.zero_grad()
+            torch._foreach_copy_([weight.detach() for weight in self.network.parameters()], self._masters)
+        return _work(plans)
+
+    def next_turn(self) -> Callable[[], Work]:
+        return functools.partial(self._take, list(itertools.islice(self._plans, _STEPS_A_TURN)))
+
+
+def _disagreement(ours: _Trainer, baseline: _Baseline) -> float:
+    """Relative: each step's loss and norm, and Adam's first moment, which is a sum of their gradients."""
+    network = baseline.network
+    moments = (place.pieces(baseline.adam.state[weight]["exp_avg"].view(-1)) for weight, place in network.places)
+    expected, squares = {piece.name: piece for pieces in moments for piece in pieces}, torch.zeros(2)
+    for piece in ours.run.engine.pieces("exp_avg"):
+        other = piece._replace(values=torch.empty_like(piece.values))
+        other.take_overlap(expected[piece.name])
+        squares += torch.stack([(piece.values - other.values).square().sum(), other.values.square().sum()]).cpu()
+    ours_curve, their_curve = torch.tensor(ours.curve), torch.tensor(baseline.curve)
+    errors = (ours_curve - their_curve).abs() / their_curve.abs().clamp(min=1e-9)
+    return float(torch.maximum(errors.max(), (squares[0] / squares[1].clamp(min=1e-30)).sqrt()))
+
+
+def contest(inputs: Inputs, kernels: Kernels, world: World, stack: contextlib.ExitStack) -> Contest:
+    recipe = inputs.recipe
+    masked = recipe.changed({"objective.name": "masked", "run.dir": f"{recipe.run.dir}-masked"})
+    sides: dict[str, Callable[[], Side]] = {
+        OURS: functools.partial(_Trainer, recipe, world, stack),
+        BASELINE: functools.partial(_Baseline, inputs, kernels, world.device),
+        MASKED: functools.partial(_Trainer, masked, world, stack),
+        BARE: functools.partial(_Bare, inputs, kernels, world.device),
+    }
+    tolerance = 0.1 if recipe.train.precision == "bf16" else 0.001
+    return Contest(sides, _disagreement, "two steps' losses and gradients", tolerance)

@@ -1,0 +1,40 @@
+"""Packed attention in plain torch, and behind PyTorch's FlashAttention operator."""
+
+import itertools
+
+import torch
+
+
+def plain_attention(query, key, value, offsets):
+    outputs = []
+    for start, end in itertools.pairwise(offsets.tolist()):
+        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+        outputs.append(((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def give_flash_attention_a_cpu_kernel():
+    """So that PyTorch's real packed-attention wrapper, and a graph compiled through it, run without a GPU."""
+
+    def forward(query, key, value, offsets, _, max_length, *options, **named):
+        assert offsets.dtype == torch.int32
+        assert offsets.diff().max() <= max_length
+        assert not options[2], "attention must not be causal"
+        unused = torch.zeros(2, dtype=torch.uint64)
+        lse = torch.zeros(query.shape[1], len(query))
+        return plain_attention(query, key, value, offsets).contiguous(), lse, unused, unused, torch.empty(0)
+
+    def backward(upstream, query, key, value, output, lse, offsets, *options, **named):
+        gradients = torch.empty(3, *query.shape)
+        for start, end in itertools.pairwise(offsets.tolist()):
+            q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
+            scale = q.shape[-1] ** -0.5
+            p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
+            ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
+            gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
+        return tuple(gradient.clone() for gradient in gradients)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    return library
