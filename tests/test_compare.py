@@ -6,6 +6,7 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
 from helpers import evaluate, metrics, small_recipe
 
@@ -165,6 +166,11 @@ def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_
     assert "//" not in (tmp_path / "comparison.html").read_text()
     printed = did("compare", tmp_path)
     assert "\x1b" not in printed.out + printed.err
+
+
+def test_a_run_records_which_cpu_it_had(finished_run):
+    hardware = json.loads((finished_run / "facts.json").read_text())["hardware"]
+    assert hardware.startswith(f"1 x {torch.cpu.get_capabilities()['cpu_name']} CPU")
 
 
 def test_a_real_run_with_no_checkpoint_or_facts_left(compare, run_copy, data):
