@@ -12,7 +12,7 @@ data:
 model:
   width: 96
 train:
-  steps: 4500
+  steps: 5600
   batch_size: 16
 eval:
   every: 500
