@@ -170,7 +170,7 @@ def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_
 
 def test_a_run_records_which_cpu_it_had(finished_run):
     hardware = json.loads((finished_run / "facts.json").read_text())["hardware"]
-    assert hardware.startswith(f"1 x {torch.cpu.get_capabilities()['cpu_name']} CPU")
+    assert hardware.endswith(f", {torch.cpu.get_capabilities()['cpu_name']}")
 
 
 def test_a_real_run_with_no_checkpoint_or_facts_left(compare, run_copy, data):

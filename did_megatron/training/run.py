@@ -133,7 +133,7 @@ def _engine(
 def describe_hardware(world: World) -> str:
     if world.device.type == "cuda":
         return f"{world.size} x {torch.cuda.get_device_name(world.device)}"
-    return f"{world.size} x {torch.cpu.get_capabilities()['cpu_name']} CPU (threads: {torch.get_num_threads()})"
+    return f"{world.size} x CPU (threads: {torch.get_num_threads()}), {torch.cpu.get_capabilities()['cpu_name']}"
 
 
 def _lasting_facts(inputs: Inputs, world: World) -> Facts:
