@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import psutil
@@ -83,7 +84,8 @@ def test_workers_end_with_the_command(did, tmp_path, monkeypatch, number):
     write_corpus(tmp_path / "corpus", files=2, documents=3000)
     program = "import sys; from launchers.cli import main; sys.exit(main())"
     arguments = [sys.executable, "-c", program, *COMMAND, "--out", "out", "--workers", "8"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as command:
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as command:
         wait_until(lambda: list(tmp_path.glob(".out.partial/data/*.tar")), pause=0.01)
         workers = psutil.Process(command.pid).children()
         command.send_signal(number)

@@ -104,7 +104,7 @@ def test_the_log_and_the_resolved_recipe(finished_run):
     assert f"step 6/6  loss {metrics(finished_run)[-1]['loss']:.4f}" in log
     assert "\r" not in log
     resolved = finished_run / "resolved-recipe.yaml"
-    assert load_recipe(str(resolved)).model_dump() == yaml.safe_load(resolved.read_text())
+    assert load_recipe(str(resolved)).model_dump(mode="json") == yaml.safe_load(resolved.read_text())
 
 
 def test_speeds_are_consistent(finished_run):
