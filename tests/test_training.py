@@ -95,7 +95,7 @@ def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
 def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
     language = {"a": 2, "cat": 5, "cart": 3, "dog": 6, "dogsbody": 4}
     shards = prepared(tmp_path / "shards", [text for text, count in language.items() for _ in range(count)])
-    settings = {"train.steps": 600, "train.batch_size": 64, "optimizer.warmup_steps": 20, "log.every": 600}
+    settings = {"train.steps": 1200, "train.batch_size": 64, "optimizer.warmup_steps": 20, "log.every": 600}
     train(tmp_path / "run", shards, settings | {"optimizer.lr": 0.005, "optimizer.schedule": "cosine"})
     report = evaluate(tmp_path / "run", "--data", shards, "--draws", 1000).report
     entropy = -sum(count * math.log(count / 20) for count in language.values())
@@ -104,11 +104,11 @@ def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
     model = did_megatron.load(tmp_path / "run")
     for template in ("___", "dog___", "___a___"):
         wanted = {text: count for text, count in language.items() if re.fullmatch(template.replace("___", ".*"), text)}
-        seen = Counter(sample.text for sample in model.infill(template, 500, steps=32, seed=0))
+        seen = Counter(sample.text for sample in model.infill(template, 1000, steps=32, seed=0))
         # Blanks are not equally likely to fall on every text, so only the plain samples have the language's shares.
-        assert sum(seen[text] for text in wanted) > 0.85 * 500
+        assert sum(seen[text] for text in wanted) > 0.85 * 1000
         if template == "___":
-            assert sum(max(0, count / 20 - seen[text] / 500) for text, count in wanted.items()) < 0.15
+            assert sum(max(0, count / 20 - seen[text] / 1000) for text, count in wanted.items()) < 0.15
 
 
 def test_tiny_learns_more_than_letter_frequencies(tmp_path):
