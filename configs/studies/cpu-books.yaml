@@ -12,10 +12,10 @@ data:
 model:
   width: 96
 train:
-  steps: 3200
+  steps: 7200
   batch_size: 16
 eval:
-  every: 400
+  every: 800
   sequences: 256
   samples: 0
 runs:
