@@ -9,10 +9,15 @@ import threading
 import time
 
 import pytest
+import torch
 from mlflow import MlflowClient
 
 from data_pipeline.dataset import Dataset
 from did_megatron.checkpoints import saver
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.network import Network
+from did_megatron.ops.kernels import Kernels
+from did_megatron.recipes.loading import load_recipe
 from did_megatron.training import loop, mlflow_mirror
 from did_megatron.training.run_folder import sole_writer
 from helpers import (
@@ -232,3 +237,34 @@ def test_a_full_disk_stops_all_ranks_and_keeps_the_older_checkpoints(steps, run_
     assert result.stderr.count("could not save step 7") == 1
     assert saved_steps(run_copy) == [2, 4, 6]
     assert metrics(run_copy)[-1]["step"] <= 14
+
+
+def _pinned_over_needed(buffers):
+    """PyTorch's allocator of pinned memory rounds each request up to a power of two."""
+    storages = {id(storage): storage for storage in map(torch.Tensor.untyped_storage, buffers)}
+    return sum(1 << (held.nbytes() - 1).bit_length() for held in storages.values()) / sum(b.nbytes for b in buffers)
+
+
+def _report_the_savers_memory():
+    start = saver.Saver.start
+
+    def reporting(self, info):
+        share = _pinned_over_needed([piece.values for pieces in self._copies.values() for piece in pieces])
+        os.write(2, f"pinned: {share}\n".encode())
+        start(self, info)
+
+    saver.Saver.start = reporting
+
+
+def test_saving_pins_little_more_memory_than_it_needs(data, tmp_path):
+    log = train(tmp_path, data, {"train.steps": 1}, prelude=_report_the_savers_memory).stderr
+    assert 1 <= float(log.partition("pinned: ")[2].split()[0]) < 1.02
+
+
+def test_so_does_the_1b_model():
+    with torch.device("meta"):
+        network = Network(Architecture.of(load_recipe("1.1b", ["data.train=unused"]), 32_000), Kernels())
+        shapes = 3 * [piece.values.shape for piece in network.pieces()]
+        buffers = saver.host_buffers(shapes, pinned=False)
+    assert [buffer.shape for buffer in buffers] == shapes
+    assert 1 <= _pinned_over_needed(buffers) < 1.001

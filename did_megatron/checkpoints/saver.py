@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from data_pipeline.errors import InputError, describe
 from data_pipeline.files import StoredFile, partial_name, publish
 from data_pipeline.tokenizer import Tokenizer
+from did_megatron.checkpoints.staging import host_buffers
 from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
 from did_megatron.checkpoints.tensors import write_pieces
 from did_megatron.parallel.engine import Engine
@@ -37,12 +38,10 @@ class Saver:
         # Ranks left over from a killed job must not write into this one's folders.
         self._token = world.share(os.urandom(4).hex())[0]
         # Made once: pinning memory takes seconds.
-        pinned = world.device.type == "cuda"
-        self._copies = {
-            kind: [piece._replace(values=torch.empty(piece.values.shape, pin_memory=pinned)) for piece in pieces]
-            for kind in engine.state_kinds
-            if (pieces := list(engine.pieces(kind)))
-        }
+        owned = {kind: pieces for kind in engine.state_kinds if (pieces := list(engine.pieces(kind)))}
+        shapes = [piece.values.shape for pieces in owned.values() for piece in pieces]
+        buffers = iter(host_buffers(shapes, pinned=world.device.type == "cuda"))
+        self._copies = {kind: [piece._replace(values=next(buffers)) for piece in owned[kind]] for kind in owned}
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._started = self._stall = 0.0
