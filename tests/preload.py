@@ -11,6 +11,6 @@ import helpers  # noqa: F401
 import launchers.evaluating  # noqa: F401
 from did_megatron.parallel.engine import _import_deepspeed
 
-if torch.version.cuda is None:  # otherwise it is for each run to choose its accelerator
+if not torch.cuda.device_count():  # otherwise it is for each run to choose its accelerator
     _import_deepspeed(torch.device("cpu"))
 gc.freeze()  # or every rank's first collection would copy all of this memory

@@ -1,12 +1,28 @@
 """A rank's place among the data-, tensor- and pipeline-parallel groups."""
 
+import functools
 import math
 from dataclasses import dataclass
+
+import torch.distributed as dist
 
 from did_megatron.parallel.layers import Part, TensorParallel
 from did_megatron.parallel.megatron import parallel_state, run_megatron_on
 from did_megatron.parallel.world import World, collective_timeout
 from did_megatron.recipes.schema import ParallelSettings
+
+
+@functools.lru_cache(maxsize=1)
+def _make_groups(_everyone: object, tp: int, pp: int, chunks: int, timeout: float) -> None:
+    """Not again if they are the same: Megatron would destroy those that another engine of this process still uses."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tp,
+        pp,
+        chunks if chunks > 1 else None,
+        distributed_timeout_minutes=math.ceil(collective_timeout(timeout).total_seconds() / 60),
+        create_gloo_process_groups=False,
+    )
 
 
 @dataclass(frozen=True)
@@ -18,16 +34,9 @@ class Layout:
 
     @classmethod
     def start(cls, settings: ParallelSettings, world: World) -> "Layout":
-        """All ranks must call it. It replaces any earlier layout."""
+        """All ranks must call it. It ends any earlier layout that has other groups."""
         run_megatron_on(world.device)
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            settings.tp,
-            settings.pp,
-            settings.chunks if settings.chunks > 1 else None,
-            distributed_timeout_minutes=math.ceil(collective_timeout(settings.timeout).total_seconds() / 60),
-            create_gloo_process_groups=False,
-        )
+        _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.chunks, settings.timeout)
         tp = TensorParallel()
         if settings.tp > 1:
             group = parallel_state.get_tensor_model_parallel_group()
