@@ -14,7 +14,7 @@ model:
 train:
   flops: 1e21
   batch_tokens: 524288
-  micro_batch_tokens: 16384
+  micro_batch_tokens: 17408
   ema_decay: null
 optimizer:
   lr: 2e-4

@@ -4,4 +4,4 @@ model:
   width: 1280
   heads: 20
 train:
-  micro_batch_tokens: 16384
+  micro_batch_tokens: 17408

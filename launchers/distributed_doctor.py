@@ -17,11 +17,10 @@ from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.layouts import describe_layout
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.meter import timed_flops
-from did_megatron.training.parity import largest_error, train_alone
+from did_megatron.training.parity import TOLERANCES, largest_error, train_alone
 from did_megatron.versions import versions
 from launchers.checkup import checkup_recipe
 
-_TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
 _GRADIENT_BYTES_OF_1B = 4.6e9
 _LAYOUTS: list[dict[str, Any]] = [
     {},
@@ -110,9 +109,9 @@ def _layouts(recipe: Recipe, world: World) -> Iterator[Finding]:
             variant = changed.changed({"train.precision": kind, "kernels.optimizer": kernels.optimizer})
             error = largest_error(reference, variant, kernels, layout, world)
             yield (
-                error <= _TOLERANCES[kind],
+                error <= TOLERANCES[kind],
                 f"{describe_layout(changed.parallel, world.size)}, {kind}{' on those kernels' * (kernels is fast)}: "
-                f"{error:.0e} from one process (limit {_TOLERANCES[kind]:.0e})",
+                f"{error:.0e} from one process (limit {TOLERANCES[kind]:.0e})",
             )
 
 

@@ -1,6 +1,8 @@
-"""Packed attention in plain torch, and behind PyTorch's FlashAttention operator."""
+"""Packed attention in plain torch, and behind the interfaces of FlashAttention."""
 
 import itertools
+import sys
+import types
 
 import torch
 
@@ -11,6 +13,32 @@ def plain_attention(query, key, value, offsets):
         q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
         outputs.append(((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _plain_gradients(upstream, query, key, value, offsets):
+    gradients = query.new_empty(3, *query.shape)
+    for start, end in itertools.pairwise(offsets.tolist()):
+        q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
+        scale = q.shape[-1] ** -0.5
+        p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
+        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
+        gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
+    return tuple(gradient.clone() for gradient in gradients)
+
+
+def stand_in_for_flash_attention_4():
+    """With the arguments and results of flash-attn-4 4.0.0b43."""
+
+    def forward(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, return_lse):
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q
+        return plain_attention(q, k, v, cu_seqlens_q), torch.ones(q.shape[1], len(q)), None, None, None
+
+    def backward(q, k, v, out, dout, lse, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
+        torch.testing.assert_close(out, plain_attention(q, k, v, cu_seqlens_q))
+        assert (lse == 1).all()
+        return _plain_gradients(dout, q, k, v, cu_seqlens_q)
+
+    sys.modules["flash_attn.cute.interface"] = types.SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
 
 
 def give_flash_attention_a_cpu_kernel():
@@ -25,14 +53,7 @@ def give_flash_attention_a_cpu_kernel():
         return plain_attention(query, key, value, offsets).contiguous(), lse, unused, unused, torch.empty(0)
 
     def backward(upstream, query, key, value, output, lse, offsets, *options, **named):
-        gradients = torch.empty(3, *query.shape)
-        for start, end in itertools.pairwise(offsets.tolist()):
-            q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
-            scale = q.shape[-1] ** -0.5
-            p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
-            ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
-            gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
-        return tuple(gradient.clone() for gradient in gradients)
+        return _plain_gradients(upstream, query, key, value, offsets)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")

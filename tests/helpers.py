@@ -65,6 +65,17 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def compile_once(backend="inductor"):
+    """In a forked process: makes a graph break or a second compilation an error."""
+    compile = torch.compile
+
+    def strictly(function, **arguments):
+        changes = {"backend": backend, "fullgraph": True} | ({} if backend == "inductor" else {"options": None})
+        return compile(function, **arguments | changes)
+
+    torch.compile, torch._dynamo.config.error_on_recompile = strictly, True
+
+
 def overrides(settings):
     return [f"{key}={value}" for key, value in (SMALL | settings).items()]
 

@@ -1,6 +1,5 @@
 """Each attention, norm and compiled path against the plain one, and how they are chosen."""
 
-import functools
 import sys
 import types
 
@@ -19,10 +18,12 @@ from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import KernelSettings
-from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention
+from did_megatron.training.dealing import filler_for
+from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention, stand_in_for_flash_attention_4
 from helpers import (
     CPU,
     assert_near,
+    compile_once,
     curve,
     forked,
     loss_and_gradients,
@@ -71,17 +72,29 @@ def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
     assert_near(run(packed_attention(kernel, packing, 512)(*qkv.unbind(2))), expected, tolerance)
 
 
-def _attend_with_a_stand_in_for_version_4():
-    sys.modules["flash_attn.cute.interface"] = types.SimpleNamespace(_flash_attn_fwd=None, _flash_attn_bwd=None)
-    _library = give_flash_attention_a_cpu_kernel()
+def _attend_with_a_stand_in_for_version_3():
+    _library, activated = give_flash_attention_a_cpu_kernel(), []
+    torch.nn.attention.register_flash_attention_impl("FA3", register_fn=lambda: activated.append(1) or object())
     packing, qkv = Packing.of(torch.tensor([3, 5]), CPU), torch.randn(3, 8, 2, 8)
-    assert torch.nn.attention.current_flash_attention_impl() is None
-    assert packed_attention("flash-attn-4", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.offsets))
-    assert torch.nn.attention.current_flash_attention_impl() == "FA4"
+    for _ in range(2):
+        assert packed_attention("flash-attn-3", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.offsets))
+    assert activated == [1]
 
 
-def test_a_later_flash_attention_is_put_behind_pytorchs_operator():
-    result = forked(_attend_with_a_stand_in_for_version_4)
+def test_flash_attention_3_is_put_behind_pytorchs_operator_once():
+    result = forked(_attend_with_a_stand_in_for_version_3)
+    assert result.statuses == [0], result.stderr
+
+
+def _learn_with_a_stand_in_for_version_4():
+    stand_in_for_flash_attention_4()
+    recipe = small_recipe({})
+    networks = (random_network(recipe, 70, Kernels(attention=name)) for name in ("flash-attn-4", "sdpa"))
+    assert_near(*(loss_and_gradients(network, recipe, random_corrupted(recipe, 70))[1] for network in networks), 1e-4)
+
+
+def test_flash_attention_4_has_a_backward_pass():
+    result = forked(_learn_with_a_stand_in_for_version_4)
     assert result.statuses == [0], result.stderr
 
 
@@ -103,39 +116,48 @@ def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
     assert 1 <= sum(cells) / lengths.square().sum() < 1.25
 
 
-def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute, backend):
+def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompute, attention, backend):
     from torch._dynamo.utils import counters
 
-    torch.compile = functools.partial(torch.compile, backend=backend)
+    compile_once(backend)
+    stand_in_for_flash_attention_4()
     _library = give_flash_attention_a_cpu_kernel()
     head.CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
     plain = random_network(recipe, 70)
-    fast = random_network(recipe, 70, Kernels(attention="torch-flash", compile=True), recompute)
+    fast = random_network(recipe, 70, Kernels(attention, compile=True), recompute)
     for count in (9, 14, 5):
         corrupted = random_corrupted(recipe, 70, count, seed=count)
         assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
-    assert not counters["graph_break"], counters["graph_break"]
+    loss_and_gradients(fast, recipe, corrupted.select([]), filler_for(0, 24))  # what an idle rank gets
+    head.CHUNK_LOGITS["cpu"] = 128 * (objective_of(recipe, 70).micro_batch(fast, corrupted, 1, CPU).head_rows - 1)
+    assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
     assert counters["stats"]["unique_graphs"] == 2, counters["stats"]  # the layer and the head
 
-    fast = random_network(recipe, 70, Kernels(attention="torch-flash", compile_inference=True))
+    torch._dynamo.config.error_on_recompile = False
+    fast = random_network(recipe, 70, Kernels(attention, compile_inference=True))
     given, limits = Marked.after_prompts(Sequences.of([[69]] * 3)), np.full(3, recipe.data.seq_len)
     first, second = (
         sample(network.eval(), objective_of(recipe, 70), given, limits, SamplerSettings(8), torch.manual_seed(0))
         for network in (fast, plain)
     )
     assert first.tokens.equal(second.tokens)
-    assert not counters["graph_break"], counters["graph_break"]
     # One more for sampling's layer, and another if a step reran a single sequence.
     assert counters["stats"]["unique_graphs"] in (3, 4), counters["stats"]
 
 
 @pytest.mark.parametrize(
-    ("settings", "recompute"), [({"data.mode": "fixed"}, False), ({"model.style": "llama"}, True)], ids=["gpt", "llama"]
+    ("settings", "recompute", "attention"),
+    [
+        ({"data.mode": "fixed"}, False, "torch-flash"),
+        ({"model.style": "llama"}, True, "flash-attn-4"),
+        ({}, False, "sdpa"),
+    ],
+    ids=["gpt", "llama", "sdpa"],
 )
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
-def test_the_compiled_flash_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, backend):
-    result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute, backend)
+def test_the_compiled_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, attention, backend):
+    result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute, attention, backend)
     assert result.statuses == [0], result.stderr
 
 

@@ -7,10 +7,13 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import did_megatron
-from helpers import assert_near, curve, metrics, prepared_pairs, saved, slow, train
+from did_megatron.model.layer import Layer
+from helpers import assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
 # divides by no number of ranks but 2, and micro-batches are so small that each step has several, of different sizes.
@@ -194,3 +197,29 @@ def test_the_export_of_a_sharded_run_samples_as_the_run_does(run_on, did, tmp_pa
     exported, original = (did_megatron.load(path).infill("The ___ is ___", 8, seed=0) for path in (tmp_path, run))
     assert exported == original
     assert len({sample.text for sample in original}) > 1
+
+
+def _report_gathered_weights(backend):
+    """How many of the weights that a layer used are still in memory when the last layer has run."""
+    if backend:
+        compile_once(backend)
+    linear, forward, used = F.linear, Layer.forward, []
+
+    def watching(layer, *arguments, **options):
+        if layer.layer_number == 1:
+            used.clear()
+        elif layer.layer_number == 4 and torch.is_grad_enabled():
+            held = sum(not storage.expired() for storage in used)
+            os.write(2, f"held: {held} of {len(used)}, patched: {F.linear is not linear}\n".encode())
+        if layer.layer_number == 2:
+            used.extend(StorageWeakRef(p.untyped_storage()) for p in layer.parameters() if p.numel() > 1000)
+        return forward(layer, *arguments, **options)
+
+    Layer.forward = watching
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_zero3_frees_a_layers_weights_until_its_backward_pass_and_leaves_torch_unpatched(backend, data, tmp_path):
+    settings = BASE | MODELS["fixed"] | {"parallel.zero": 3, "kernels.compile": bool(backend), "eval.samples": 0}
+    log = train(tmp_path, data, settings, 2, prelude=functools.partial(_report_gathered_weights, backend)).stderr
+    assert set(re.findall("held: .*", log)) == {"held: 0 of 4, patched: False"}

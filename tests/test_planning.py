@@ -1,9 +1,18 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
+import torch
 
+from data_pipeline.sequences import Batch
+from did_megatron.model.architecture import Architecture
+from did_megatron.recipes.loading import load_recipe, shipped_names
 from did_megatron.recipes.schema import OptimizerSettings
 from did_megatron.training.dealing import deal, filler_for
 from did_megatron.training.learning_rate import learning_rate
+from did_megatron.training.planning import Planner, corrupt_for_training
+from helpers import objective_of, train
 
 
 def test_every_sequence_is_dealt_once_and_within_budget():
@@ -30,6 +39,38 @@ def test_a_full_size_batch_is_balanced_with_little_filler(ranks):
     assert min(sizes) > 0.6 * 16_384
     assert all(filler_for(size, 1024) < 0.02 * size for size in sizes)
     assert len({size + filler_for(size, 1024) for size in sizes}) <= 4
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
+    recipe = load_recipe(name, ["data.train=unused"])
+    length, budget = recipe.data.seq_len, recipe.train.micro_batch_tokens
+    count = recipe.train.batch_size or recipe.train.batch_tokens // length
+    clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        kept = corrupt_for_training(objective_of(recipe), recipe.objective, clean, rng).noisy.lengths
+        costs = Architecture.of(recipe, 257).layer_flops(kept)
+        mean = count * length * (1 if recipe.objective.name == "masked" else 0.5)
+        for ranks in (8, 16, 64):
+            assert len(deal(kept, costs, ranks, budget)[0]) == np.ceil(mean / ranks / budget), ranks
+
+
+def _report_thread_counts():
+    torch.set_num_threads(2)
+    plan = Planner.plan
+
+    def reporting(*arguments):
+        with ThreadPoolExecutor(1) as later:  # as autograd's thread for a GPU starts during the first step
+            counts = torch.get_num_threads(), later.submit(torch.get_num_threads).result()
+        os.write(2, f"threads: {counts}\n".encode())
+        return plan(*arguments)
+
+    Planner.plan = reporting
+
+
+def test_the_planner_limits_its_own_thread_and_no_later_one(data, tmp_path):
+    assert train(tmp_path, data, {"train.steps": 2}, prelude=_report_thread_counts).stderr.count("threads: (1, 2)") == 2
 
 
 def test_filler_is_never_empty_or_longer_than_attention_allows():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,7 @@ from did_megatron.bench.baseline import PaperAlgorithm
 from did_megatron.bench.race import BASELINE, OURS, Contest, Side, Work
 from did_megatron.model.network import Network
 from did_megatron.objectives.did import DeletionInsertion
+from did_megatron.ops.compiling import without_dropout
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.engine import adamw
 from did_megatron.parallel.layers import WHOLE
@@ -35,24 +36,13 @@ def _work(plans: list[Plan]) -> Work:
     return Work(sum(len(plan.corrupted.clean.tokens) for plan in plans), sum(plan.flops for plan in plans), len(plans))
 
 
-@contextlib.contextmanager
-def _without_dropout(network: nn.Module) -> Iterator[None]:
-    """Two sides would draw different masks."""
-    rates = {module: module.p for module in network.modules() if isinstance(module, nn.Dropout)}
-    for module in rates:
-        module.p = 0.0
-    yield
-    for module, rate in rates.items():
-        module.p = rate
-
-
 class _Trainer:
     """The loop of `did train`."""
 
     def __init__(self, recipe: Recipe, world: World, stack: contextlib.ExitStack) -> None:
         self.run = stack.enter_context(opened_run(recipe, world, quiet=True))
         self._steps = take_steps(self.run, StopRequest())
-        with _without_dropout(self.run.engine.networks[0]):
+        with without_dropout(self.run.engine.networks[0]):
             results = [result for _, result in itertools.islice(self._steps, _CHECKED_STEPS)]
         self.curve = [value for result in results for value in (float(result.loss_and_figure[0]), result.grad_norm)]
 
@@ -95,7 +85,7 @@ class _Baseline(_WithoutEngine):
         self._weights = [weight.detach() for weight in self.network.parameters()]
         self._average = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
         self.curve: list[float] = []
-        with _without_dropout(self.network):
+        with without_dropout(self.network):
             for _ in range(_CHECKED_STEPS):
                 self._step()
 

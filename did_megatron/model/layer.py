@@ -1,7 +1,5 @@
 """One transformer layer over a pack of sequences, in either block style."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.ops.attention import Attend
+from did_megatron.ops.compiling import Dropout, compiled_for_any_size
 from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.segments import Segments
 from did_megatron.parallel.layers import ColumnLinear, RowLinear, TensorParallel
 from did_megatron.parallel.megatron import BaseTransformerLayer, MegatronModule, TransformerConfig
 
@@ -24,8 +24,8 @@ class Context(NamedTuple):
     attend: Attend
     cos: Tensor  # rotary angles, [tokens, 1, head size / 2]
     sin: Tensor
-    sequence: Tensor  # per token that this rank holds between the matrix products
-    time: Tensor | None  # per sequence: the time embedding
+    time: Tensor | None  # the time embedding of each of the `segments`
+    segments: Segments | None  # with `time`: of the tokens that this rank holds between the matrix products
 
 
 class Norm(nn.Module):
@@ -34,11 +34,11 @@ class Norm(nn.Module):
         width = architecture.settings.width
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if architecture.settings.style == "gpt" else None
-        self.use_apex = kernels.norm == "apex"
+        self.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
         shape = self.weight.shape
-        if self.use_apex:
+        if self.kernels.norm == "apex":
             # Apex's modules quietly fall back to torch when compiled; its functions do not.
             from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
 
@@ -62,9 +62,10 @@ class Modulation(nn.Linear):
         super().__init__(settings.time_width, self.parts * settings.width)
 
     def modulate(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
+        assert context.segments is not None
         # Spread in float32, so that the backward pass does not add up a thousand tokens in bf16.
         shift, scale, *gate = self(context.time).float().chunk(self.parts, -1)
-        shift, scale, *gate = (part.index_select(0, context.sequence) for part in (shift, 1 + scale, *gate))
+        shift, scale, *gate = (context.segments.repeat(part) for part in (shift, 1 + scale, *gate))
         return torch.addcmul(shift, x, scale).to(x.dtype), gate
 
 
@@ -107,7 +108,7 @@ class Residual(nn.Module):
         self.norm = Norm(architecture, kernels)
         self.modulation = Modulation(architecture, gated=True) if architecture.sees_time else None
         self.branch = branch
-        self.dropout = nn.Dropout(architecture.settings.dropout)
+        self.dropout = Dropout(architecture.settings.dropout)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.modulation is None:
@@ -139,7 +140,8 @@ class Layer(MegatronModule, BaseTransformerLayer):
 
     def forward(self, hidden_states: Tensor, context: Context) -> Tensor:
         compiled = self.kernels.compile if self.training else self.kernels.compile_inference
-        run = _run_compiled if compiled else _run
+        # The same on all ranks: ZeRO 2 and 3 need their gradients to come in one order.
+        run = compiled_for_any_size(_run) if compiled else _run
         # Not Megatron's recomputation, which in some versions does not pass `context` on.
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(run, self, hidden_states, context, use_reentrant=False)
@@ -148,16 +150,3 @@ class Layer(MegatronModule, BaseTransformerLayer):
 
 def _run(layer: Layer, x: Tensor, context: Context) -> Tensor:
     return layer.mlp(layer.attention(x, context), context)
-
-
-@functools.cache
-def _compiled() -> Callable[[Layer, Tensor, Context], Tensor]:
-    return torch.compile(_run)
-
-
-def _run_compiled(layer: Layer, x: Tensor, context: Context) -> Tensor:
-    """One graph serves every layer and every size of pack."""
-    for tensor in (x, *context):
-        if isinstance(tensor, Tensor):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return _compiled()(layer, x, context)

@@ -1,5 +1,6 @@
 """The network: a pack of noisy sequences in, a rate and a token distribution for every gap out."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
+from did_megatron.ops.segments import Segments
 from did_megatron.parallel import layers, megatron
 from did_megatron.parallel.pieces import Piece, Place
 from did_megatron.seeds import derive_seed
@@ -72,11 +74,11 @@ class RateHead(nn.Linear):
 
 class TokenHead(layers.ColumnLinear):
     def __init__(self, network: "Network") -> None:
-        tp, self.vocabulary, self.compiled = network.part.tp, network.vocabulary, network.kernels.compile
+        tp, self.vocabulary, self.kernels = network.part.tp, network.vocabulary, network.kernels
         super().__init__(network.config, tp, network.config.hidden_size, self.vocabulary.rows * tp.size, bias=False)
 
     def forward(self, hidden: Tensor, targets: SparseTargets, mass: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return sparse_cross_entropy(hidden, self.weight, self.vocabulary, targets, mass, self.compiled)
+        return sparse_cross_entropy(hidden, self.weight, self.vocabulary, targets, mass, self.kernels.compile)
 
 
 class Network(megatron.MegatronModule):
@@ -128,12 +130,13 @@ class Network(megatron.MegatronModule):
         else:
             hidden, time = self._open_message(packing)
         angles = _angles(packing.position, self.architecture.settings.head_size // 2)[:, None]
+        first = tp.rank * len(hidden) if tp.splits_tokens else 0
         context = Context(
-            attend=packed_attention(self.kernels.attention, packing, max(self.architecture.seq_len, tp.size)),
+            attend=packed_attention(self.kernels.attention, packing, max(self.architecture.seq_len, 2 * tp.size)),
             cos=angles.cos(),
             sin=angles.sin(),
-            sequence=tp.own_tokens(packing.sequence),
-            time=time,
+            time=None if time is None else F.pad(time, (0, 0, 0, 1)),
+            segments=None if time is None else Segments.of(packing, first, len(hidden)),
         )
         hidden = self.block(hidden_states=hidden, attention_mask=None, context=context)
         if not self.part.is_last:
@@ -144,6 +147,18 @@ class Network(megatron.MegatronModule):
         if self.rate_head is None:
             return Outputs(tp.all_tokens(hidden), hidden.new_empty(len(tokens), 0))
         return Outputs(tp.all_tokens(hidden), tp.all_tokens(self.rate_head(hidden)))
+
+    @contextlib.contextmanager
+    def using(self, kernels: Kernels) -> Iterator[None]:
+        """The same weights on other kernels, for a while."""
+        own, users = self.kernels, [module for module in self.modules() if hasattr(module, "kernels")]
+        for module in users:
+            module.kernels = kernels
+        try:
+            yield
+        finally:
+            for module in users:
+                module.kernels = own
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         """Megatron's schedule hands over the previous part's message here."""

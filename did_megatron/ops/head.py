@@ -1,7 +1,5 @@
 """The output head: cross-entropy against sparse targets, on only the rows that have any, a chunk at a time."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from did_megatron.ops.compiling import compiled_for_any_size
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants products large enough to fill it.
 CHUNK_LOGITS = {"cpu": 2**22 + 2**21, "cuda": 2**27}
@@ -64,21 +64,20 @@ def sparse_cross_entropy(
     hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, compiled: bool
 ) -> tuple[Tensor, Tensor]:
     """`-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
-    gathered = hidden.index_select(0, targets.rows)
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    chunk = _compiled_chunk() if compiled and with_gradient else _chunk
-    return _SparseCrossEntropy.apply(gathered, weight, vocabulary, targets, mass, with_gradient, chunk)
+    return _SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, with_gradient, compiled)
 
 
 def _chunk(
-    weight: Tensor,
-    vocabulary: Vocabulary,
-    with_gradient: bool,
     hidden: Tensor,
     row_mass: Tensor,
     row: Tensor,
     token: Tensor,
     mass: Tensor,
+    *,
+    weight: Tensor,
+    vocabulary: Vocabulary,
+    with_gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
     log_probs = token_log_probs(hidden, weight, vocabulary)
     picked = log_probs[row, token]
@@ -88,20 +87,6 @@ def _chunk(
     # Subtract before rounding to bf16: where the model is right, the two terms nearly cancel.
     logit_gradient[row, token] = (picked.exp() * row_mass[row] - mass).to(hidden.dtype)
     return picked, logit_gradient
-
-
-@functools.cache
-def _compiled_chunk() -> Callable[..., tuple[Tensor, Tensor | None]]:
-    compiled = torch.compile(_chunk, dynamic=False)
-
-    def run(
-        weight: Tensor, vocabulary: Vocabulary, with_gradient: bool, *sized: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        for tensor in sized:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(weight, vocabulary, with_gradient, *sized)
-
-    return run
 
 
 class _SparseCrossEntropy(torch.autograd.Function):
@@ -116,9 +101,10 @@ class _SparseCrossEntropy(torch.autograd.Function):
         targets: SparseTargets,
         mass: Tensor,
         with_gradient: bool,
-        chunk: Callable[..., tuple[Tensor, Tensor | None]],
+        compiled: bool,
     ) -> tuple[Tensor, Tensor]:
-        hidden, weight = hidden.detach(), weight.detach()
+        ctx.shape, ctx.rows = hidden.shape, targets.rows
+        hidden, weight = hidden.detach().index_select(0, targets.rows), weight.detach()
         precise = torch.promote_types(hidden.dtype, torch.float32)
         mass = mass.to(precise)
         log_probs = torch.zeros_like(mass)
@@ -131,8 +117,11 @@ class _SparseCrossEntropy(torch.autograd.Function):
             span = slice(int(targets.own_starts[rows.start]), int(targets.own_starts[rows.stop]))
             entries = targets.own[span]
             row, token = targets.row_of_entry[entries] - first, targets.own_token[span]
-            log_probs[entries], logit_gradient = chunk(
-                weight, vocabulary, with_gradient, hidden[rows], row_mass[rows], row, token, mass[entries]
+            sized = hidden[rows], row_mass[rows], row, token, mass[entries]
+            # A last chunk of one row or entry would need a graph of its own.
+            is_compiled = compiled and with_gradient and min(map(len, sized)) > 1
+            log_probs[entries], logit_gradient = (compiled_for_any_size(_chunk) if is_compiled else _chunk)(
+                *sized, weight=weight, vocabulary=vocabulary, with_gradient=with_gradient
             )
             if logit_gradient is not None:
                 torch.mm(logit_gradient, weight, out=ctx.gradients[0][rows])
@@ -146,10 +135,11 @@ class _SparseCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, loss_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_gradient, weight_gradient = ctx.gradients
+        row_gradient, weight_gradient = ctx.gradients
         del ctx.gradients
-        weight_gradient = weight_gradient.mul_(loss_gradient).to(hidden_gradient.dtype)
-        return hidden_gradient.mul_(loss_gradient), weight_gradient, None, None, None, None, None
+        # No row comes twice, so a copy does what `index_select`'s backward pass would do with atomic additions.
+        hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient.mul_(loss_gradient))
+        return hidden_gradient, weight_gradient.mul_(loss_gradient).to(row_gradient.dtype), None, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -5,7 +5,7 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,7 +16,7 @@ from did_megatron.parallel.layout import DeepSpeedGroups, Layout
 from did_megatron.parallel.megatron import BaseTransformerLayer, MegatronModule
 from did_megatron.parallel.pieces import Piece
 from did_megatron.parallel.pipeline import LossOf, Pack, run_schedule
-from did_megatron.parallel.zero import FlatPartitions, WeightPartitions, deepspeed_config
+from did_megatron.parallel.zero import FlatPartitions, WeightPartitions, deepspeed_config, let_gathered_weights_go
 from did_megatron.recipes.schema import Recipe
 
 WEIGHTS, EMA = "weights", "ema"
@@ -59,6 +59,9 @@ def _deepspeed_engine(module: nn.Module, adam: torch.optim.Optimizer, recipe: Re
 
     if recipe.parallel.zero == 3:  # gather a layer at a time, outside its compiled graph
         deepspeed.utils.set_z3_leaf_modules(module, [BaseTransformerLayer])
+        for layer in module.modules():
+            if isinstance(layer, BaseTransformerLayer):
+                let_gathered_weights_go(layer)
     config = deepspeed_config(recipe, sum(p.numel() for p in module.parameters()))
     kind = StageOneEngine if recipe.parallel.overlaps else deepspeed.DeepSpeedEngine
     with mock.patch.object(deepspeed, "DeepSpeedEngine", kind):  # `initialize` takes no class
@@ -116,6 +119,33 @@ class Engine:
             self._update_average()
         return Update(norm, applied)
 
+    def gradients(self, packs: Sequence[Pack], loss_of: LossOf) -> list[Piece]:
+        """This rank's pieces of what a step would hand to Adam, unclipped and on the host. Nothing is updated."""
+        found: dict[Tensor, Tensor] = {}
+
+        def record() -> None:
+            for shard in (shard for group in self._adam.param_groups for shard in group["params"]):
+                found[shard] = shard.grad.to("cpu", copy=True)
+
+        optimizer = self._engine.optimizer
+        held = self._adam.step, optimizer.clip_grad
+        self._adam.step, optimizer.clip_grad = record, 0  # type: ignore[method-assign, assignment]
+        try:
+            self.step(packs, loss_of, 0, norm_limit=-math.inf)
+        finally:
+            self._adam.step, optimizer.clip_grad = held  # type: ignore[method-assign]
+        for shard in set(self._partitions.shards) - set(found):  # DeepSpeed hands on nothing that is not finite
+            found[shard] = torch.full(shard.shape, torch.nan)
+        return list(self._pieces(found.__getitem__, with_copies=True))
+
+    @contextlib.contextmanager
+    def restoring_weights(self) -> Iterator[None]:
+        held = [shard.detach().to("cpu", copy=True) for shard in self._partitions.shards]
+        yield
+        for shard, values in zip(self._partitions.shards, held, strict=True):
+            shard.detach().copy_(values)
+        self.refresh_live_weights()
+
     def _grad_norm(self) -> float:
         norm = float(self._engine.optimizer._global_grad_norm)
         return norm if 0 <= norm < math.inf else math.nan  # DeepSpeed's NaN is -1
@@ -155,20 +185,28 @@ class Engine:
             average, held = self._adam.state[shard][EMA], shard.detach().clone()
             shard.detach().copy_(average)
             average.copy_(held)
-        self._partitions.refresh_live_weights()
+        self.refresh_live_weights()
 
     def pieces(self, kind: str, with_copies: bool = False) -> Iterator[Piece]:
         """Views of this rank's fp32 state of one kind. Without copies, the ranks' pieces cover each tensor once."""
+        return self._pieces(
+            Tensor.detach if kind == WEIGHTS else lambda shard: self._adam.state[shard][kind], with_copies
+        )
+
+    def _pieces(self, values_of: Callable[[Tensor], Tensor], with_copies: bool) -> Iterator[Piece]:
         for network in self.networks:
             for parameter, place in network.places:
                 span = self._partitions.span_of(parameter)
                 if span and (with_copies or not place.is_copy):
-                    flat = span.shard.detach() if kind == WEIGHTS else self._adam.state[span.shard][kind]
-                    yield from place.pieces(flat[span.offset :][: span.size], span.start)
+                    yield from place.pieces(values_of(span.shard)[span.offset :][: span.size], span.start)
+
+    def refresh_live_weights(self) -> None:
+        """Puts to use the weights that were written into the pieces. All ranks must call it."""
+        self._partitions.refresh_live_weights()
 
     def continue_from(self, updates: int) -> None:
-        """Puts to use what was written into the pieces. All ranks must call it."""
+        """Puts to use all that was written into the pieces. All ranks must call it."""
         self._updates = updates
         for shard in self._partitions.shards:
             self._adam.state[shard]["step"] = torch.tensor(float(updates), device=shard.device)
-        self._partitions.refresh_live_weights()
+        self.refresh_live_weights()

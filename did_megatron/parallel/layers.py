@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.parallel import megatron
-from did_megatron.parallel.megatron import TransformerConfig, mappings, parallel_state, tensor_parallel
+from did_megatron.parallel.collectives import Exchange, all_gather, all_reduce, identity, reduce_scatter, split
+from did_megatron.parallel.megatron import TransformerConfig, parallel_state, tensor_parallel
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,21 @@ class TensorParallel:
     def enter(self, x: Tensor) -> Tensor:
         """The input of column-parallel products. Done once here, and not by each, as SwiGLU has two."""
         if self.splits_tokens:
-            return mappings.gather_from_sequence_parallel_region(x, group=self.group)
-        return x if self.size == 1 else mappings.copy_to_tensor_model_parallel_region(x, self.group)
+            return Exchange.apply(x, self.group, all_gather, reduce_scatter)
+        return x if self.size == 1 else Exchange.apply(x, self.group, identity, all_reduce)
 
     def leave(self, x: Tensor) -> Tensor:
         """Adds up the parts of a row-parallel product."""
         if self.splits_tokens:
-            return mappings.reduce_scatter_to_sequence_parallel_region(x, self.group)
-        return x if self.size == 1 else mappings.reduce_from_tensor_model_parallel_region(x, self.group)
+            return Exchange.apply(x, self.group, reduce_scatter, all_gather)
+        return x if self.size == 1 else Exchange.apply(x, self.group, all_reduce, identity)
 
     def own_tokens(self, x: Tensor) -> Tensor:
-        return mappings.scatter_to_sequence_parallel_region(x, self.group) if self.splits_tokens else x
+        return Exchange.apply(x, self.group, split, all_gather) if self.splits_tokens else x
 
     def all_tokens(self, x: Tensor) -> Tensor:
         """For work that every rank then repeats."""
-        return mappings.gather_from_sequence_parallel_region(x, False, self.group) if self.splits_tokens else x
+        return Exchange.apply(x, self.group, all_gather, split) if self.splits_tokens else x
 
     def agree_on_gradient(self, gradient: Tensor) -> Tensor:
         """A hook for weights that every rank holds whole.

@@ -13,7 +13,6 @@ with warnings.catch_warnings():
     from megatron.core.enums import ModelType
     from megatron.core.pipeline_parallel import p2p_communication, schedules
     from megatron.core.process_groups_config import ProcessGroupCollection
-    from megatron.core.tensor_parallel import mappings
     from megatron.core.transformer import multi_token_prediction  # noqa: F401  (or the first step imports it, loudly)
     from megatron.core.transformer.module import MegatronModule
     from megatron.core.transformer.spec_utils import ModuleSpec
@@ -30,7 +29,6 @@ __all__ = [
     "TransformerBlock",
     "TransformerBlockSubmodules",
     "TransformerConfig",
-    "mappings",
     "parallel_state",
     "schedules",
     "tensor_parallel",
@@ -42,8 +40,8 @@ def _zeros_on_cpu(*size: Any, **options: Any) -> Tensor:
 
 
 def run_megatron_on(device: torch.device) -> None:
-    """Three of its modules put their buffers on a CUDA device. On a CPU they, and they alone, see another `torch`."""
+    """Two of its modules put their buffers on a CUDA device. On a CPU they, and they alone, see another `torch`."""
     changes = {"zeros": _zeros_on_cpu, "cuda": SimpleNamespace(current_device=lambda: "cpu")}
-    for module in (schedules, p2p_communication, mappings):
+    for module in (schedules, p2p_communication):
         module.torch = SimpleNamespace(**vars(torch) | changes) if device.type == "cpu" else torch
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated")

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from did_megatron.recipes.schema import Recipe
 
@@ -19,6 +20,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": parallel.zero,
             "overlap_comm": False,
+            "memory_efficient_linear": False,  # it replaces `F.linear` in the whole process, and breaks compiled graphs
             "reduce_bucket_size": min(parameters, REDUCE_BUCKET),
             "stage3_param_persistence_threshold": 8 * recipe.model.width,  # vectors stay whole
             "stage3_max_live_parameters": parameters // 8,
@@ -33,6 +35,29 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         "communication_data_type": parallel.reduce_precision if bf16 else "fp32",
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
+
+
+def let_gathered_weights_go(layer: nn.Module) -> None:
+    """Autograd saves views of weights, which would keep what ZeRO-3 gathered for a layer until its backward pass.
+
+    The layer saves where to find them instead, and by then they have been gathered again.
+    """
+    forward = layer.forward
+
+    def unpack(saved: Any) -> Tensor:
+        return saved if isinstance(saved, Tensor) else saved[0].detach().as_strided(*saved[1:])
+
+    def forward_saving_references(*arguments: Any, **options: Any) -> Any:
+        gathered = {parameter.data_ptr(): parameter for parameter in layer.parameters()}
+
+        def pack(tensor: Tensor) -> Any:
+            parameter = gathered.get(tensor.data_ptr())
+            return tensor.detach() if parameter is None else (parameter, tensor.shape, tensor.stride())
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return forward(*arguments, **options)
+
+    layer.forward = forward_saving_references
 
 
 class Span(NamedTuple):

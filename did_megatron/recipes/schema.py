@@ -153,7 +153,10 @@ class TrainSettings(Section):
     batch_size: int | None = key(512, "Clean sequences a step, over all ranks.", ge=1)
     batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
     micro_batch_tokens: int = key(
-        32_768, "Tokens read in one forward pass. Lower it to save memory. A longer sequence goes alone.", ge=1
+        34_816,
+        "Tokens read in one forward pass. Lower it to save memory. A longer sequence goes alone. Keep it a sixteenth "
+        "above an even share of a rank's kept tokens, or half of the steps need one pass more.",
+        ge=1,
     )
     precision: Literal["bf16", "fp32"] = key("bf16", "`bf16` keeps master weights and gradient sums in fp32.")
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory.")
@@ -235,6 +238,11 @@ class KernelSettings(Section):
     norm: Literal["torch", "apex"] = key("torch", "Whose LayerNorm and RMSNorm to use.")
     optimizer: Literal["torch", "apex"] = key("torch", "Whose fused AdamW to use.")
     compile: bool | None = key(None, "Whether to `torch.compile` the layers and the head. If null, on a GPU only.")
+    check: bool = key(
+        True,
+        "Before its first step, a compiled or fused run compares a small pack's gradients with eager PyTorch's, "
+        "and stops if they differ.",
+    )
 
 
 class CheckpointSettings(Section):

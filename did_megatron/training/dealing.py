@@ -42,8 +42,9 @@ def _fill(
 def filler_for(tokens: int, seq_len: int, divisor: int = 1) -> int:
     """Tokens that round a micro-batch up to one of a few sizes: at least one, and at most 1/64 of a large one.
 
-    They form a sequence of their own, so an empty micro-batch still touches every parameter.
+    They form a sequence of their own, so an empty micro-batch still touches every parameter. Each of the `divisor`
+    ranks that split it gets two tokens or more, since a compiled graph would be made again for one.
     """
     multiple = 1 << max(0, min(tokens // 64, seq_len, 256).bit_length() - 1)
     multiple = max(1, multiple // divisor) * divisor
-    return multiple - tokens % multiple
+    return max(multiple - tokens % multiple, 2 * divisor - tokens)

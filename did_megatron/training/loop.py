@@ -16,6 +16,7 @@ from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.planning import Plan
 from did_megatron.training.profiling import profiled
 from did_megatron.training.run import Run
+from did_megatron.training.self_check import check_fast_path
 from did_megatron.training.tracking import Metrics
 from did_megatron.training.validation import sample_texts, validate
 
@@ -32,6 +33,8 @@ def train(run: Run, request: StopRequest) -> int:
     if step == steps:
         run.tracker.say("the run is already complete; raise train.steps to go on")
         return 0
+    with run.meter.paused():
+        check_fast_path(run)
     run.tracker.start_steps()
     for plan, _ in take_steps(run, request):
         step = plan.step

@@ -11,7 +11,7 @@ from data_pipeline.sequences import Batch, Body
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
-from did_megatron.objectives.interface import Corrupted, MicroBatch
+from did_megatron.objectives.interface import Corrupted, MicroBatch, Objective
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
@@ -20,6 +20,7 @@ from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import ObjectiveSettings, Recipe
 from did_megatron.training.planning import Planner, corrupt_for_training
 
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}  # of a tensor's error, relative to its norm
 _VOCAB_SIZE, _STEPS = 300, 2
 
 
@@ -29,14 +30,18 @@ class Reference(NamedTuple):
     moments: dict[str, Piece]  # Adam's first, which shows a wrong gradient in any tensor
 
 
+def random_batch(objective: Objective, lengths: np.ndarray, vocab_size: int, rng: np.random.Generator) -> Corrupted:
+    """With pinned spans, and so few different tokens that a sequence aligns in many ways."""
+    alphabet = rng.integers(0, vocab_size, 10)
+    batch = Batch.after(0, [Body(rng.choice(alphabet, length - 1), 0) for length in lengths])
+    return corrupt_for_training(objective, ObjectiveSettings(min_t=0.05, pinned_fraction=0.5), batch, rng)
+
+
 def _batches(recipe: Recipe) -> Iterator[Corrupted]:
     rng = np.random.default_rng(0)
     for _ in range(_STEPS):
         lengths = rng.integers(2, recipe.data.seq_len + 1, recipe.train.batch_size or 0)
-        batch = Batch.after(0, [Body(rng.integers(0, _VOCAB_SIZE, length - 1), 0) for length in lengths])
-        yield corrupt_for_training(
-            objective_for(recipe, _VOCAB_SIZE, 0), ObjectiveSettings(min_t=0.05, pinned_fraction=0.5), batch, rng
-        )
+        yield random_batch(objective_for(recipe, _VOCAB_SIZE, 0), lengths, _VOCAB_SIZE, rng)
 
 
 def train_alone(recipe: Recipe) -> Reference:

@@ -38,6 +38,12 @@ def corrupt_for_training(
     return objective.corrupt(clean, stratified_times(len(clean), rng, settings.lowest_t), rng)
 
 
+def _use_one_thread() -> None:
+    """A second team of OpenMP threads would halve the speed of training on a CPU."""
+    torch.get_num_threads()  # a thread takes the process's count at its first call, which would undo the next line
+    torch.set_num_threads(1)
+
+
 class Planner:
     """Every rank corrupts the whole global batch, which is cheap, and computes targets for its own share."""
 
@@ -61,8 +67,11 @@ class Planner:
 
     def plans(self, stream: Stream, start: Progress, last: int) -> Iterator[Plan]:
         """The plan of each step after `start`. The next is made in a thread while the caller runs this one."""
-        # A second team of OpenMP threads would halve the speed of training on a CPU.
-        with ThreadPoolExecutor(1, "planner", initializer=torch.set_num_threads, initargs=(1,)) as thread:
+        with ThreadPoolExecutor(1, "planner") as thread:
+            threads = torch.get_num_threads()
+            thread.submit(_use_one_thread).result()
+            # That also set the count of threads yet to start, such as autograd's, and compiled graphs depend on it.
+            torch.set_num_threads(threads)
             pending = thread.submit(self.plan, stream, start.step + 1, start.sequences)
             for step in range(start.step + 1, last + 1):
                 plan = pending.result()

@@ -1,0 +1,65 @@
+"""`torch.compile` for work whose size differs from pack to pack."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+_OPTIONS: dict[str, Any] = {
+    # Otherwise a norm's two reductions are fused on a GPU only above a size, and compiled again on its other side.
+    "triton.mix_order_reduction_non_strict_mode": True,
+    # At 30, the default, one of adaLN's gradients is stored for each token before it is summed.
+    "realize_opcount_threshold": 60,
+}
+
+
+@functools.cache
+def compiled_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph serves any first dimension, from 2 up, of the tensors passed by position."""
+    compiled = torch.compile(function, dynamic=False, options=_OPTIONS)
+
+    def run(*sized: Any, **constant: Any) -> Any:
+        for tensor in tree_leaves(sized):
+            if isinstance(tensor, Tensor):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*sized, **constant)
+
+    return run
+
+
+class Dropout(nn.Dropout):
+    """A compiled training graph reads `train()` and `eval()` from a tensor, so that one graph serves both."""
+
+    is_on: Tensor
+
+    def __init__(self, p: float) -> None:
+        super().__init__(p)
+        self.register_buffer("is_on", torch.tensor(True), persistent=False)
+
+    def train(self, mode: bool = True) -> "Dropout":
+        self.is_on.fill_(mode)
+        return super().train(mode)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.p:
+            return x
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            return torch.where(self.is_on, nn.functional.dropout(x, self.p), x)
+        return super().forward(x)
+
+
+@contextlib.contextmanager
+def without_dropout(*models: nn.Module) -> Iterator[None]:
+    """For comparing two computations, which would draw different masks."""
+    active = [part for model in models for part in model.modules() if isinstance(part, Dropout) and part.training]
+    for dropout in active:
+        dropout.eval()
+    try:
+        yield
+    finally:
+        for dropout in active:
+            dropout.train()
