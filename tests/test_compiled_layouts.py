@@ -1,0 +1,76 @@
+"""Compiled graphs on real gloo ranks, against the same layout uncompiled."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from did_megatron.ops.kernels import Kernels
+from did_megatron.parallel import layers
+from did_megatron.training import run
+from fake_flash import give_flash_attention_a_cpu_kernel
+from helpers import assert_near, compile_once, curve, forked, saved, slow, train
+from launchers.cli import main
+from test_layouts import ALL, BASE, MODELS
+
+pytestmark = pytest.mark.rehearsal
+
+
+CASES = [
+    ("dp2", "fixed", {"train.precision": "bf16"}),
+    ("tp2", "masked", {"data.mode": "fixed"}),
+    ("tp2-sequence", "variable", {}),
+    ("pp2", "ilm", {"train.precision": "bf16"}),
+    ("pp2-interleaved", "variable", {"train.activation_checkpointing": True}),
+    ("zero2-offload", "masked", {"train.precision": "bf16"}),
+    ("zero3", "variable", {"train.precision": "bf16"}),
+]
+# Inductor's decompositions and its choice of what to save, without the minute that its C++ takes to build.
+WITHOUT_CODE = "aot_eager_decomp_partition"
+
+
+def _compile_around_flash_attention(backend):
+    compile_once(backend)
+    run._library, run.choose_kernels = (
+        give_flash_attention_a_cpu_kernel(),
+        lambda *_: Kernels("torch-flash", compile=True),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "changes", "backend"),
+    [
+        *((*case, "inductor" if case[0] == "tp2-sequence" else WITHOUT_CODE) for case in CASES),
+        *(slow(*case, "inductor") for case in CASES if case[0] != "tp2-sequence"),
+    ],
+)
+def test_a_compiled_layout_has_the_gradients_of_the_eager_one(name, model, changes, backend, data, tmp_path):
+    # Some packs are empty. The first step opens adaLN's gates, and the second has gradients behind them.
+    settings = BASE | MODELS[model] | ALL[name][1] | changes | {"train.steps": 2, "eval.samples": 0}
+    compiled, eager = tmp_path / "compiled", tmp_path / "eager"
+    train(eager, data, settings, 2)
+    log = train(compiled, data, settings, 2, prelude=partial(_compile_around_flash_attention, backend)).stderr
+    tolerance = 0.08 if "train.precision" in changes else 1e-4
+    assert curve(compiled) == pytest.approx(curve(eager), rel=tolerance)
+    assert_near(saved(compiled, "exp_avg"), saved(eager, "exp_avg"), tolerance)
+    assert "torch.compile on" in log
+
+
+def _train_on_megatrons_collectives(arguments):
+    from megatron.core.tensor_parallel import mappings
+
+    mappings.torch = type("Torch", (), vars(torch) | {"cuda": type("Cuda", (), {"current_device": lambda: "cpu"})})
+    compile_once("aot_eager")
+    layers.TensorParallel.enter = lambda tp, x: mappings.gather_from_sequence_parallel_region(x, group=tp.group)
+    layers.TensorParallel.leave = lambda tp, x: mappings.reduce_scatter_to_sequence_parallel_region(x, tp.group)
+    return main(arguments)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the fault is torch 2.11's")
+def test_small_variable_stops_at_its_check_when_the_compiler_zeroes_gradients(data, tmp_path):
+    keys = f"run.dir={tmp_path} data.train={data} run.device=cpu log.mlflow=false train.steps=1 train.batch_size=8"
+    keys += " model.width=96 parallel.tp=2 parallel.sequence=true kernels.compile=true"
+    result = forked(_train_on_megatrons_collectives, ["train", "small-variable", *keys.split()], ranks=2)
+    assert result.statuses == [2, 2], result.stderr
+    assert len(re.findall(r"error: kernels.compile=true gives wrong gradients.* by 100%", result.stderr)) == 1
