@@ -5,18 +5,9 @@ Prints the nats a token of the training set's token frequencies, with one added 
 
 import argparse
 
-import numpy as np
-
 from data_pipeline.examples import Cutting
 from data_pipeline.stream import Stream
-
-
-def token_counts(stream: Stream) -> np.ndarray:
-    """Over one epoch of the examples that a run sees, without their leading BOS."""
-    info, size = stream.tokenizer.info, stream.sources[0].examples.size
-    counts = np.bincount(stream.take(0, size).tokens, minlength=info.vocab_size)
-    counts[info.bos] -= size
-    return counts
+from did_megatron.evaluation.unigram import unigram_nats
 
 
 def main() -> None:
@@ -26,8 +17,7 @@ def main() -> None:
     parser.add_argument("seq_len", type=int)
     arguments = parser.parse_args()
     streams = (Stream(folder, Cutting(arguments.mode, arguments.seq_len), seed=0) for folder in arguments.folders)
-    train, valid = map(token_counts, streams)
-    print(f"{-(valid * np.log((train + 1) / (train + 1).sum())).sum() / valid.sum():.4f}")
+    print(f"{unigram_nats(*streams):.4f}")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_bench_options(add("bench", "Time our code beside the paper's algorithm in plain torch."))
 
     doctor = add("doctor", "Say what was found on this machine, what will be used, and how to get the rest.")
+    doctor.add_argument("--full", action="store_true", help="test kernels, ranks, training and speed, in minutes")
+    doctor.add_argument("--out", type=Path, metavar="DIR", help="with --full: a new or empty folder for the report")
     doctor.add_argument("--distributed", action="store_true", help="check bandwidth, kernels and layouts on all GPUs")
     doctor.add_argument("--cluster", metavar="PROFILE", help=f"submit that check to Slurm: {_PROFILES}")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as kernels.norm=apex")

@@ -153,12 +153,20 @@ def cancel(arguments: Namespace) -> int:
 
 
 def doctor(arguments: Namespace) -> int:
+    if arguments.full != (arguments.out is not None):
+        raise InputError("--full and --out DIR go together")
+    if arguments.full:
+        if arguments.distributed or arguments.cluster:
+            raise InputError("--full tests this machine alone, so it takes neither --distributed nor --cluster")
+        from launchers.acceptance.running import accept
+
+        return accept(arguments.out, arguments.overrides)
     if not (arguments.distributed or arguments.cluster or arguments.overrides):
         from launchers.doctor import examine
 
         return examine()
     if not arguments.distributed:
-        raise InputError("--cluster and key=value go with --distributed")
+        raise InputError("--cluster goes with --distributed, and key=value with that or --full")
 
     from launchers.checkup import check_here, submit_check
     from launchers.slurm.cluster import take_cluster

@@ -4,13 +4,13 @@ import socket
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from did_megatron.ops.kernels import Kernels, choose_kernels, supports_bf16
+from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
@@ -40,7 +40,7 @@ def examine_ranks(overrides: Sequence[str]) -> int:
     def work(ranks: Rendezvous) -> int:
         recipe, failures = checkup_recipe(overrides, ranks.size), 0
         with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
-            for check in (_machines, _bandwidth, _layouts):
+            for check in (_machines, _bandwidth, compare_layouts):
                 for passed, text in check(recipe, world):
                     failures += not passed
                     world.watchdog.note_progress()
@@ -61,7 +61,7 @@ def _machines(_: Recipe, world: World) -> Iterator[Finding]:
     yield True, "ranks: " + ", ".join(f"{count} x {name} on {host}" for (host, name), count in counts.items())
     software = dict(zip(world.share(", ".join(map(" ".join, versions().items()))), hosts, strict=True))
     yield len(software) == 1, "versions: " + "; ".join(f"{text} on {host}" for text, host in software.items())
-    speeds = world.share(timed_flops(world.device, "bf16" if supports_bf16(world.device) else "fp32") / 1e12)
+    speeds = world.share(timed_flops(world.device, precision_for(world.device)) / 1e12)
     slowest = speeds.index(min(speeds))
     # CPU ranks may share their cores, so only GPUs are held to one speed.
     yield (
@@ -89,15 +89,15 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
     )
 
 
-def _layouts(recipe: Recipe, world: World) -> Iterator[Finding]:
+def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:
     """fp32 on the plainest kernels checks the layout closely. Then come the precision and kernels of a real run."""
-    precision = "bf16" if supports_bf16(world.device) else "fp32"
+    precision = precision_for(world.device)
     with world.together():
         fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)
         library_for(world.device if fast.n_ratio == "cuda" else torch.device("cpu"))
     yield len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}"
     reference = train_alone(recipe)
-    for keys in _LAYOUTS:
+    for keys in layouts:
         changed = recipe.changed({f"parallel.{key}": value for key, value in keys.items()})
         if world.size % (changed.parallel.tp * changed.parallel.pp) or (
             keys.get("offload") and fast.optimizer == "apex"

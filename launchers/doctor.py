@@ -6,7 +6,7 @@ import subprocess
 import torch
 
 from data_pipeline.errors import InputError
-from did_megatron.ops.kernels import HOW_TO_GET, choose_device, choose_kernels, import_problem, supports_bf16
+from did_megatron.ops.kernels import HOW_TO_GET, choose_device, choose_kernels, import_problem, precision_for
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.n_ratio_library import find_nvcc
 from did_megatron.recipes.schema import KernelSettings, ModelSettings
@@ -15,15 +15,15 @@ from did_megatron.versions import versions
 
 def examine() -> int:
     device = choose_device("auto")
-    precision = "bf16" if supports_bf16(device) else "fp32"
+    precision = precision_for(device)
     kernels = choose_kernels(KernelSettings(), device, precision, ModelSettings().head_size)
     checks = {"C++ N-ratio": _n_ratio_problem(torch.device("cpu"))}
     if kernels.n_ratio == "cuda":
         checks["CUDA N-ratio"] = _n_ratio_problem(device)
 
     found = {
-        "GPU": _gpus(),
-        "nvcc": _nvcc(),
+        "GPU": describe_gpus(),
+        "nvcc": describe_nvcc(),
         "flash-attn": _optional("flash-attn", "On a GPU, PyTorch's own FlashAttention stands in"),
         "Apex": _optional("apex", "It is used only if a recipe asks for it"),
         "Slurm": shutil.which("sbatch") or "no sbatch on PATH. It is found on a cluster's login node",
@@ -41,7 +41,7 @@ def _print(title: str, rows: dict[str, str]) -> None:
     print(title, *(f"  {name:<14} {text}" for name, text in rows.items()), sep="\n")
 
 
-def _gpus() -> str:
+def describe_gpus() -> str:
     if torch.cuda.is_available():
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
@@ -50,7 +50,7 @@ def _gpus() -> str:
     return f"none that this torch (CUDA {torch.version.cuda}) can see. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
-def _nvcc() -> str:
+def describe_nvcc() -> str:
     nvcc = find_nvcc()
     if nvcc is None:
         return f"not found. It builds the CUDA N-ratio. To get it: {HOW_TO_GET['nvcc']}"

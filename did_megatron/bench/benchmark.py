@@ -11,12 +11,13 @@ import torch
 
 from data_pipeline.errors import InputError
 from did_megatron.bench import n_ratio, sampling, training
-from did_megatron.bench.race import BASELINE, OURS, race
+from did_megatron.bench.race import BASELINE, OURS, Record, race
 from did_megatron.bench.setting import bench_recipe
 from did_megatron.ops.kernels import choose_kernels
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.meter import peak_flops
+from did_megatron.training.profiling import profiling
 from did_megatron.training.run import describe_hardware
 
 
@@ -28,6 +29,8 @@ class Request:
     sides: Sequence[str]
     rounds: int
     sample_steps: int
+    profiles: bool = False  # one more turn of ours
+    trace: Path | None = None  # where to save that
 
 
 def run_benchmark(request: Request) -> dict[str, Any]:
@@ -52,6 +55,7 @@ def run_benchmark(request: Request) -> dict[str, Any]:
             records, disagreement = race(chosen, request.rounds, device)
         except torch.OutOfMemoryError:
             raise InputError("the GPU ran out of memory: lower train.batch_size or train.micro_batch_tokens") from None
+        profile = {"profile": _profile(records[OURS], device, request.trace)} if request.profiles else {}
         peak, peak_source = max(*peaks, peak_flops(device, recipe.train.precision))
     sides: dict[str, Any] = {name: record.figures(peak) for name, record in records.items()}
     model = recipe.model
@@ -74,4 +78,17 @@ def run_benchmark(request: Request) -> dict[str, Any]:
         "kernels": str(kernels),
         "peak_flops": peak,
         "peak_source": peak_source,
+        **profile,
     }
+
+
+def _profile(record: Record, device: torch.device, trace: Path | None) -> dict[str, dict[str, float]]:
+    """Seconds for one step or batch."""
+    assert record.side is not None
+    turn = record.side.next_turn()
+    with profiling(device) as result:
+        repeats = turn().repeats
+    if trace:
+        result.trace.export_chrome_trace(str(trace))
+    times = {"kinds": result.kinds(), "kernels": result.kernels()}
+    return {key: {name: seconds / repeats for name, seconds in spent.items()} for key, spent in times.items()}

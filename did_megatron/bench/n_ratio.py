@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -42,7 +42,12 @@ class _Side:
 
 
 def _disagreement(ours: _Side, baseline: _Side) -> float:
-    gap, token, ratio = (torch.cat(pair) for pair in zip(ours.first_entries, baseline.first_entries, strict=True))
+    return largest_difference(ours.first_entries, baseline.first_entries)
+
+
+def largest_difference(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Between two lists of entries: absolute for ratios under 1, and otherwise relative."""
+    gap, token, ratio = (torch.cat(pair) for pair in zip(first, second, strict=True))
     if not len(gap):
         return 0.0
     _, entry = (gap * (token.max() + 1) + token).unique(return_inverse=True)
@@ -50,7 +55,7 @@ def _disagreement(ours: _Side, baseline: _Side) -> float:
     def summed(values: Tensor) -> Tensor:
         return torch.zeros_like(ratio).index_add_(0, entry, values)
 
-    sign = torch.where(torch.arange(len(ratio), device=ratio.device) < len(ours.first_entries[0]), 1, -1)
+    sign = torch.where(torch.arange(len(ratio), device=ratio.device) < len(first[0]), 1, -1)
     return float((summed(sign * ratio).abs() / (summed(ratio) / 2).clamp(min=1)).max())
 
 

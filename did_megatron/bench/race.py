@@ -41,6 +41,7 @@ class Contest(NamedTuple):
 class Record:
     peak_bytes: int = 0
     turns: list[tuple[float, Work]] = field(default_factory=list)
+    side: Side | None = None
 
     def figures(self, peak_flops: float) -> dict[str, float | None]:
         each = [seconds / work.repeats for seconds, work in self.turns]
@@ -62,7 +63,7 @@ def race(contest: Contest, rounds: int, device: torch.device) -> tuple[dict[str,
     for name, make in contest.sides.items():
         say(f"starting {name}")
         with _measuring_memory(records[name], device):
-            sides[name] = make()
+            sides[name] = records[name].side = make()
     if BASELINE in sides:
         disagreement = contest.disagreement(sides[OURS], sides[BASELINE])
         if not disagreement <= contest.tolerance:

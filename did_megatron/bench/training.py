@@ -27,6 +27,7 @@ from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.loop import take_steps
 from did_megatron.training.planning import Plan, Planner
 from did_megatron.training.run import opened_run
+from did_megatron.training.self_check import check_fast_path
 
 MASKED, BARE = "masked", "bare"
 _CHECKED_STEPS, _STEPS_A_TURN = 2, 3
@@ -41,6 +42,7 @@ class _Trainer:
 
     def __init__(self, recipe: Recipe, world: World, stack: contextlib.ExitStack) -> None:
         self.run = stack.enter_context(opened_run(recipe, world, quiet=True))
+        check_fast_path(self.run)
         self._steps = take_steps(self.run, StopRequest())
         with without_dropout(self.run.engine.networks[0]):
             results = [result for _, result in itertools.islice(self._steps, _CHECKED_STEPS)]

@@ -67,6 +67,23 @@ def supports_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def precision_for(device: torch.device) -> str:
+    """The quickest that it has."""
+    return "bf16" if supports_bf16(device) else "fp32"
+
+
+def _suits(kernel: str, device: torch.device) -> bool:
+    return kernel not in _GENERATIONS or torch.cuda.get_device_capability(device)[0] in _GENERATIONS[kernel]
+
+
+def attention_kernels(device: torch.device) -> list[str]:
+    """Those that are installed, and run on it."""
+    if not supports_bf16(device):
+        return ["sdpa"]
+    packages = (name for name in _MODULES if name.startswith("flash-attn") and _suits(name, device))
+    return ["sdpa", "torch-flash", *(name for name in packages if not import_problem(name))]
+
+
 def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str, head_size: int) -> Kernels:
     on_gpu = device.type == "cuda"
     if on_gpu and precision == "bf16" and not supports_bf16(device):
@@ -74,7 +91,7 @@ def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str,
     for key, value in wanted:
         if value in ("cuda", "torch-flash", *_MODULES) and not on_gpu:
             raise InputError(f"kernels.{key}={value} needs a GPU, and this run is on the CPU")
-        if value in _GENERATIONS and torch.cuda.get_device_capability(device)[0] not in _GENERATIONS[value]:
+        if not _suits(value, device):
             raise InputError(f"kernels.{key}={value} needs a {' or '.join(_GENERATIONS[value].values())} GPU")
         if value in _MODULES and (problem := import_problem(value)):
             raise InputError(f"kernels.{key}={value}, but {value} is {problem}. To get it: {HOW_TO_GET[value]}")

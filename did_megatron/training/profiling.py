@@ -6,6 +6,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ _POINTWISE = "pointwise and copies"
 # The first match counts. A compiled pointwise kernel is named after its neighbours too, so it comes first.
 _KINDS = (
     (_POINTWISE, r"^triton_(poi|red|per)"),
-    ("communication", r"nccl|c10d::"),
+    ("communication", r"nccl|c10d"),
     ("attention", r"attention|flash|fmha"),
     ("optimizer", r"adam|lerp"),
     ("products", r"^aten::(add|b)?mm_?$|gemm|nvjet|cutlass|xmma|^triton_tem"),
@@ -41,37 +42,56 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+@dataclass
+class Profile:
+    trace: profile
+    device: torch.device
+    seconds: float = 0.0
+
+    def kernels(self) -> dict[str, float]:
+        """Seconds by name, the slowest first."""
+        microseconds: Counter[str] = Counter()
+        for event in self.trace.events():
+            if self.device.type == "cpu" and event.name.startswith(("aten::", "c10d::", "_c10d_functional::")):
+                microseconds[event.name] += event.self_cpu_time_total
+            elif event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+                microseconds[event.name] += event.device_time_total
+        return {name: spent / 1e6 for name, spent in microseconds.most_common()}
+
+    def kinds(self) -> dict[str, float]:
+        """The same by kind of kernel, and then the time in none."""
+        kinds: dict[str, float] = {}
+        for name, seconds in self.kernels().items():
+            kinds[kind_of(name)] = kinds.get(kind_of(name), 0) + seconds
+        outside = max(0, self.seconds - sum(kinds.values()))
+        return dict(sorted(kinds.items(), key=lambda item: -item[1])) | {"outside kernels": outside}
+
+
+@contextlib.contextmanager
+def profiling(device: torch.device) -> Iterator[Profile]:
+    silence_profiler()
+    wait_for(device)
+    with profile(acc_events=True) as trace:
+        result, start = Profile(trace, device), time.perf_counter()
+        yield result
+        wait_for(device)
+        result.seconds = time.perf_counter() - start
+
+
 @contextlib.contextmanager
 def profiled(run: Run, step: int) -> Iterator[None]:
     if step not in run.recipe.log.profile_steps:
         yield
         return
-    device = run.world.device
-    silence_profiler()
-    wait_for(device)
-    with profile(acc_events=True) as trace:
-        start = time.perf_counter()
+    with profiling(run.world.device) as result:
         yield
-        wait_for(device)
-        seconds = time.perf_counter() - start
     with run.meter.paused():
-        run.tracker.say(f"step {step} took {1000 * seconds:,.1f} ms: {_shares(trace, device, seconds)}")
+        shares = ", ".join(f"{kind} {seconds / result.seconds:.0%}" for kind, seconds in result.kinds().items())
+        run.tracker.say(f"step {step} took {1000 * result.seconds:,.1f} ms: {shares}")
         path = Path(run.recipe.run.dir).expanduser() / FOLDER / f"step-{step:08d}-rank-{run.world.rank}.json.gz"
         try:
             path.parent.mkdir(exist_ok=True)
-            trace.export_chrome_trace(str(path))
+            result.trace.export_chrome_trace(str(path))
             run.tracker.say(f"wrote {path}")
         except OSError as error:  # a trace is not worth a run
             run.tracker.say(f"warning: the trace of step {step} is not saved: {describe(error)}")
-
-
-def _shares(trace: profile, device: torch.device, seconds: float) -> str:
-    microseconds: Counter[str] = Counter()
-    for event in trace.events():
-        if device.type == "cpu" and event.name.startswith(("aten::", "c10d::")):
-            microseconds[kind_of(event.name)] += event.self_cpu_time_total
-        elif event.device_type == DeviceType.CUDA and not event.is_user_annotation:
-            microseconds[kind_of(event.name)] += event.device_time_total
-    shares = {kind: spent / 1e6 / seconds for kind, spent in microseconds.most_common()}
-    shares["outside kernels"] = max(0, 1 - sum(shares.values()))
-    return ", ".join(f"{kind} {share:.0%}" for kind, share in shares.items())

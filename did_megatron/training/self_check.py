@@ -21,12 +21,13 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.engine import WEIGHTS
 from did_megatron.parallel.pieces import Piece
 from did_megatron.seeds import derive_seed
-from did_megatron.training.parity import TOLERANCES, random_batch
+from did_megatron.training.parity import random_batch
 from did_megatron.training.planning import Planner
 from did_megatron.training.run import Run
 
 _LENGTHS = (256, 256, 150, 40, 2)  # of the pack's clean sequences
 _FAST = ("n_ratio", "attention", "norm", "compile")
+_LIMITS = {"fp32": 0.01, "bf16": 0.1}  # some containers run fp32 products in TF32
 _NEGLIGIBLE = 1e-4  # a share of the whole gradient's norm; a tensor with less is measured against that
 
 
@@ -38,7 +39,7 @@ def check_fast_path(run: Run) -> None:
         return
     if fast.compile:
         _compile_at_full_size(run)
-    start, limit = time.monotonic(), TOLERANCES[run.recipe.train.precision]
+    start, limit = time.monotonic(), _LIMITS[run.recipe.train.precision]
     with run.engine.restoring_weights(), without_dropout(*run.engine.networks):
         # A gradient of few numbers can nearly cancel by chance, but not on two sets of weights.
         for seed in range(2):
@@ -134,6 +135,6 @@ def _verdict(errors: dict[str, float], limit: float, key: str, fast: Kernels) ->
     remedy = f"Set kernels.{key}={plain}, or try" if used != plain else "Try"
     return (
         f"kernels.{key}={used} gives wrong gradients here, so no step was taken. On a small pack, {len(wrong)} of "
-        f"{len(errors)} tensors are further than {limit:.1%} from eager PyTorch's: {sizes or 'they are not finite'}. "
+        f"{len(errors)} tensors are further than {limit:.0%} from eager PyTorch's: {sizes or 'they are not finite'}. "
         f"{remedy} another version of torch than {torch.__version__}; `did doctor --full` tests each kernel"
     )

@@ -1,0 +1,1 @@
+"""Checks of a machine's kernels against plain torch."""

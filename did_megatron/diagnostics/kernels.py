@@ -1,0 +1,137 @@
+"""Each kernel's results and gradients beside those of plain torch, which runs on the CPU in float64."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from did_megatron.bench.baseline import PaperAlgorithm
+from did_megatron.bench.n_ratio import largest_difference
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.layer import NORM_EPS, Norm
+from did_megatron.objectives.did import DeletionInsertion
+from did_megatron.objectives.pinning import Marked
+from did_megatron.ops.attention import packed_attention
+from did_megatron.ops.head import SparseTargets, Vocabulary, chunk_rows, sparse_cross_entropy
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.packing import Packing
+from did_megatron.ops.segments import Segments
+from did_megatron.parallel.engine import adamw
+from did_megatron.recipes.schema import ObjectiveSettings, Recipe
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+N_RATIO_TOLERANCE = 0.01  # the plain table holds float32 logarithms
+_LENGTHS = torch.tensor([1, 300, 17, 2, 129, 640, 64, 1])
+_TOKENS = int(_LENGTHS.sum())
+_CPU = torch.device("cpu")
+
+
+def n_ratio_error(clean: Marked, kernels: Kernels, device: torch.device) -> float:
+    ours, plain = (kind(ObjectiveSettings(), fixed_length=True) for kind in (DeletionInsertion, PaperAlgorithm))
+    batch = ours.corrupt(clean, np.linspace(0.02, 0.98, len(clean)), np.random.default_rng(0))
+    entries = [tensor.cpu() for tensor in ours.n_ratios(batch, kernels, device)]
+    return largest_difference(entries, plain.n_ratios(batch, kernels, _CPU))
+
+
+def attention_error(kernel: str, device: torch.device, dtype: torch.dtype) -> float:
+    """At the head sizes of the shipped recipes."""
+
+    def plain(qkv: Tensor) -> Tensor:
+        parts = (part.permute(2, 1, 0, 3) for part in qkv.split(_LENGTHS.tolist()))
+        return torch.cat([((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1) for q, k, v in parts])
+
+    attend = packed_attention(kernel, Packing.of(_LENGTHS, device), 1024)
+    shapes = ([(_TOKENS, 2, 3, size)] for size in (64, 128))
+    return _worst([_error(lambda qkv: attend(*qkv.unbind(2)), plain, shape, device, dtype) for shape in shapes])
+
+
+def head_error(device: torch.device, dtype: torch.dtype) -> float:
+    """With GPT-2's vocabulary, and rows for more than one chunk."""
+    vocabulary, generator = Vocabulary(50_257, 0, 50_304), torch.Generator().manual_seed(0)
+    count = chunk_rows(torch.empty(vocabulary.rows, 0, device=device)) + 9
+    row = torch.arange(0, 2 * count, 2).repeat_interleave(2)
+    token = torch.randperm(vocabulary.size, generator=generator)[: len(row)]
+    mass = torch.rand(len(row), generator=generator)
+    targets = SparseTargets.of(row.to(device), token.to(device), vocabulary)
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        return sparse_cross_entropy(hidden, weight / 8, vocabulary, targets, mass.to(device), compiled=False)[0]
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        log_p = F.linear(hidden[::2], weight[: vocabulary.size] / 8).log_softmax(-1)
+        return -(mass * log_p[row // 2, token]).sum()
+
+    return _error(ours, plain, [(2 * count, 32), (vocabulary.rows, 32)], device, dtype)
+
+
+def segment_error(device: torch.device) -> float:
+    segments, sequence = Segments.of(Packing.of(_LENGTHS, device), 0, _TOKENS), torch.repeat_interleave(_LENGTHS)
+    return _error(segments.repeat, lambda values: values[sequence], [(len(_LENGTHS) + 1, 96)], device, torch.float32)
+
+
+def norm_error(recipe: Recipe, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:
+    """Of LayerNorm and RMSNorm."""
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x = x if bias is None else x - x.mean(-1, keepdim=True)
+        return x / (x.square().mean(-1, keepdim=True) + NORM_EPS).sqrt() * weight + (0 if bias is None else bias)
+
+    def error(style: str) -> float:
+        norm = Norm(Architecture.of(recipe.changed({"model.style": style}), 1), kernels)
+        shapes = {name: tuple(parameter.shape) for name, parameter in norm.named_parameters()}
+
+        def ours(x: Tensor, *weights: Tensor) -> Tensor:
+            return torch.func.functional_call(norm, dict(zip(shapes, weights, strict=True)), x)
+
+        return _error(ours, plain, [(_TOKENS, recipe.model.width), *shapes.values()], device, dtype)
+
+    return _worst([error("gpt"), error("llama")])
+
+
+def optimizer_error(recipe: Recipe, device: torch.device) -> float:
+    """In how far three steps move a matrix and a vector."""
+    recipe, generator = recipe.changed({"optimizer.lr": 0.1, "optimizer.weight_decay": 0.1}), torch.Generator()
+    settings, start = recipe.optimizer, [torch.randn(shape, generator=generator) for shape in ((300, 70), (70,))]
+    ours, plain = [tensor.to(device, copy=True) for tensor in start], [tensor.double() for tensor in start]
+    groups = [{"params": plain[:1], "weight_decay": settings.weight_decay}, {"params": plain[1:], "weight_decay": 0}]
+    betas = settings.beta1, settings.beta2
+    optimizers = adamw(ours, recipe), torch.optim.AdamW(groups, settings.lr, betas, settings.eps, foreach=False)
+    for _ in range(3):
+        for first, second in zip(ours, plain, strict=True):
+            gradient = torch.randn(first.shape, generator=generator)
+            first.grad, second.grad = gradient.to(device), gradient.double()
+        for optimizer in optimizers:
+            optimizer.step()
+    return _worst([_relative(a.cpu() - old, b - old) for a, b, old in zip(ours, plain, start, strict=True)])
+
+
+def _error(
+    ours: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> float:
+    """The largest over the result and each input's gradient, on random inputs of these shapes."""
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+    places = (device, dtype), (_CPU, torch.float64)
+    inputs = [[x.to(*place, copy=True).requires_grad_() for x in values] for place in places]
+    results = ours(*inputs[0]), plain(*inputs[1])
+    upstream = torch.randn(results[1].shape, generator=generator).to(dtype)
+    actual, expected = (
+        [result.detach(), *torch.autograd.grad(result, given, upstream.to(result))]
+        for result, given in zip(results, inputs, strict=True)
+    )
+    return _worst(list(itertools.starmap(_relative, zip(actual, expected, strict=True))))
+
+
+def _relative(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.to(expected) - expected).norm() / expected.norm())
+
+
+def _worst(errors: list[float]) -> float:
+    return float(np.max(errors))  # Python's max may drop a NaN
