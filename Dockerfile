@@ -1,5 +1,5 @@
 # did-megatron with flash-attn, Apex and nvcc, for A100, H100 and H200 nodes. docs/cluster.md shows it in use.
-# This recipe has not been built. Check an image with `did doctor --distributed` before you rely on it.
+# This recipe has not been built. Check an image with `did doctor --full` before you rely on it.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 RUN apt-get update && apt-get install -y --no-install-recommends git g++ python3-dev python3-venv \
@@ -8,12 +8,13 @@ RUN apt-get update && apt-get install -y --no-install-recommends git g++ python3
 RUN python3 -m venv /opt/did
 ENV PATH=/opt/did/bin:$PATH
 
-# Apex refuses an nvcc of another version than torch's, which is 13.0 for this one.
-RUN pip install --no-cache-dir torch==2.13.0 numpy ninja packaging psutil setuptools wheel
+# The versions that `make rehearse` tests. Apex refuses an nvcc of another version than torch's, which is 13.0.
+COPY gpu-stack.txt /opt/did/
+RUN pip install --no-cache-dir -c /opt/did/gpu-stack.txt torch numpy ninja packaging psutil setuptools wheel
 ARG MAX_JOBS=8
 RUN FLASH_ATTN_CUDA_ARCHS="80;90" pip install --no-cache-dir --no-build-isolation flash-attn==2.8.3.post2
 RUN TORCH_CUDA_ARCH_LIST="8.0;9.0" APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-cache-dir --no-build-isolation \
         git+https://github.com/NVIDIA/apex@6424da3b4faa6c8f062da4a48c424fff3f02d42d
 
 COPY . /opt/did/source
-RUN pip install --no-cache-dir /opt/did/source torch==2.13.0 megatron-core==0.21.0 deepspeed==0.20.3
+RUN pip install --no-cache-dir -c /opt/did/gpu-stack.txt /opt/did/source

@@ -3,7 +3,19 @@ BIN := .venv/bin
 # What an install depends on. The C++ is compiled by it.
 PROJECT := pyproject.toml setup.py $(wildcard did_megatron/ops/csrc/*)
 
-.PHONY: demo install test test-slurm test-all lint docs
+# The GPU stack has environments of its own. Only pyenv reads the variable.
+GPU_PYTHON ?= PYENV_VERSION=3.12 python3.12
+IMAGE := .venv-gpu/image
+REHEARSAL := .venv-gpu/rehearsal
+# What a GPU image is assumed to have, besides these packages' own dependencies, Python's headers, g++ and nvcc.
+ASSUMED := torch numpy pyyaml safetensors tokenizers tqdm rich packaging psutil einops msgpack py-cpuinfo ninja
+# What `did doctor --full` needs beyond that, with pydantic. An image's own filelock may be too old.
+CARRIED := megatron-core deepspeed hjson webdataset braceexpand backports.zstd filelock
+# Besides the rehearsal's own tests: enough to use each dependency at the other end of its range.
+REHEARSED := compiled_layouts fake_gpu kernels self_check bench pinned_curve released_formats \
+	tokenizer readers sources export tracking submit trace compare
+
+.PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs
 .NOTPARALLEL:
 
 demo: data/demo/train data/demo/valid
@@ -21,6 +33,17 @@ test-slurm: .venv/.installed-dev
 test-all: .venv/.installed-dev
 	$(BIN)/python -m pytest -m 'not slurm' -n 2 --dist loadfile
 	tests/with-slurm $(BIN)/python -m pytest -m slurm -n 3 --dist worksteal
+
+rehearse: $(REHEARSAL)/.installed wheelhouse
+	$(REHEARSAL)/bin/python -m pytest -m 'not slurm and not slow' -n 2 --dist worksteal $(REHEARSED:%=tests/test_%.py)
+	.ci/doctor-from-wheelhouse $(IMAGE)
+
+wheelhouse: | $(IMAGE)/bin/pip
+	rm -rf wheelhouse build
+	$(IMAGE)/bin/pip wheel -q -w wheelhouse -c gpu-stack.txt --no-deps . $(CARRIED)
+	$(IMAGE)/bin/pip wheel -q -w wheelhouse -c gpu-stack.txt pydantic
+	@du -sh wheelhouse
+	@echo 'To install it there: python3 -m pip install --no-index --no-deps wheelhouse/*.whl'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -46,3 +69,16 @@ $(BIN)/pip:
 .venv/.installed-dev: $(PROJECT) | $(BIN)/pip
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ .venv/.installed
+
+$(IMAGE)/bin/pip $(REHEARSAL)/bin/pip:
+	$(GPU_PYTHON) -m venv $(@:/bin/pip=)
+
+$(IMAGE)/.installed: gpu-stack.txt | $(IMAGE)/bin/pip
+	$(IMAGE)/bin/pip install -c gpu-stack.txt $(ASSUMED)
+	touch $@
+
+# It borrows the image's packages, which take 5 GB.
+$(REHEARSAL)/.installed: $(PROJECT) $(IMAGE)/.installed | $(REHEARSAL)/bin/pip
+	echo '$(CURDIR)/$(IMAGE)/lib/python3.12/site-packages' > $(REHEARSAL)/lib/python3.12/site-packages/image.pth
+	$(REHEARSAL)/bin/pip install -c gpu-stack.txt -e . pytest pytest-xdist
+	touch $@

@@ -1,8 +1,8 @@
 """What the tests' fork server imports once, rather than each rank every time."""
 
+import contextlib
 import gc
 
-import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 import pytest  # noqa: F401
 import torch
 
@@ -11,6 +11,8 @@ import helpers  # noqa: F401
 import launchers.evaluating  # noqa: F401
 from did_megatron.parallel.engine import _import_deepspeed
 
+with contextlib.suppress(ImportError):  # the wheelhouse has none
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 if not torch.cuda.device_count():  # otherwise it is for each run to choose its accelerator
     _import_deepspeed(torch.device("cpu"))
 gc.freeze()  # or every rank's first collection would copy all of this memory

@@ -20,6 +20,7 @@ from helpers import CPU, compile_once, forked, objective_of, random_corrupted, s
 
 pytestmark = [
     pytest.mark.rehearsal,
+    pytest.mark.skipif(not re.match(r"2\.11\..*cu", torch.__version__), reason="needs the CUDA build of torch 2.11"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU has tests of its own"),
 ]
 
