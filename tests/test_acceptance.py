@@ -49,7 +49,7 @@ def test_each_way_to_fail_is_reported_and_the_rest_still_run(doctor, monkeypatch
     assert not report["passed"]
     assert printed.splitlines()[-1].startswith("FAILED: crash; hang; raise_an_error; find_nothing, after")
     assert r"| ok | so far \| so \<good> |" in (tmp_path / "out/report.md").read_text()
-    assert re.search(r"toy_parts.py\", line \d+ in hang", (tmp_path / "out/parts.log").read_text())
+    assert re.search(r"(?s)its last words.*toy_parts.py\", line \d+ in hang", (tmp_path / "out/parts.log").read_text())
 
 
 def test_a_skipped_part_is_no_failure(doctor):

@@ -15,6 +15,7 @@ from did_megatron.objectives.pinning import Marked
 from did_megatron.ops import head
 from did_megatron.ops import kernels as choosing
 from did_megatron.ops.attention import packed_attention
+from did_megatron.ops.compiling import Dropout, without_dropout
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import KernelSettings
@@ -158,6 +159,22 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_the_compiled_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, attention, backend):
     result = forked(_compiled_model_matches_eager_without_breaks_or_recompiles, settings, recompute, attention, backend)
+    assert result.statuses == [0], result.stderr
+
+
+def _switch_compiled_dropout():
+    compile_once("aot_eager")
+    dropout, ones = Dropout(0.25), torch.ones(10_000)
+    compiled = torch.compile(dropout.forward)
+    for _ in range(2):
+        assert compiled(ones).unique().tolist() == pytest.approx([0, 4 / 3])
+        assert compiled(ones).mean().item() == pytest.approx(1, abs=0.05)
+        with without_dropout(dropout):
+            assert compiled(ones).equal(ones)
+
+
+def test_one_graph_serves_with_dropout_and_without():
+    result = forked(_switch_compiled_dropout)
     assert result.statuses == [0], result.stderr
 
 

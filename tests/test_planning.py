@@ -47,7 +47,7 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
     length, budget = recipe.data.seq_len, recipe.train.micro_batch_tokens
     count = recipe.train.batch_size or recipe.train.batch_tokens // length
     clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
-    for seed in range(3):
+    for seed in range(8):
         rng = np.random.default_rng(seed)
         kept = corrupt_for_training(objective_of(recipe), recipe.objective, clean, rng).noisy.lengths
         costs = Architecture.of(recipe, 257).layer_flops(kept)

@@ -11,7 +11,8 @@ def crash(assignment):
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
-def hang(_):
+def hang(assignment):
+    (assignment.work / "command.log").write_text("its last words\n")
     time.sleep(600)
 
 

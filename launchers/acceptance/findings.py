@@ -23,7 +23,7 @@ class Assignment(BaseModel):
     arguments: list[str]
     overrides: list[str]  # the user's, with the device that they lead to
     on_gpu: bool
-    work: Path  # an empty folder, which is removed afterwards
+    work: Path  # an empty folder. Only its *.log are kept
     out: Path
 
     @property

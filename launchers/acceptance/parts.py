@@ -38,9 +38,9 @@ def benchmarks(other_attention_kernels: Sequence[str]) -> list[Part]:
         return Part(name, f"{__package__}.timing:time_row", seconds, [str(gib), sides, trace, *command.split()])
 
     return [
-        row("a step, small, 64 x 1,024", 100, 30, _SMALL, "ours bare", "small-fixed"),
+        row("a step, small, 64 x 1,024", 100, 22, _SMALL, "ours bare", "small-fixed"),
         row(
-            "a step, small, variable length", 90, 30, "train small-variable train.batch_size=64", trace="small-variable"
+            "a step, small, variable length", 90, 22, "train small-variable train.batch_size=64", trace="small-variable"
         ),
         row("N-ratio, 64 x 1,024", 50, 4, "n-ratio small-fixed train.batch_size=64", "ours baseline"),
         row("a step, 1.1B, 64 x 2,048", 150, 70, "train 1.1b train.batch_size=64", trace="1.1b"),
@@ -48,7 +48,7 @@ def benchmarks(other_attention_kernels: Sequence[str]) -> list[Part]:
         row("a step, large, 64 x 1,024", 120, 70, "train large-fixed train.batch_size=64", trace="large-fixed"),
         row("a step, small, beside the baseline and masked", 100, 70, _SMALL, "ours baseline masked"),
         *(
-            row(f"a step, small, {kernel}", 120, 30, f"{_SMALL} kernels.attention={kernel}")
+            row(f"a step, small, {kernel}", 120, 22, f"{_SMALL} kernels.attention={kernel}")
             for kernel in other_attention_kernels
         ),
     ]

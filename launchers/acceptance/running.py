@@ -148,7 +148,8 @@ class _Runner:
         statuses = {finding.status for finding in outcome.findings}
         outcome.status = "FAILED" if "FAILED" in statuses else "ok" if "ok" in statuses else "skipped"
         with (self._out / LOG_FILE).open("ab") as log:
-            log.write(f"===== {outcome.name}\n".encode() + one.log.read_bytes())
+            log.write(f"===== {outcome.name}\n".encode())
+            log.writelines(map(Path.read_bytes, [*sorted(one.assignment.work.glob("*.log")), one.log]))
         self.write()
         for finding in outcome.findings:
             print(printable(f"{finding.status:<9}{outcome.name}: {finding.text}"), flush=True)

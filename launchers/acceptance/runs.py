@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
+from pathlib import Path
 
 from did_megatron.checkpoints.store import checkpoint_folders, step_of
 from did_megatron.evaluation.unigram import unigram_nats
@@ -26,13 +26,15 @@ _GPU_TOLERANCE = 0.01  # its atomic additions round differently each time
 class _Commands:
     def __init__(self, assignment: Assignment) -> None:
         os.chdir(assignment.work)
-        self.run, self._log, self._assignment = assignment.work / "run", assignment.work / "log", assignment
+        self.run, self._assignment = assignment.work / "run", assignment
+        self._logs: list[Path] = []
         write_demo_text(assignment.work)
         for name in ("train", "valid"):
             self.finish(self.start("prepare", f"{name}.jsonl", "--out", name, "--workers", "1"))
 
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
-        with self._log.open("wb") as log:
+        self._logs.append(self._assignment.work / f"{len(self._logs)}-{arguments[0]}.log")
+        with self._logs[-1].open("wb") as log:
             return start(["launchers.cli", *arguments], {"TORCH_LOGS": "recompiles,graph_breaks"}, log)
 
     def start_training(self, *keys: str) -> subprocess.Popen[bytes]:
@@ -44,7 +46,7 @@ class _Commands:
     def finish(self, process: subprocess.Popen[bytes], status: int = 0) -> str:
         """Returns all that it printed."""
         process.wait()
-        print(printed := self._log.read_text(errors="replace"), file=sys.stderr)
+        printed = self._logs[-1].read_text(errors="replace")
         if process.returncode != status:
             last = printed.strip().rpartition("\n")[2]
             raise ChildProcessError(f"`did` ended with status {process.returncode}: {last}")
