@@ -135,7 +135,7 @@ class Network(megatron.MegatronModule):
             attend=packed_attention(self.kernels.attention, packing, max(self.architecture.seq_len, 2 * tp.size)),
             cos=angles.cos(),
             sin=angles.sin(),
-            time=None if time is None else F.pad(time, (0, 0, 0, 1)),
+            time=None if time is None else F.pad(time, (0, 0, 0, 1)),  # for the empty last segment
             segments=None if time is None else Segments.of(packing, first, len(hidden)),
         )
         hidden = self.block(hidden_states=hidden, attention_mask=None, context=context)
