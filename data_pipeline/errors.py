@@ -13,6 +13,10 @@ class DamagedError(InputError):
     """A file is missing, or is no longer what was written."""
 
 
+class OutageError(InputError):
+    """A server, disk or node has failed, so the same command may work later."""
+
+
 def describe(error: InputError | OSError) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"

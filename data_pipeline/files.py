@@ -1,6 +1,7 @@
 """Folders that appear whole or not at all, and the versioned JSON that describes them."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -11,9 +12,11 @@ from typing import Annotated, Any, ClassVar, Self
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
-from data_pipeline.errors import DamagedError, InputError
+from data_pipeline.errors import DamagedError, InputError, OutageError
 
 PARTIAL_PATTERN = ".*.partial"
+_LOCK = ".lock"
+_GLANCE_SECONDS = 0.2  # `is_taken` holds the lock for a moment
 
 
 def cache_folder() -> Path:
@@ -24,13 +27,23 @@ def cache_folder() -> Path:
 def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
     """The system drops the lock when its process dies, so a killed job blocks nobody."""
     try:
-        held = FileLock(folder / ".lock", blocking=False, fallback_to_soft=False).acquire()
+        held = FileLock(folder / _LOCK, _GLANCE_SECONDS, fallback_to_soft=False).acquire()
     except Timeout:
-        raise InputError(if_taken) from None
+        raise OutageError(if_taken) from None
     except OSError as error:
         raise InputError(f"cannot lock {folder}: {error.strerror}. Its file system must support flock") from None
     with held:
         yield
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether a process holds it as `exclusive`. It writes nothing, so it works on someone else's folder."""
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def partial_name(final: Path, token: str) -> Path:
@@ -94,7 +107,7 @@ class StoredFile(BaseModel):
         try:
             return self.checked(path.read_bytes(), str(path))
         except OSError as error:
-            raise DamagedError(f"{path} could not be read: {error.strerror}") from None
+            raise OutageError(f"{path} could not be read: {error.strerror}") from None
 
     def checked(self, content: bytes, origin: str) -> bytes:
         self._check_size(len(content), origin)
@@ -123,6 +136,11 @@ class Index(BaseModel):
         (folder / self.FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
+    def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        """What any release wrote, as this one would write it."""
+        return content
+
+    @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / cls.FILE
         try:
@@ -138,15 +156,15 @@ class Index(BaseModel):
             raise DamagedError(f"{path} is damaged: {error}") from None
         if not isinstance(content, dict) or content.get("format") != cls.FORMAT:
             raise DamagedError(f"{path} is not in the format {cls.FORMAT!r}")
-        if content.get("version") != cls.VERSION:
+        if content.get("version") not in range(1, cls.VERSION + 1):
             raise InputError(
                 f"{path} has format version {content.get('version')}, and this did-megatron reads "
-                f"version {cls.VERSION}: upgrade it"
+                f"up to version {cls.VERSION}: upgrade it"
             )
         if content.pop("checksum", None) != _checksum(content):
             raise DamagedError(f"{path} is damaged: its checksum has changed since it was written")
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(cls.migrated(content))
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))

@@ -1,11 +1,14 @@
 """How commands speak: results on standard output, progress and errors on standard error."""
 
+import os
 import re
 import sys
 
-from data_pipeline.errors import InputError, describe
+from data_pipeline.errors import InputError, OutageError, describe
 
 INPUT_ERROR_STATUS = 2
+# A job's script requeues an outage and not a mistake, so there the two end differently.
+IN_JOB, _OUTAGE_STATUS = "DID_IN_JOB", os.EX_TEMPFAIL
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # the last stand for bytes of a file's name
 
@@ -13,6 +16,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # the last
 def status_after(signal_number: int) -> int:
     """The exit status by which a shell reports that a signal ended a program."""
     return 128 + signal_number
+
+
+def status_for(error: InputError | OSError) -> int:
+    return _OUTAGE_STATUS if isinstance(error, OutageError | OSError) and IN_JOB in os.environ else INPUT_ERROR_STATUS
 
 
 def printable(text: str) -> str:
