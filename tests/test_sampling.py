@@ -40,6 +40,33 @@ def test_lengths_and_prompts(steps, prompt):
         assert sample.text == bytes(token for token in sample.tokens if token != 256).decode(errors="replace")
 
 
+def test_score_takes_lists():
+    model = random_model("variable")
+
+    def score(text, prompt=""):
+        return model.score(text, prompt=prompt, draws=4)
+
+    assert score(["a", "bc"]) == [score("a"), score("bc")]
+    assert score(("a",), "x") == [score("a", "x")]
+    assert score("a", ["x", ""]) == [score("a", "x"), score("a")]
+    assert score(["a", "bc"], ["x", "y"]) == [score("a", "x"), score("bc", "y")]
+    for arguments, message in [
+        ((["a", "b"], ["x"]), "not 1 for 2"),
+        (([],), "there is no text"),
+        ((["a", "b" * 23], "x"), "text 2 with its prompt has 24 tokens"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            score(*arguments)
+
+
+@pytest.mark.parametrize("value", [None, 3, b"a", ["a", None], [["a"]], {"text": "a"}], ids=repr)
+def test_what_is_not_text_is_refused(value):
+    model = random_model("variable")
+    for call in (model.score, model.infill, lambda x: model.score("a", prompt=x), lambda x: model.generate(prompt=x)):
+        with pytest.raises(ValueError, match="must be a string, not"):
+            call(value)
+
+
 def test_a_sample_costs_one_vocabulary_row_a_token(monkeypatch):
     rows, project = [], sampler.token_log_probs
     monkeypatch.setattr(

@@ -3,9 +3,9 @@
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, overload
 
 import torch
 
@@ -45,8 +45,7 @@ class Model:
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
         """`n` texts that begin with each prompt. The same arguments and seed give the same texts on one device."""
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        templates = [Template.of_prompt(one, self._loaded.tokenizer) for one in prompts]
+        templates = [Template.of_prompt(one, self._loaded.tokenizer) for one in _texts(prompt, "prompt")]
         return self._fill(templates, "prompt", n, seed, SamplerSettings(**options))
 
     def infill(
@@ -59,27 +58,57 @@ class Model:
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
         """`n` texts for each template, with its blanks filled. The model chooses how long each is."""
-        texts = [template] if isinstance(template, str) else template
-        templates = [Template.parse(text, blank, self._loaded.tokenizer) for text in texts]
+        templates = [Template.parse(text, blank, self._loaded.tokenizer) for text in _texts(template, "template")]
         return self._fill(templates, "template", n, seed, SamplerSettings(**options))
 
-    def score(self, text: str, *, prompt: str = "", draws: int = 128, seed: int = 0) -> Score:
-        """How likely it is that `text`, and nothing more, follows `prompt`."""
-        given, tokens = self._loaded.encode_pair(checked_text(prompt, "prompt"), checked_text(text, "text"))
-        self._loaded.check_fits(len(given) + len(tokens), "the text with its prompt" if prompt else "the text")
-        bound = self._loaded.conditional_bound(given, tokens, draws, seed)
-        return Score(-bound.nats, math.sqrt(bound.variance), bound.tokens)
+    @overload
+    def score(self, text: str, *, prompt: str = "", draws: int = 128, seed: int = 0) -> Score: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(
+        self, text: str | Sequence[str], *, prompt: str | Sequence[str] = "", draws: int = 128, seed: int = 0
+    ) -> list[Score]: ...
+
+    def score(
+        self, text: str | Sequence[str], *, prompt: str | Sequence[str] = "", draws: int = 128, seed: int = 0
+    ) -> Score | list[Score]:
+        """How likely it is that `text`, and nothing more, follows `prompt`.
+
+        If either is a list, so is the result, and each score is what it would be alone. Two lists are paired in order.
+        """
+        texts, prompts = _texts(text, "text"), _texts(prompt, "prompt")
+        if isinstance(prompt, str):
+            prompts *= len(texts)
+        elif isinstance(text, str):
+            texts *= len(prompts)
+        elif len(texts) != len(prompts):
+            raise InputError(f"give one prompt for all texts or one for each, not {len(prompts):,} for {len(texts):,}")
+        pairs = list(map(self._loaded.encode_pair, prompts, texts))
+        for number, (given, tokens) in enumerate(pairs, 1):
+            what = f"text {number}" if len(pairs) > 1 else "the text"
+            self._loaded.check_fits(len(given) + len(tokens), what + " with its prompt" * bool(given))
+        bounds = (self._loaded.conditional_bound(given, tokens, draws, seed) for given, tokens in pairs)
+        scores = [Score(-bound.nats, math.sqrt(bound.variance), bound.tokens) for bound in bounds]
+        return scores[0] if isinstance(text, str) and isinstance(prompt, str) else scores
 
     def _fill(
         self, templates: list[Template], what: str, n: int, seed: int | None, settings: SamplerSettings
     ) -> list[Sample]:
-        if not templates:
-            raise InputError(f"there is no {what}")
         check_sample_count(n * len(templates))
         for number, template in enumerate(templates, 1):
             self._loaded.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")
         repeated = [template for template in templates for _ in range(n)]
         return self._loaded.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
+
+
+def _texts(given: str | Sequence[str], what: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | dict) else [given]
+    if not texts:
+        raise InputError(f"there is no {what}")
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"a {what} must be a string, not {type(text).__name__}")
+    return [checked_text(text, what) for text in texts]
 
 
 def load(
