@@ -1,12 +1,24 @@
 """A list of files to its documents, with bad records refused, or skipped and counted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import IO, Any
 
 from data_pipeline import readers
 from data_pipeline.errors import InputError
-from data_pipeline.readers import BadRecord, ReadOptions, Record, missing_field, over_the_limit, place_of, read_records
+from data_pipeline.fields import names_in, path_to
+from data_pipeline.readers import (
+    BadRecord,
+    ReadOptions,
+    Record,
+    choices,
+    missing_field,
+    over_the_limit,
+    place_of,
+    read_records,
+)
 from data_pipeline.sources import FindOptions, Source, find_sources
 
 SHOWN_SKIPS = 3
@@ -15,8 +27,15 @@ Document = tuple[str, ...]  # a text, or a prompt and its response
 
 
 class Documents:
-    def __init__(self, sources: Sequence[Source], options: ReadOptions, skips_bad_records: bool) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        options: ReadOptions,
+        skips_bad_records: bool,
+        while_waiting: Callable[[], None] = lambda: None,  # called while the Hub is down, and may raise to give up
+    ) -> None:
         self._sources, self._options, self._skips = sources, options, skips_bad_records
+        self._while_waiting = while_waiting
         self.skipped = 0
         self.first_skips: list[str] = []
         self._finished_bytes = 0
@@ -29,7 +48,7 @@ class Documents:
 
     def __iter__(self) -> Iterator[Document]:
         for source in self._sources:
-            with _open(source.location) as self._file:
+            with _open(source, self._while_waiting) as self._file:
                 for place, record in read_records(self._file, source, self._options):
                     try:
                         yield self._document_of(record)
@@ -51,9 +70,15 @@ class Documents:
         return tuple(self._text_of(record, field) for field in self._options.fields)
 
     def _text_of(self, record: dict[str, Any], field: str) -> str:
-        if field not in record:
-            raise BadRecord(missing_field(field, list(record), self._options))
-        if not isinstance(text := record[field], str):
+        if not (path := path_to(field, record)):
+            raise BadRecord(missing_field(field, list(names_in(record)), self._options))
+        text: Any = reduce(getitem, path, record)
+        if text and isinstance(text, dict):
+            inner = [f"{field}.{name}" for name in names_in(text)]
+            raise BadRecord(
+                f"field {field!r} must be a string, and is an object; {choices(field, inner, self._options)}"
+            )
+        if not isinstance(text, str):
             raise BadRecord(f"field {field!r} must be a string, and is {'null' if text is None else repr(text)[:40]}")
         if len(text) > readers.MAX_DOCUMENT_CHARACTERS:
             raise over_the_limit()
@@ -67,7 +92,7 @@ class Documents:
 def json_rows(path: Path) -> list[dict[str, Any]]:
     """A small JSON Lines file, whole."""
     (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
-    with _open(source.location) as file:
+    with _open(source, lambda: None) as file:
         for place, record in read_records(file, source, ReadOptions(has_flags=False)):
             if isinstance(record, BadRecord):
                 raise InputError(f"{place_of(source, place)}: {record}")
@@ -77,9 +102,13 @@ def json_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _open(location: str) -> IO[bytes]:
-    if Path(location).is_absolute():
+def _open(source: Source, while_waiting: Callable[[], None]) -> IO[bytes]:
+    if Path(location := source.location).is_absolute():
         return Path(location).open("rb")
+    if location.startswith("hf://"):
+        from data_pipeline.hub import HubFile
+
+        return HubFile(location, source.size, while_waiting)
     import fsspec
 
     system, path = fsspec.url_to_fs(location)

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from data_pipeline.errors import DamagedError, InputError, OutageError
+from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 
 PARTIAL_PATTERN = ".*.partial"
 _LOCK = ".lock"
@@ -63,17 +64,29 @@ def replace_text(path: Path, text: str) -> None:
 
 def replace_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    flush(partial)
-    partial.replace(path)
+    with naming(path):
+        partial.write_bytes(content)
+        flush(partial)
+        partial.replace(path)
 
 
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system's error for a write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
 
 
 def _sha256(path: Path) -> str:
@@ -94,7 +107,9 @@ class StoredFile(BaseModel):
         path = folder / self.name
         if not path.is_file():
             raise DamagedError(f"{path} is missing")
-        self._check_size(path.stat().st_size, path)
+        if (size := path.stat().st_size) != self.size and size < POINTER_BYTES:
+            refuse_pointer(path.read_bytes(), path)
+        self._check_size(size, path)
         return path
 
     def intact_in(self, folder: Path) -> Path:
@@ -103,13 +118,15 @@ class StoredFile(BaseModel):
         return path
 
     def read_from(self, folder: Path) -> bytes:
-        path = self.present_in(folder)
+        path = folder / self.name
         try:
-            return self.checked(path.read_bytes(), str(path))
+            return self.checked(self.present_in(folder).read_bytes(), str(path))
         except OSError as error:
-            raise OutageError(f"{path} could not be read: {error.strerror}") from None
+            kind = InputError if isinstance(error, PermissionError) else OutageError
+            raise kind(f"{path} could not be read: {error.strerror}") from None
 
     def checked(self, content: bytes, origin: str) -> bytes:
+        refuse_pointer(content, origin)
         self._check_size(len(content), origin)
         self._check_digest(hashlib.sha256(content).hexdigest(), origin)
         return content
@@ -133,7 +150,8 @@ class Index(BaseModel):
     def write(self, folder: Path) -> None:
         content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
         content["checksum"] = _checksum(content)
-        (folder / self.FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        with naming(folder / self.FILE):
+            (folder / self.FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +168,7 @@ class Index(BaseModel):
 
     @classmethod
     def parse(cls, text: bytes, path: str) -> Self:
+        refuse_pointer(text, path)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -25,6 +25,7 @@ from data_pipeline.tokenizer import Tokenizer
 TRAIN, VALID = "", "valid"  # each split's folder in the output
 _BLOCKS_PER_SHARD = 32  # of bytes; a tokenizer that joins characters makes more
 _SHARD_TOKENS = range(64, 2**26 + 1)
+_READERS = 1  # goes up when the readers find documents that they once passed over
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Written(BaseModel):
 
 class PartRecord(BaseModel):
     key: str
+    readers: int = 0
     finished: bool = False
     skipped: int = 0
     first_skips: list[str] = Field(default_factory=list)
@@ -94,6 +96,8 @@ class Part:
         except (FileNotFoundError, ValidationError, ValueError):
             return PartRecord(key=key)
         usable = record.key == key and (self.settings.skips_bad_records or not record.skipped)
+        if record.readers != _READERS and not record.finished:  # its place is a count of documents, which may shift
+            usable &= not record.skipped and all(source.format != "webdataset" for source in self.sources)
         return record if usable else PartRecord(key=key)
 
     def run(self, threads: int, report: Callable[[int, int], None]) -> None:
@@ -101,8 +105,13 @@ class Part:
         record = self.record()
         tokens = sum(shard.tokens for written in record.splits.values() for shard in written.shards)
         if not record.finished:
+            record.readers = _READERS
             self._save(record)  # before any shard of another attempt is overwritten
-            documents = Documents(self.sources, self.settings.read, self.settings.skips_bad_records)
+
+            def report_progress() -> None:
+                report(documents.bytes_read, tokens)
+
+            documents = Documents(self.sources, self.settings.read, self.settings.skips_bad_records, report_progress)
             held: dict[str, list[_Encoded]] = {TRAIN: [], VALID: []}
             weights = Counter[str]()
 
@@ -118,7 +127,7 @@ class Part:
                 if weights[encoded.split] >= self.settings.shard_tokens:
                     write(encoded.split)
                 tokens += len(encoded.block.documents.tokens)
-                report(documents.bytes_read, tokens)
+                report_progress()
             for split in [split for split in held if held[split]]:
                 write(split)
             record.finished, record.skipped, record.first_skips = True, documents.skipped, documents.first_skips

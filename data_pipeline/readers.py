@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import csv
+import errno
 import gzip
 import io
 import itertools
@@ -13,11 +14,13 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import IO, Any
 
-from data_pipeline.errors import InputError, first_line
+from data_pipeline.errors import InputError, OutageError, first_line
+from data_pipeline.fields import names_in, path_to
+from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from data_pipeline.sources import Source
+from data_pipeline.tars import Member, Tar
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -51,14 +54,22 @@ class BadRecord(Exception):
 
 Record = dict[str, Any] | BadRecord
 Records = Iterator[tuple[int | str, Record]]  # each with its line, its row or its name
+_Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that are not read are empty
 
 
 def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Records:
     try:
-        yield from _READERS[source.format](_DECOMPRESSORS[source.compression](raw), source, options)
+        decompress = _DECOMPRESSORS[source.compression]
+        if source.size < POINTER_BYTES:
+            for opened in (_DECOMPRESSORS[None], decompress):
+                refuse_pointer(opened(raw).read(POINTER_BYTES), source.name)
+                raw.seek(0)
+        yield from _READERS[source.format](decompress(raw), source, options)
     except UnicodeError as error:
         raise InputError(f"{source.name}: {_wrong_encoding(options, getattr(error, 'reason', error))}") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+            raise OutageError(f"{source.name} could not be read: {error.strerror}") from None
         raise _damaged(source, error) from None
 
 
@@ -68,10 +79,13 @@ def place_of(source: Source, place: int | str) -> str:
 
 
 def missing_field(field: str, present: list[str], options: ReadOptions) -> str:
+    return f"no field {field!r}; {choices(field, present, options)}"
+
+
+def choices(field: str, present: list[str], options: ReadOptions) -> str:
     flag = "text" if len(options.fields) == 1 else "prompt" if field == options.fields[0] else "response"
     names = str(present[:50])[:2000]
-    advice = f"choose one of {names} with --{flag}-field" if options.has_flags else f"it has {names}"
-    return f"no field {field!r}; {advice}"
+    return f"choose one of {names} with --{flag}-field" if options.has_flags else f"it has {names}"
 
 
 def over_the_limit(advice: str = "") -> BadRecord:
@@ -176,6 +190,7 @@ def _table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
     csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
     delimiter = options.delimiter or ("\t" if source.format == "tsv" and "\t" in first[1] else _delimiter_of(first[1]))
     header: list[str] = []
+    named = 0  # its cells, without the empty ones at its end
     quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     try:
         for row in csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True):
@@ -185,19 +200,27 @@ def _table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
                     raise InputError(f"{place_of(source, start)}: {fault}")
                 header = _header([name.strip() for name in row], options)
                 _check_columns(header, f"{place_of(source, start)}, which must be the header", options)
+                named = max(number for number, name in enumerate(header, 1) if name or name in options.fields)
             elif _is_blank(held[0]) or (len(row) > 1 and not any(row)):
                 pass  # a spreadsheet's empty row
-            elif fault or len(row) != len(header):
-                cells = f"{len(row)} cells, where the header has {len(header)} that are split at {delimiter!r}"
-                yield start, fault or BadRecord(f"{cells}; a cell that holds one needs quotes. See --delimiter")
             else:
-                yield start, dict(zip(header, row, strict=True))
+                if len(row) != len(header) and len(row) >= named and not "".join(row[named:]).strip():
+                    del row[named:], header[named:]  # in this file, delimiters at the end of a line make no columns
+                yield start, fault or _row(row, header, delimiter)
             start += len(held)
             held.clear()
     except csv.Error as error:
         raise InputError(
             f"{place_of(source, start)}: the row is broken ({error}). If quotes in this file are text, add --no-quotes"
         ) from None
+
+
+def _row(cells: list[str], header: list[str], delimiter: str) -> Record:
+    if len(cells) == len(header):
+        return dict(zip(header, cells, strict=True))
+    cause = "a cell that holds one" if len(cells) > len(header) else "some are missing, or a cell with a line break"
+    counts = f"{len(cells)} cells, where the header has {len(header)} that are split at {delimiter!r}"
+    return BadRecord(f"{counts}; {cause} needs quotes. See --delimiter")
 
 
 def _delimiter_of(header: str) -> str:
@@ -240,56 +263,114 @@ def _columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
                 table.schema,
                 table if is_stream else map(table.get_batch, range(table.num_record_batches)),
             )
-        _check_columns(schema.names, source.name, options)
-        yield from enumerate((row for batch in batches for row in _rows_of(batch.select(fields))), 1)
+        paths = _paths_in(schema, source, options)
+        yield from enumerate((row for batch in batches for row in _rows_of(batch, paths)), 1)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise _damaged(source, error) from None
 
 
-def _rows_of(batch: Any) -> Iterator[dict[str, Any]]:
-    batch.validate(full=True)  # Arrow trusts a file's offsets
+def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, list[str]]:
+    """Each field's column, and the way from there through its structs."""
+    import pyarrow
+
+    def layout(columns: Any) -> dict[str, Any]:
+        return {column.name: pyarrow.types.is_struct(column.type) and layout(column.type) for column in columns}
+
+    columns = layout(schema)
+    paths = {field: path_to(field, columns) for field in options.fields}
+    for field, path in paths.items():
+        if not path:
+            raise InputError(f"{source.name}: {missing_field(field, list(names_in(columns)), options)}")
+        if (count := schema.names.count(path[0])) > 1:
+            raise InputError(f"{source.name}: {count} columns are called {path[0]!r}")
+    return paths
+
+
+def _rows_of(batch: Any, paths: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+    import pyarrow.compute
+
+    columns = {}
+    for field, (name, *inner) in paths.items():
+        batch[name].validate(full=True)  # Arrow trusts a file's offsets
+        columns[field] = pyarrow.compute.struct_field(batch[name], inner) if inner else batch[name]
     for start in range(0, len(batch), _ARROW_ROWS):
-        yield from batch.slice(start, _ARROW_ROWS).to_pylist()
+        yield from pyarrow.record_batch(columns).slice(start, _ARROW_ROWS).to_pylist()
 
 
 def _webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
-    with tarfile.open(fileobj=file, mode="r:") as archive:
-        for key, members in itertools.groupby(_members(archive), key=lambda member: member[0]):
-            texts = {}
-            for _, ending, member in members:
-                name = "text" if ending == "txt" and "txt" not in options.fields else ending
-                texts[name] = _member_text(archive, member, options) if name in (*options.fields, "json") else ""
-            yield key, _sample(texts, options)
+    tar, usual = Tar(file, options.fields), None
+    for key, files in _samples(tar, source, options):
+        record, as_files = _sample(files, options), [field in files for field in options.fields]
+        found = [bool(path_to(field, record)) for field in options.fields]
+        if all(found):
+            usual = usual or as_files
+        # Only a sample that lacks a field, or is unlike the first, is worth a search for more of it.
+        is_odd = as_files != usual if all(found) else not all(as_files)
+        if not (is_odd and any(tar.has(key, name) for name in tar.wanted if name not in files)):
+            yield key, record
+        elif any(found + as_files):  # otherwise it only goes with a text that is read elsewhere
+            yield key, BadRecord("its files lie apart, or one of them comes twice: pack them with `tar --sort=name`")
 
 
-def _member_text(archive: Any, member: tarfile.TarInfo, options: ReadOptions) -> str:
-    with _as_text(archive.extractfile(member), options) as text:
-        return text.read(MAX_DOCUMENT_CHARACTERS + 2).removeprefix("\ufeff")
+def _samples(tar: Tar, source: Source, options: ReadOptions) -> Iterator[tuple[str, _Files]]:
+    """A file that would take another's place starts a new sample."""
+    for stem, members in itertools.groupby(tar, key=lambda member: member.stem):
+        key, files, has_dots, spare = stem, _Files(), set[bool](), None
+        for member in members:
+            name = tar.name_of(member)
+            if name not in tar.wanted:
+                files[member.ending] = ""
+                continue
+            own, content = stem if member.ending == name else member.key, _member_text(tar, member, source, options)
+            if name == "json" and own != stem and not _holds_a_field(content, options):
+                spare = spare or (own, {name: content})  # such as 0.boxes.json
+                continue
+            if has_dots and (name in files or own != key):
+                yield key, files
+                files = {}
+            key, files[name] = own, content
+            has_dots.add(own != stem)
+            if len(has_dots) > 1:
+                raise InputError(
+                    f"{place_of(source, stem)}: WebDataset divides a name at its first dot, so it is not clear whether "
+                    f"{stem}.* are one document or several. Unpack the tar to read them all"
+                    + ", or choose one ending, as with --text-field txt"
+                    * options.has_flags
+                )
+        if spare and False not in has_dots and not any(tar.has(stem, field) for field in options.fields):
+            yield spare  # it goes with no text, so it is a bad record
+        if has_dots or not spare:
+            yield key, files
 
 
-def _sample(texts: dict[str, str], options: ReadOptions) -> Record:
+def _member_text(tar: Tar, member: Member, source: Source, options: ReadOptions) -> str | BadRecord:
+    if not member.info.isfile():
+        return BadRecord(f"it is a link to {member.info.linkname}: pack it with `tar --dereference --hard-dereference`")
+    if member.info.size < POINTER_BYTES:
+        content = tar.open(member).read()
+        refuse_pointer(content, f"{member.info.name} in {source.name}")
+        file: IO[bytes] = io.BytesIO(content)
+    else:
+        file = tar.open(member)
+    with _as_text(file, options) as text:
+        whole = text.read(MAX_DOCUMENT_CHARACTERS + 2).removeprefix("\ufeff")
+    return _fault_in(whole, options) or whole
+
+
+def _holds_a_field(content: str | BadRecord, options: ReadOptions) -> bool:
+    record = _json_object(content, options) if isinstance(content, str) else content
+    return any(path_to(field, record) for field in options.fields)
+
+
+def _sample(files: _Files, options: ReadOptions) -> Record:
     """A field is the sample's file with that ending or, if it has none, that key of its `.json`."""
-    for field in options.fields:
-        if fault := _fault_in(texts.get(field, ""), options):
-            return fault
-    if "json" not in texts or texts.keys() >= set(options.fields):
-        return texts
-    record = _json_object(texts["json"], options)
-    return record if isinstance(record, BadRecord) else record | texts
-
-
-def _members(archive: Any) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
-    """Each file's key and ending, which WebDataset divides at the first dot of its name."""
-    for member in iter(archive.next, None):
-        archive.members.clear()  # or it would remember them all
-        path = PurePosixPath(member.name)
-        if member.isfile() and not path.name.startswith("."):
-            stem, _, ending = path.name.partition(".")
-            yield str(path.parent / stem), ending.lower(), member
-    # tarfile takes a cut or a broken header for the end, and so does webdataset. A whole tar ends in zeros.
-    rest = archive.fileobj.read(2**24)
-    if not rest or rest.strip(b"\0"):
-        raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
+    own = {field: files[field] for field in options.fields if field in files}
+    described = files.get("json", "{}") if len(own) < len(set(options.fields)) else "{}"
+    for content in (*own.values(), described):
+        if isinstance(content, BadRecord):
+            return content
+    record = _json_object(str(described), options)
+    return record if isinstance(record, BadRecord) else dict.fromkeys(files, "") | record | own
 
 
 _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {

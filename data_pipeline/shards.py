@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from data_pipeline.errors import DamagedError
-from data_pipeline.files import Index, StoredFile, flush
+from data_pipeline.files import Index, StoredFile, flush, naming
 from data_pipeline.sequences import Sequences, offsets_of
 from data_pipeline.tokenizer import TokenizerInfo
 
@@ -75,7 +75,7 @@ def count_splits(lengths: np.ndarray, seq_len: int) -> int:
 def write_shard(path: Path, blocks: list[Block]) -> Shard:
     from webdataset import TarWriter
 
-    with path.open("wb") as file, TarWriter(file, mtime=0) as writer:
+    with naming(path), path.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for number, block in enumerate(blocks):
             sample = {"tokens.npy": block.documents.tokens, "lengths.npy": block.documents.lengths.astype("<u4")}
             if block.prompt_lengths is not None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from data_pipeline.errors import InputError, Say
+from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 
 HUB_PREFIX = "hf:"
 TEXT_UNITS = ("file", "line", "paragraph")
@@ -57,7 +58,10 @@ def find_sources(inputs: Sequence[str], options: FindOptions, say: Say) -> list[
     sources = []
     for name in inputs:
         if name.startswith(HUB_PREFIX):
-            sources += _in_dataset(name, options)
+            from data_pipeline.hub import patiently
+
+            with patiently():
+                sources += _in_dataset(name, options)
         else:
             sources += [_local(path, options) for path in _files_named(name, options, say)]
     if not sources:
@@ -155,6 +159,8 @@ def _local(path: Path, options: FindOptions) -> Source:
         raise InputError(f"{path} is not an ordinary file, so it could not be read again to resume: save it first")
     if not os.access(path, os.R_OK):
         raise InputError(f"{path}: Permission denied")
+    if status.st_size < POINTER_BYTES:
+        refuse_pointer(path.read_bytes(), path)
     unit = options.text_unit or "file"
     return _source(str(path), str(path.absolute()), options.format, unit, status.st_size, status.st_mtime_ns)
 

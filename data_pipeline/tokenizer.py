@@ -1,5 +1,6 @@
 """Text to token ids and back. A tokenizer is stored with data and checkpoints, so later steps need no network."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -11,7 +12,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from data_pipeline.errors import InputError, first_line
-from data_pipeline.files import StoredFile
+from data_pipeline.files import StoredFile, naming
+from data_pipeline.lfs import refuse_pointer
 from data_pipeline.sequences import Sequences, offsets_of
 
 FILE = "tokenizer.json"
@@ -45,6 +47,7 @@ class Tokenizer:
         if name == "bytes":
             return cls(TokenizerInfo(name=name, vocab_size=257, bos=256, separator=256, file=None), None)
         definition = _find_definition(name).read_bytes()
+        refuse_pointer(definition, f"--tokenizer {name}")
         backend = _parse(definition, name)
         size = max(backend.get_vocab().values(), default=-1) + 1
         added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
@@ -62,7 +65,8 @@ class Tokenizer:
 
     def store_in(self, folder: Path) -> None:
         if self._definition is not None:
-            (folder / FILE).write_bytes(self._definition)
+            with naming(folder / FILE):
+                (folder / FILE).write_bytes(self._definition)
 
     @functools.cached_property
     def _backend(self) -> Any:
@@ -134,14 +138,19 @@ def _find_definition(name: str) -> Path:
     if path.suffix.lower() == ".json":
         raise InputError(f"--tokenizer {name}: no such file")
 
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    try:
-        return Path(hf_hub_download(name, FILE))
-    except Exception as error:  # the client's errors share no base class
-        raise InputError(
-            f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hub gave none: {first_line(error)}"
-        ) from None
+    from data_pipeline.hub import patiently
+
+    with contextlib.ExitStack() as stack:
+        try:
+            if not try_to_load_from_cache(name, FILE):  # a copy from before serves at once if the Hub is down
+                stack.enter_context(patiently())
+            return Path(hf_hub_download(name, FILE))
+        except Exception as error:  # the client's errors share no base class
+            raise InputError(
+                f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hub gave none: {first_line(error)}"
+            ) from None
 
 
 def _parse(definition: bytes, name: str) -> Any:

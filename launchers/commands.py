@@ -13,8 +13,7 @@ def prepare(arguments: Namespace) -> int:
     from data_pipeline.prepare import Preparation
     from data_pipeline.readers import ReadOptions
     from data_pipeline.sources import FindOptions, find_sources
-    from data_pipeline.tokenizer import Tokenizer
-    from launchers.preparing import prepare_here, submit_preparation
+    from launchers.preparing import find_tokenizer, prepare_here, submit_preparation
 
     fields: tuple[str, ...] = (arguments.prompt_field, arguments.response_field)
     if set(fields) == {None}:
@@ -31,7 +30,7 @@ def prepare(arguments: Namespace) -> int:
     settings = Settings(read, arguments.valid_fraction, arguments.shard_tokens, arguments.skip_bad_records)
     finding = FindOptions(arguments.format, arguments.text_unit, arguments.config, arguments.split)
     sources = find_sources([word for word in words if word not in overrides], finding, say)
-    preparation = Preparation(sources, settings, Tokenizer.named(arguments.tokenizer), arguments.out)
+    preparation = Preparation(sources, settings, find_tokenizer(arguments.tokenizer), arguments.out)
     if arguments.cluster:
         submit_preparation(preparation, arguments.cluster, overrides, arguments.workers)
     else:

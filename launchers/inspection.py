@@ -2,20 +2,20 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from tqdm import tqdm
 
 from data_pipeline.dataset import Dataset
-from data_pipeline.errors import DamagedError
+from data_pipeline.errors import InputError
 from data_pipeline.sequences import Sequences
-from data_pipeline.shards import LONGEST_COUNTED, Block
+from data_pipeline.shards import LONGEST_COUNTED, Block, Manifest
 from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import printable
 
 ALWAYS_CHECKED_BYTES = 2**30
-_BAR_WIDTH, _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _CORRUPTED_TOKENS = 40, 3, 200, 16
+_BAR_WIDTH, _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _CORRUPTED_TOKENS, _PINNED_TOKENS = 40, 3, 200, 16, 8
 
 
 def dump(dataset: Dataset) -> None:
@@ -27,20 +27,22 @@ def dump(dataset: Dataset) -> None:
 
 def report(dataset: Dataset, check: bool, as_json: bool) -> None:
     manifest, size = dataset.manifest, sum(shard.size for shard in dataset.manifest.shards)
-    if checked := check or size <= ALWAYS_CHECKED_BYTES:
-        _check_all(dataset)
+    checked = check or size <= ALWAYS_CHECKED_BYTES
+    empty = count_empty(manifest, _checked_blocks(dataset) if checked else None)
     dataset.check_present()
     if as_json:
         counts = manifest.model_dump(include={"documents", "tokens", "text_bytes", "skipped_records", "has_prompts"})
+        counts |= {f"empty_{kind}s": count for kind, count in empty.items()}
         tokenizer = manifest.tokenizer.model_dump(exclude={"file"})
         print(json.dumps(counts | {"shards": len(manifest.shards), "tokenizer": tokenizer, "checked": checked}))
         return
     info, block = manifest.tokenizer, dataset.read(manifest.shards[0])
     skipped = f"; {manifest.skipped_records:,} bad records were skipped" if manifest.skipped_records else ""
+    notes = describe_empty(empty) + skipped
     verdict = "every checksum is right" if checked else "checksums not read: add --check"
     lines = [
         dataset.location,
-        f"  documents   {manifest.documents:,}{' pairs of prompt and response' * manifest.has_prompts}{skipped}",
+        f"  documents   {manifest.documents:,}{' pairs of prompt and response' * manifest.has_prompts}{notes}",
         f"  tokens      {manifest.tokens:,}, from {manifest.text_bytes:,} bytes of text",
         f"  tokenizer   {info.name}: {info.vocab_size:,} ids, BOS {info.bos}, separator {info.separator}",
         f"  shards      {len(manifest.shards):,}, {tqdm.format_sizeof(size, 'B')}; {verdict}",
@@ -51,15 +53,30 @@ def report(dataset: Dataset, check: bool, as_json: bool) -> None:
     print(printable("\n".join(lines)))
 
 
-def _check_all(dataset: Dataset) -> None:
+def count_empty(manifest: Manifest, blocks: Iterable[Block] | None) -> dict[str, int]:
+    """Those with no tokens. Only the shards know a pair's halves, so without them those are not counted."""
+    counts = Counter({"document": manifest.lengths.get(0, 0)})
+    for block in blocks or ():
+        if (prompts := block.prompt_lengths) is not None:
+            counts.update(prompt=int((prompts == 0).sum()), response=int((prompts == block.documents.lengths).sum()))
+    return counts
+
+
+def describe_empty(counts: Mapping[str, int]) -> str:
+    words = [f"{count:,} empty {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count]
+    return f"; includes {', '.join(words)}" if words else ""
+
+
+def _checked_blocks(dataset: Dataset) -> Iterator[Block]:
+    """Goes on past a bad shard, and names them all at the end."""
     problems = []
     for shard in tqdm(dataset.manifest.shards, unit=" shards", disable=None, leave=False):
         try:
-            dataset.read(shard)
-        except DamagedError as error:
+            yield dataset.read(shard)
+        except InputError as error:
             problems.append(str(error))
     if problems:
-        raise DamagedError(
+        raise InputError(
             "\n".join([f"{len(problems):,} of {len(dataset.manifest.shards):,} shards are bad", *problems])
         )
 
@@ -101,7 +118,12 @@ def _corrupted_example(block: Block, tokenizer: Tokenizer) -> Iterator[str]:
 
     from did_megatron import n_ratio
 
-    start = block.documents[int(block.documents.lengths.clip(max=_CORRUPTED_TOKENS).argmax())][:_CORRUPTED_TOKENS]
+    prompts = np.zeros(len(block.documents), np.int64) if block.prompt_lengths is None else block.prompt_lengths
+    # The first that is long enough, and that has a prompt if any does.
+    index = int((2 * (block.documents.lengths - prompts).clip(max=_CORRUPTED_TOKENS) + (prompts > 0)).argmax())
+    prompt, response = np.split(block.documents[index], [prompts[index]])
+    start = response[:_CORRUPTED_TOKENS]
+    # Only the gap after the last pinned token is open. That token matches nothing but itself, so BOS stands for it.
     clean = np.array([tokenizer.info.bos, *start.tolist()])
     kept = clean[np.sort([0, *1 + np.random.default_rng(0).permutation(len(start))[: len(start) // 2]])]
     arrays = [array for packed in (Sequences.of([clean]), Sequences.of([kept])) for array in vars(packed).values()]
@@ -110,10 +132,16 @@ def _corrupted_example(block: Block, tokenizer: Tokenizer) -> Iterator[str]:
         if ratio:
             targets[gap][token] += ratio
 
-    names = ["BOS", *map(tokenizer.show, kept[1:].tolist())]
-    yield "\nthe start of one, with half of its tokens deleted"
-    yield f"  clean   {' '.join(['BOS', *map(tokenizer.show, start.tolist())])}"
-    yield f"  kept    {' '.join(names)}"
+    pinned = ["BOS", *["..."] * (len(prompt) > _PINNED_TOKENS), *map(tokenizer.show, prompt[-_PINNED_TOKENS:].tolist())]
+    names = [pinned[-1], *map(tokenizer.show, kept[1:].tolist())]
+    given = " ".join(pinned)
+    if block.prompt_lengths is None:
+        yield "\nthe start of one, with half of its tokens deleted"
+    else:
+        given = f"[{given}]"
+        yield "\nthe start of one response, with half of its tokens deleted; its [prompt] is pinned, and loses none"
+    yield f"  clean   {' '.join([given, *map(tokenizer.show, start.tolist())])}"
+    yield f"  kept    {' '.join([given, *names[1:]])}"
     yield "  the target for the gap after each kept token: what is missing there, on average (the N-ratio)"
     for gap, name in enumerate(names):
         missing = ", ".join(f"{ratio:.2g} x {tokenizer.show(token)}" for token, ratio in targets[gap].items())

@@ -7,12 +7,36 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
+from data_pipeline.locations import is_url
 from data_pipeline.prepare import Preparation
+from data_pipeline.remote import Access
 from data_pipeline.shards import Manifest
+from data_pipeline.tokenizer import FILE, Tokenizer
 from data_pipeline.workers import run_parts, usable_cores
-from did_megatron.console import INPUT_ERROR_STATUS, print_error, printable, say
+from did_megatron.console import print_error, printable, say, status_for
+from launchers.inspection import count_empty, describe_empty
 from launchers.slurm.jobs import refuse_if_queued
+
+
+def find_tokenizer(name: str) -> Tokenizer:
+    """Also that of prepared data, a run, a checkpoint or an export. For bytes, these hold no file of it."""
+    folder = Path(name).expanduser()
+    if not is_url(name) and (name == "bytes" or not folder.is_dir() or (folder / FILE).is_file()):
+        return Tokenizer.named(name)
+    if is_url(name) or (folder / Manifest.FILE).is_file():
+        return Dataset(name, Access(cache_gib=0, say=say)).tokenizer
+
+    from did_megatron.checkpoints.weights import find_weights
+
+    try:
+        weights = find_weights(folder)
+    except InputError as error:
+        raise InputError(
+            f"--tokenizer {name} has no {FILE} (save_pretrained in transformers writes one), and {error}"
+        ) from None
+    return Tokenizer.stored_in(weights.folder, weights.tokenizer)
 
 
 def prepare_here(preparation: Preparation, workers: int | None) -> None:
@@ -59,7 +83,9 @@ def _refuse_while_queued(preparation: Preparation) -> None:
 
 def _print(manifests: dict[Path, Manifest]) -> None:
     for folder, manifest in manifests.items():
-        print(printable(f"{folder}: {manifest}"))
+        dataset = Dataset(folder)
+        empty = count_empty(manifest, map(dataset.read, manifest.shards if manifest.has_prompts else []))
+        print(printable(f"{folder}: {manifest}{describe_empty(empty)}"))
 
 
 def _run_task(folder: Path, index: int, count: int, workers: int) -> None:
@@ -79,4 +105,4 @@ if __name__ == "__main__":
         _run_task(Path(sys.argv[1]), *map(int, sys.argv[2:]))
     except (InputError, OSError) as error:
         print_error(error)
-        sys.exit(INPUT_ERROR_STATUS)
+        sys.exit(status_for(error))

@@ -1,7 +1,16 @@
+import errno
 import json
 import re
+from pathlib import Path
 
-from helpers import prepared
+import numpy as np
+import pytest
+
+from data_pipeline.sequences import Sequences
+from did_megatron.objectives.interface import Corrupted
+from did_megatron.objectives.pinning import Marked
+from did_megatron.ops.kernels import Kernels
+from helpers import CPU, objective_of, prepared, prepared_pairs, small_recipe
 from launchers import inspection
 
 
@@ -30,6 +39,66 @@ def test_every_bad_shard_is_named(did, tmp_path, monkeypatch):
     assert [shard for shard in shards if shard.name in said] == shards[1:3]
     shards[-1].unlink()
     assert f"{shards[-1].name} is missing" in did("inspect", folder, status=2).err
+
+
+def test_shards_that_cannot_be_read_are_listed_too(did, tmp_path, monkeypatch):
+    folder = prepared(tmp_path / "data", [f"text {number}" for number in range(40)], shard_tokens=64)
+    shards, read = sorted(folder.glob("*.tar")), Path.read_bytes
+    failures = {shards[0]: errno.EIO, shards[2]: errno.EACCES}
+
+    def failing(path):
+        if path in failures:
+            raise OSError(failures[path], "no")
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", failing)
+    shards[3].write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 10240\n")
+    heading, *lines = did("inspect", folder, status=2).err.splitlines()
+    assert f"3 of {len(shards)} shards" in heading
+    assert lines[:2] == [f"{path} could not be read: no" for path in failures]
+    assert lines[2].startswith(f"{shards[3]} is a Git LFS pointer")
+
+
+@pytest.mark.parametrize(
+    ("fields", "summary", "counts"),
+    [
+        ("--text-field q", "includes 2 empty documents", {"documents": 2}),
+        (
+            "--prompt-field q --response-field a",
+            "includes 1 empty document, 2 empty prompts, 3 empty responses",
+            {"documents": 1, "prompts": 2, "responses": 3},
+        ),
+        ("--text-field id", "", {"documents": 0}),
+    ],
+)
+def test_empty_cells_are_kept_and_counted(did, dumped, tmp_path, fields, summary, counts):
+    (tmp_path / "a.csv").write_text(f"id,q,a\n1,,\n2,,b\n3,{'c' * 70},\n4,d,\n5,e,f\n")
+    out = tmp_path / "out"
+    said = did("prepare", tmp_path / "a.csv", "--out", out, "--shard-tokens", 64, *fields.split()).out
+    for text in (said, did("inspect", out).out):
+        assert re.findall("includes.*", text) == [summary] * bool(summary)
+    report = json.loads(did("inspect", out, "--json").out)
+    assert {key.removeprefix("empty_"): value for key, value in report.items() if "empty" in key} == counts
+    assert len(dumped(out)) == 5
+
+
+def test_a_prompt_is_pinned_as_in_training(did, tmp_path):
+    prompt, response = "the same a", "abaabbaa"
+    report = did("inspect", prepared_pairs(tmp_path / "data", [("q" * 30, "a"), (prompt, response)])).out
+    clean, kept, _, *gaps = report.partition("  clean   ")[2].splitlines()
+    given = f"[BOS ... {' '.join(map(repr, prompt[-8:]))}]"
+    assert clean == " ".join([given, *map(repr, response)])
+    assert kept.startswith(f"  kept    {given} ")
+    left = "".join(re.findall("[ab]", kept.removeprefix(f"  kept    {given}")))
+    assert len(left) == len(gaps) - 1 == 4
+
+    sides = (Sequences.of([[256, *(prompt + text).encode()]]) for text in (response, left))
+    corrupted = Corrupted(*(Marked.after_prompts(side, len(prompt)) for side in sides), np.array([0.5]))
+    gap, token, ratio = objective_of(small_recipe({})).n_ratios(corrupted, Kernels(), CPU)
+    for number, line in enumerate(gaps, len(prompt)):
+        targets = {letter: ratio[(gap == number) & (token == ord(letter))].sum().item() for letter in "ab"}
+        expected = {(f"{value:.2g}", letter) for letter, value in targets.items() if value}
+        assert set(re.findall(r"([\d.]+) x '(.)'", line)) == expected
 
 
 def test_documents_with_no_tokens(did, tmp_path):

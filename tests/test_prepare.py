@@ -1,7 +1,10 @@
+import contextlib
+import errno
 import itertools
 import json
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -13,7 +16,10 @@ import pytest
 import webdataset
 
 from data_pipeline import parts
-from data_pipeline.files import exclusive
+from data_pipeline.errors import describe
+from data_pipeline.files import exclusive, flush, replace_text
+from data_pipeline.shards import Manifest
+from data_pipeline.tokenizer import Tokenizer
 from helpers import contents, forked, wait_until, write_corpus, write_jsonl
 from launchers.cli import main
 
@@ -121,6 +127,64 @@ def test_a_skip_is_not_inherited_by_a_run_that_did_not_ask_for_it(did, texts, tm
     assert "9.json.gz" in did(*COMMAND, "--out", "out", "--skip-bad-records", status=2).err
     (tmp_path / "corpus/9.json.gz").unlink()
     assert "0.jsonl, line 61" in did(*COMMAND, "--out", "out", status=2).err
+
+
+@pytest.mark.parametrize(("skipped", "kept"), [(0, True), (1, False)])
+def test_a_part_that_earlier_readers_began_goes_on_unless_they_skipped(
+    did, unbroken, tmp_path, monkeypatch, skipped, kept
+):
+    written, write = [], parts.write_shard
+
+    def write_six(path, blocks):
+        written.append(path)
+        if len(written) == 7:
+            raise OSError(errno.ENOSPC, "full")
+        return write(path, blocks)
+
+    monkeypatch.setattr(parts, "write_shard", write_six)
+    arguments = [*COMMAND, "--out", "out", "--workers", 1, "--skip-bad-records"]
+    did(*arguments, status=2)
+    record = json.loads((path := tmp_path / ".out.partial/parts/0.json").read_text())
+    del record["readers"]
+    path.write_text(json.dumps(record | {"skipped": skipped}))
+    did(*arguments)
+    assert written.count(written[0]) == (1 if kept else 2)
+    assert contents(tmp_path / "out") == unbroken
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_failed_write_names_its_file(did, unbroken, tmp_path, monkeypatch):
+    with files_limited_to(8192):
+        said = did(*COMMAND, "--out", "out", "--workers", 1, status=2).err
+    assert "shard-00000-00000.tar: File too large" in said
+    did(*COMMAND, "--out", "out")
+    assert contents(tmp_path / "out") == unbroken
+
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    manifest = Manifest.read(tmp_path / "out")
+    (tmp_path / "kept").write_text("before")
+    for name, write in [
+        ("manifest.json", lambda: manifest.write(tmp_path)),
+        ("tokenizer.json", lambda: Tokenizer(manifest.tokenizer, b"{}").store_in(tmp_path)),
+        ("kept", lambda: replace_text(tmp_path / "kept", "after")),
+        ("kept", lambda: flush(tmp_path / "kept")),
+    ]:
+        with pytest.raises(OSError, match=name) as caught, files_limited_to(1):
+            write()
+        assert describe(caught.value).startswith(f"{tmp_path / name}: ")
+    assert (tmp_path / "kept").read_text() == "before"
 
 
 def test_an_output_is_never_overwritten_or_shared(did, unbroken, tmp_path):

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import errno
 import gzip
 import io
 import json
@@ -14,7 +15,9 @@ import pyarrow.parquet
 import pytest
 import webdataset
 
-from data_pipeline import readers
+from data_pipeline import documents, readers
+from data_pipeline.errors import OutageError
+from data_pipeline.sources import FindOptions, find_sources
 
 TEXTS = ["Café ☕ <|endoftext|>", "", "two\nlines\u2028and\x85more", "0012", "NA", ' "a", b;\tc|d ', "null", "1e3"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -52,6 +55,19 @@ def tar(samples):
     return file.getvalue()
 
 
+def packed(*members):
+    """Each is a name and its text, its JSON, or a link's type and target."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, tuple):
+                (info.type, info.linkname), content = content, ""
+            content = (content if isinstance(content, str) else json.dumps(content)).encode()
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
 def windows(text):
     return text.replace("\n", "\r\n").encode("utf-8-sig")
 
@@ -71,6 +87,10 @@ SPELLINGS = {
     "a.csv": table().encode(),
     "semicolons.CSV": windows("\n" + table(("text", "id"), delimiter=";") + "\n;\n"),
     "quoted.csv.gz": gzip.compress(table(delimiter=";", quoting=csv.QUOTE_ALL).encode()),
+    "rows-end-in-a-comma.csv": table(("id", "text", "")).replace("text,", "text", 1).encode(),
+    "header-ends-in-commas.csv": table().replace("text", "text,,", 1).encode(),
+    "both-end-in-tabs.tsv": table(("id", "text", "", ""), delimiter="\t").replace("text\t", "text", 1).encode(),
+    "unnamed-column.csv": table(("text", "id")).replace("text,id", "text,").encode(),
     "tabs.csv": table(delimiter="\t").encode(),
     "one-column.csv": table(("text",), delimiter=";").encode(),
     "spaced-header.csv": table().replace("id,text", "ID, Text ").encode(),
@@ -121,7 +141,35 @@ def test_a_tsv_whose_quotes_are_text(documents_of):
     assert documents_of("a.tsv", b'text\tid\n"Oh," he said\t1\n"\t2\n', "--no-quotes") == ['"Oh," he said', '"']
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 REFUSALS = [
+    *(
+        (f"a.{ending}", POINTER.encode(), f"a.{ending} is a Git LFS pointer")
+        for ending in ("txt", "jsonl", "csv", "parquet", "arrow", "tar", "json.zst", "bin")
+    ),
+    ("a.txt --skip-bad-records", POINTER.replace("\n", "\r\n").encode(), "a.txt is a Git LFS pointer"),
+    ("a.txt.gz", gzip.compress(POINTER.encode()), "a.txt.gz is a Git LFS pointer"),
+    ("a.tar", packed(("b.txt", POINTER)), "a.tar is a Git LFS pointer"),
+    ("a.csv", b"id,text,\n1,a\n2,b, c\n", "line 3: 3 cells, where the header has 2"),
+    ("a.csv", b"id,text,\n1,a,\n2,b, c,\n", "line 3: 4 cells, where the header has 3"),
+    ("a.csv", b"text,id,\na\n", "some are missing"),
+    ("a.jsonl", b'{"q": {"stem": "a", "n": {"m": 1}}}', "choose one of ['q.stem', 'q.n.m'] with"),
+    ("a.jsonl --text-field q", b'{"q": {"stem": "a"}}', "is an object; choose one of ['q.stem'] with --text-field"),
+    ("a.jsonl --text-field q.stem", b'{"q": "stem"}', "no field 'q.stem'; choose one of ['q']"),
+    ("a.parquet --text-field q.x", parquet({"q": [{"stem": "a"}]}), "no field 'q.x'; choose one of ['q.stem']"),
+    ("a.parquet --text-field q.x", parquet({"q": [{"x": "a"}, None]}), "row 2: field 'q.x' must be a string"),
+    ("a.tar", packed(("a.txt", "a"), ("a.v2.txt", "b")), "sample a: WebDataset divides a name at its first dot"),
+    ("a.tar", packed(("a.v1.json", {"body": "a"})), "sample a.v1: no field 'text'; choose one of ['json', 'body']"),
+    ("a.tar", packed(("a.1.json", {"text": "a"}), ("a.2.json", "{")), "sample a.2: not JSON"),
+    ("a.tar", packed(("a.txt", "a"), ("b.txt", (tarfile.LNKTYPE, "a.txt"))), "sample b: it is a link to a.txt"),
+    ("a.tar", packed(("b.txt", (tarfile.SYMTYPE, "../a.txt"))), "sample b: it is a link to ../a.txt"),
+    ("a.tar", packed(("a.txt", "a"), ("b.txt", "b"), ("a.json", {"text": "c"})), "sample a: its files lie apart"),
+    ("a.tar", packed(("a.json", {"text": "c"}), ("b.txt", "b"), ("a.txt", "a")), "sample a: its files lie apart"),
+    (
+        "a.tar --prompt-field q --response-field a",
+        packed(("0.q", "a"), ("1.q", "b"), ("0.a", "c"), ("1.a", "d")),
+        "sample 0: its files lie apart",
+    ),
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not JSON"),
     ("a.json", b'[{"text": "a"}]', "line 1: expected one JSON object"),
     ("a.jsonl", b'{"body": "a", "id": 1}', "choose one of ['body', 'id'] with --text-field"),
@@ -205,6 +253,70 @@ def test_skipped_records_are_counted(did, dumped, tmp_path, monkeypatch, case, c
     assert said.count(name) == 3
     assert dumped(tmp_path / "out") == ["a", "b"]
     assert json.loads(did("inspect", tmp_path / "out", "--json").out)["skipped_records"] == 3
+
+
+TARS = {
+    "one name twice": [("x.txt", "a"), ("x.txt", "b"), ("x.TXT", "c")],
+    "whole samples twice": [(name, text) for text in "abc" for name in ("x.json", "x.txt")],
+    "two endings for text": [("x.txt", "a"), ("x.text", "b"), ("y.txt", "c")],
+    "a description twice": [("x.txt", "a"), ("x.json", {}), ("x.json", {}), ("y.txt", "b"), ("z.txt", "c")],
+    "joined tars": [("x.txt", "a"), ("y.txt", "b"), ("x.txt", "c")],
+    "links that hold no other text": [
+        *[("x.txt", "a"), ("x.txt", (tarfile.LNKTYPE, "x.txt")), ("latest", (tarfile.SYMTYPE, "x.txt"))],
+        *[("y.txt", "b"), ("z.txt", "c")],
+    ],
+    "dots": [("2020.01.txt", "a"), ("2020.01.json", {}), ("2020.02.txt", "b"), ("Dr. No.txt", "c")],
+    "dotted json": [(f"doc.{text}.json", {"text": text}) for text in "abc"],
+    "dotted extras": [file for text in "abc" for file in ((f"{text}.boxes.json", [1]), (f"{text}.txt", text))],
+    "sorted by ending": [(f"{text}.{ending}", text) for ending in ("jpg", "txt", "json") for text in "abc"],
+    "unsorted json": [*((f"{text}.json", {"text": text}) for text in "abc"), ("b.jpg", ""), ("a.jpg", "")],
+    "unsorted with dots": [("x.1.json", {}), ("y.1.txt", "a"), ("x.1.txt", "b"), ("y.1.jpg", ""), ("z.txt", "c")],
+}
+
+
+@pytest.mark.parametrize("case", TARS)
+@pytest.mark.parametrize("ending", ["tar", "tgz"])
+def test_a_tar_loses_no_document(documents_of, case, ending):
+    content = packed(*TARS[case])
+    assert documents_of(f"a.{ending}", gzip.compress(content) if ending == "tgz" else content) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("field", "expected"), [("txt", "a"), ("fr.txt", "b")])
+def test_an_ending_chooses_among_a_samples_texts(documents_of, field, expected):
+    assert documents_of("a.tar", packed(("0.fr.txt", "b"), ("0.txt", "a")), "--text-field", field) == [expected]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow", "a.tar"])
+def test_nested_fields(did, tmp_path, name):
+    rows = [{"q": {"n": 1, "in.full": {"stem": text}}, "a": {"b": "nested"}, "a.b": "spelled"} for text in "xy"]
+    with pa.ipc.new_stream(stream := io.BytesIO(), (content := pa.Table.from_pylist(rows)).schema) as writer:
+        writer.write_table(content)
+    files = {
+        "a.jsonl": jsonl(rows).encode(),
+        "a.parquet": parquet(content.to_pydict()),
+        "a.arrow": stream.getvalue(),
+        "a.tar": tar({"json": row, "q": b"another file"} for row in rows),
+    }
+    (tmp_path / name).write_bytes(files[name])
+    fields = ["--prompt-field", "q.in.full.stem", "--response-field", "a.b"]
+    did("prepare", tmp_path / name, "--out", tmp_path / "out", *fields)
+    pairs = map(json.loads, did("inspect", tmp_path / "out", "--dump").out.splitlines())
+    assert [(pair["prompt"], pair["response"]) for pair in pairs] == [("x", "spelled"), ("y", "spelled")]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.tgz"])
+def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, name):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise OSError(errno.EIO, "Input/output error")
+
+        read1 = read
+
+    (tmp_path / name).write_bytes(bytes(2000))
+    monkeypatch.setattr(documents, "_open", lambda *arguments: Failing(bytes(2000)))
+    sources = find_sources([str(tmp_path / name)], FindOptions(), print)
+    with pytest.raises(OutageError, match=f"{name} could not be read: Input/output error"):
+        list(documents.Documents(sources, readers.ReadOptions(), True))
 
 
 def test_a_huge_document_is_refused_without_being_read(did, tmp_path):

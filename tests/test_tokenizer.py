@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import pytest
 import tokenizers
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.tokenizer import Tokenizer
-from helpers import train, write_jsonl
+from helpers import ROOT, train, write_jsonl
 
 TEXTS = ["Café ☕ <|endoftext|> [SEP] </s>", "", "two\nlines and\r\nmore", "two lines and more " * 9]
 JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -70,15 +71,27 @@ def test_a_run_keeps_its_tokenizer_and_refuses_another(documents_of, did, data, 
     assert f"{data} was prepared with the tokenizer bytes" in train(run, f"1:{ours},1:{data}", status=2).stderr
     train(run, ours, {"train.steps": 1})
     assert "another tokenizer" in train(run, data, status=2).stderr
+    fingerprint = Dataset(ours).fingerprint
     for path in (tmp_path / "mine.json", ours / "tokenizer.json"):
         path.unlink()
+    did("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "more", "--tokenizer", run)
+    assert Dataset(tmp_path / "more").fingerprint == fingerprint
     assert json.loads(did("sample", run, "-n", 1, "--prompt", "two", "--json").out)["text"].startswith("two")
+
+
+@pytest.mark.parametrize("name", ["run", "run/checkpoints/step-00000040", "export", "shards"])
+def test_a_folder_whose_tokenizer_is_bytes(documents_of, tmp_path, name):
+    released = shutil.copytree(ROOT / "tests/released/v1", tmp_path / "v1")
+    shutil.copytree(released / "checkpoint", released / "run/checkpoints/step-00000040")
+    assert documents_of("a.jsonl", JSONL, "--tokenizer", released / name) == TEXTS
+    assert Dataset(tmp_path / "out").tokenizer.info == Tokenizer.named("bytes").info
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("a.jsonl", "is not a Hugging Face"),
+        ("pointer.json", "--tokenizer pointer.json is a Git LFS pointer"),
         ("gone.json", "no such file"),
         (".", "has no tokenizer.json"),
         ("no/such", "Hub gave none"),
@@ -87,4 +100,5 @@ def test_a_run_keeps_its_tokenizer_and_refuses_another(documents_of, did, data, 
 def test_a_bad_tokenizer_is_named(did, tmp_path, monkeypatch, name, message):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    (tmp_path / "pointer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:4d\nsize 9\n")
     assert message in did("prepare", "a.jsonl", "--out", "out", "--tokenizer", name, status=2).err
