@@ -1,6 +1,7 @@
 """Prepared data over HTTP or in an object store: bounded retries, and a bounded cache that ranks share."""
 
 import contextlib
+import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from data_pipeline.errors import DamagedError, InputError, Say, first_line
-from data_pipeline.files import StoredFile, cache_folder
+from data_pipeline.errors import DamagedError, InputError, OutageError, Say, first_line
+from data_pipeline.files import StoredFile, cache_folder, replace_text
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60
@@ -61,7 +62,7 @@ class Remote:
             if attempt < retries:
                 self._access.say(f"warning: {problem}; retry {attempt + 1} of {retries}")
                 time.sleep(min(FIRST_PAUSE_SECONDS * 2**attempt, _LONGEST_PAUSE_SECONDS))
-        raise DamagedError(f"{problem}; gave up after {retries} retries")
+        raise OutageError(f"{problem}; gave up after {retries} retries")
 
     def read(self, file: StoredFile) -> bytes:
         limit = self._access.cache_gib * 2**30
@@ -70,14 +71,26 @@ class Remote:
         cache = Path(self._access.cache_dir).expanduser() if self._access.cache_dir else cache_folder() / "shards"
         cache.mkdir(parents=True, exist_ok=True)
         path = cache / (file.sha256 + _CACHED)
+        # A rank that gives up leaves a note. Those that waited for it meanwhile give up too, and do not start over.
+        attempt = f"{self.url}/{file.name} {self._access.retries}".encode(errors="replace")
+        note = cache / f".{hashlib.sha256(attempt).hexdigest()}.outage"
+        earlier = _text_of(note)
         # One rank downloads while the others wait. Files share 256 locks, so that those do not pile up.
         with FileLock(cache / f".{file.sha256[:2]}.lock"):
             # Another may evict it at any time, and a kill may have cut it.
             with contextlib.suppress(OSError, DamagedError):
                 os.utime(path)
                 return file.checked(path.read_bytes(), str(path))
-            content = self.fetch(file.name, file.checked)
+            if (news := _text_of(note)) not in ("", earlier):
+                raise OutageError(news.partition("\n")[2])
             try:
+                content = self.fetch(file.name, file.checked)
+            except OutageError as error:
+                with contextlib.suppress(OSError):
+                    replace_text(note, f"{time.time_ns()}\n{error}")
+                raise
+            try:
+                note.unlink(missing_ok=True)
                 with FileLock(cache / ".lock"):
                     _evict(cache, limit - file.size)
                     path.write_bytes(content)
@@ -85,6 +98,12 @@ class Remote:
                 path.unlink(missing_ok=True)
                 self._access.say(f"warning: could not keep {file.name} in {cache}: {error.strerror}")
             return content
+
+
+def _text_of(note: Path) -> str:
+    with contextlib.suppress(OSError):
+        return note.read_text("utf-8")
+    return ""
 
 
 def _evict(cache: Path, room: float) -> None:

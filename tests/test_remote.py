@@ -14,7 +14,7 @@ import pytest
 
 from data_pipeline import examples, remote
 from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
+from data_pipeline.errors import DamagedError, InputError, OutageError
 from data_pipeline.examples import Cutting
 from data_pipeline.remote import Access
 from data_pipeline.stream import Stream
@@ -94,9 +94,34 @@ def test_a_server_that_keeps_failing_changes_nothing(folder, server, monkeypatch
 )
 def test_retries_are_bounded(server, fault, requests, message):
     server.fault = lambda name: fault if name == SHARD else ""
-    with pytest.raises(InputError, match=f"{SHARD} .*{message}"):
+    with pytest.raises(OutageError if requests > 1 else DamagedError, match=f"{SHARD} .*{message}"):
         tokens(server.url, retries=3)
     assert server.requests[SHARD] == requests
+
+
+@pytest.mark.parametrize("fault", ["503", "stall", ""])
+def test_ranks_share_one_round_of_retries(server, monkeypatch, fault):
+    arrived, make_lock = threading.Semaphore(0), remote.FileLock
+    monkeypatch.setattr(remote, "FileLock", lambda path: arrived.release() or make_lock(path))
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.2 if fault == "stall" else 60)
+    datasets = [Dataset(server.url, Access(retries=2)) for _ in range(8)]
+    shard = datasets[0].manifest.shards[2]
+
+    def once_all_wait(name):
+        if server.requests[name] == 1:
+            for _ in datasets:
+                arrived.acquire(timeout=30)
+        return fault if fault or server.requests[name] > 1 else "503"
+
+    server.fault = once_all_wait
+    with ThreadPoolExecutor(len(datasets)) as ranks:
+        errors = [read.exception() for read in [ranks.submit(dataset.read, shard) for dataset in datasets]]
+    assert server.requests[SHARD] == (3 if fault else 2)
+    assert {type(error) for error in errors} == {OutageError if fault else type(None)}
+    assert len(set(map(str, errors))) == 1
+
+    server.fault = lambda name: ""  # the outage is not held against a later reader
+    assert len(datasets[0].read(shard).documents) == shard.documents
 
 
 def test_readers_share_one_download_and_a_spoiled_copy_is_replaced(folder, server, tmp_path):
