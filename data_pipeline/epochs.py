@@ -1,14 +1,17 @@
 """One dataset's examples, shuffled anew in each epoch, and read ahead of their turn."""
 
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import numpy as np
 
+from data_pipeline.errors import OutageError
 from data_pipeline.examples import Examples, Group
 from data_pipeline.sequences import Body, offsets_of
+
+_LOOK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Epochs:
         self._pool = _Pool(0, [], np.empty(0, np.int64))
         self._groups: dict[int, Future[Group]] = {}
         self._has_read_ahead = False
+        self.gives_up: Callable[[], bool] = lambda: False  # asked while a shard is awaited
 
     def bodies(self, position: int) -> Iterator[Body]:
         """From `position` on, without end. Seeking reads only the pool that holds it."""
@@ -70,6 +74,9 @@ class Epochs:
         # A small dataset is one pool, which is read once and not every epoch.
         self._groups = {index: group for index, group in self._groups.items() if index in place.members}
         self._request(place.members)
+        while wait([self._groups[index] for index in place.members], _LOOK_SECONDS).not_done:
+            if self.gives_up():
+                raise OutageError(f"the next shards of {self.examples.dataset.location} did not arrive in time")
         groups = [self._groups[index].result() for index in place.members]
         order = np.random.default_rng([self._seed, place.epoch, 1 + place.number]).permutation(sum(map(len, groups)))
         self._pool, self._has_read_ahead = _Pool(place.start, groups, order), False

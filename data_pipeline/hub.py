@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from data_pipeline.errors import InputError, OutageError, first_line
 
-PATIENCE_SECONDS = 600  # for one request. The Hub counts requests in windows of five minutes
+# For one request: if it fails, if the Hub asks for a pause (it counts in windows of five minutes), and with no network.
+_PATIENCE_SECONDS, _ASKED_SECONDS, _OFFLINE_SECONDS = 200, 600, 10
 SILENCE_SECONDS = 60.0
 _LONGEST_PAUSE_SECONDS = 60
 
@@ -57,7 +58,7 @@ def patiently() -> Iterator[None]:
 
     To retry a whole call would not do. They take a failed request for a missing file, and go on without it.
     """
-    session, outages = get_session(), list[OutageError]()
+    session, outages, answers = get_session(), list[OutageError](), list[httpx.Response]()
     plain_send = session.send
 
     def send(request: httpx.Request, **options: object) -> httpx.Response:
@@ -67,7 +68,8 @@ def patiently() -> Iterator[None]:
         request.extensions = {**request.extensions, "timeout": httpx.Timeout(SILENCE_SECONDS).as_dict()}
         if not outages:
             try:
-                return _persist(lambda: attempt(stream=False), str(request.url), lambda: None)
+                answers[:] = [_persist(lambda: attempt(stream=False), str(request.url), lambda: None, not answers)]
+                return answers[0]
             except OutageError as outage:
                 outages.append(outage)
         raise outages[0]
@@ -81,7 +83,9 @@ def patiently() -> Iterator[None]:
             raise outages[0] from None
 
 
-def _persist(attempt: Callable[[], httpx.Response], url: str, while_waiting: Callable[[], None]) -> httpx.Response:
+def _persist(
+    attempt: Callable[[], httpx.Response], url: str, while_waiting: Callable[[], None], is_first: bool = False
+) -> httpx.Response:
     start, backoff = time.monotonic(), 1
     while True:
         try:
@@ -89,9 +93,11 @@ def _persist(attempt: Callable[[], httpx.Response], url: str, while_waiting: Cal
             if not (response.is_server_error or response.status_code in (408, 429)):
                 return response
             problem, pause = _status(response), max(backoff, _asked_pause(response))
+            patience = _ASKED_SECONDS if response.status_code == 429 or pause > backoff else _PATIENCE_SECONDS
         except httpx.RequestError as error:
             problem, pause = first_line(error).rstrip("."), backoff
-        if (waited := time.monotonic() - start) + pause > PATIENCE_SECONDS:
+            patience = _OFFLINE_SECONDS if is_first and isinstance(error, httpx.ConnectError) else _PATIENCE_SECONDS
+        if (waited := time.monotonic() - start) + pause > patience:
             asked = f", and it asks to wait {pause:,} s" * (pause > backoff)
             raise OutageError(
                 f"the Hub could not be reached for {url}: {problem}{asked}. "

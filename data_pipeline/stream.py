@@ -1,10 +1,13 @@
 """An endless stream of examples. What stands at each position depends only on the data and the seed."""
 
+import copy
 import hashlib
 import itertools
 import math
 from collections.abc import Iterator
 from fractions import Fraction
+
+from pydantic import BaseModel
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.epochs import Epochs
@@ -16,6 +19,15 @@ from data_pipeline.sequences import Batch, Body
 
 # Groups in memory at once, over all sources of a mix.
 POOL_GROUPS = 8
+
+
+class Bookmark(BaseModel):
+    """How a source is shuffled, and how many of its examples have been taken."""
+
+    fingerprint: str
+    number: int  # added to the stream's seed
+    pool_size: int
+    taken: int = 0
 
 
 class Stream:
@@ -31,10 +43,13 @@ class Stream:
                     f"{dataset.location} was prepared with the tokenizer {dataset.tokenizer.info.name}, "
                     f"and {locations[0]} with {self.tokenizer.info.name}"
                 )
-        self.sources = [
-            Epochs(Examples(dataset, cutting), max(2, math.ceil(POOL_GROUPS * share)), seed + number)
+        self._seed, self._examples = seed, [Examples(dataset, cutting) for dataset in self.datasets]
+        self._own = [
+            Bookmark(fingerprint=dataset.fingerprint, number=number, pool_size=max(2, math.ceil(POOL_GROUPS * share)))
             for number, (dataset, share) in enumerate(zip(self.datasets, self._shares, strict=True))
-        ]
+        ]  # as at position 0
+        self._dropped: list[Bookmark] = []
+        self.sources = self._shuffled()
         # Exact fractions, so that every machine takes the same turns.
         lengths = [1 + Fraction(source.examples.tokens, source.examples.size) for source in self.sources]
         rates = [share / length for share, length in zip(self._shares, lengths, strict=True)]
@@ -55,6 +70,24 @@ class Stream:
         parts = (f"{share}:{dataset.fingerprint}" for share, dataset in zip(self._shares, self.datasets, strict=True))
         return hashlib.sha256(",".join(parts).encode()).hexdigest()
 
+    def bookmarks(self, position: int) -> list[Bookmark]:
+        """Of its sources in their order, and then of any that an earlier mix had."""
+        own = zip(self._own, self._turns(position), strict=True)
+        return [mark.model_copy(update={"taken": mark.taken + turns}) for mark, turns in own] + self._dropped
+
+    def going_on_from(self, bookmarks: list[Bookmark], position: int) -> "Stream":
+        """A stream in which, at `position`, each source is where its bookmark says. One with none is at its start."""
+        stream, fresh = copy.copy(self), itertools.count(1 + max(mark.number for mark in bookmarks))
+        stream._own, stream._dropped = [], list(bookmarks)
+        for ours, turns in zip(self._own, self._turns(position), strict=True):
+            if mark := next((mark for mark in stream._dropped if mark.fingerprint == ours.fingerprint), None):
+                stream._dropped.remove(mark)
+            else:
+                mark = ours.model_copy(update={"number": next(fresh), "taken": 0})
+            stream._own.append(mark.model_copy(update={"taken": mark.taken - turns}))
+        stream.sources = stream._shuffled()
+        return stream
+
     def take(self, position: int, count: int) -> Batch:
         """The `count` examples from `position` on."""
         return Batch.after(self.tokenizer.info.bos, list(itertools.islice(self._bodies(position), count)))
@@ -69,14 +102,28 @@ class Stream:
             tokens -= len(body.tokens) + 1
         return Batch.after(self.tokenizer.info.bos, bodies)
 
+    def _shuffled(self) -> list[Epochs]:
+        pairs = zip(self._examples, self._own, strict=True)
+        return [Epochs(examples, mark.pool_size, self._seed + mark.number) for examples, mark in pairs]
+
+    def _claimed(self, position: int, source: int) -> tuple[int, int]:
+        """Its count is position x claim, rounded. So a seek is a division, and its turn is when that count rises."""
+        numerator, denominator = self._claims[source]
+        return divmod(position * numerator + denominator // 2, denominator)
+
+    def _turns(self, position: int) -> Iterator[int]:
+        """How many of the positions before this one each source takes."""
+        for source in range(len(self._own)):
+            yield (taken := self._claimed(position, source)[0])
+            position -= taken
+
     def _bodies(self, position: int, first: int = 0) -> Iterator[Body]:
         """Of the mix of the sources from `first` on."""
+        (taken, excess), (numerator, denominator) = self._claimed(position, first), self._claims[first]
+        own = self.sources[first].bodies(self._own[first].taken + taken)
         if first == len(self.sources) - 1:
-            return self.sources[first].bodies(position)
-        numerator, denominator = self._claims[first]
-        # Its count is position x claim, rounded. So a seek is a division, and its turn is when that count rises.
-        taken, excess = divmod(position * numerator + denominator // 2, denominator)
-        own, others = self.sources[first].bodies(taken), self._bodies(position - taken, first + 1)
+            return own
+        others = self._bodies(position - taken, first + 1)
 
         def take_turns(excess: int) -> Iterator[Body]:
             while True:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from datetime import timedelta
 
 from data_pipeline.errors import InputError, OutageError, describe
 
@@ -25,6 +26,10 @@ def status_for(error: InputError | OSError) -> int:
 def printable(text: str) -> str:
     """Spells out control characters, so that text from a model or a file cannot drive the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match.group()) % 256:02x}", text)
+
+
+def time_left(steps: int, steps_per_second: float) -> str:
+    return f"{timedelta(seconds=round(min(steps / steps_per_second, 1e12)))} left"
 
 
 def say(line: str) -> None:

@@ -6,8 +6,8 @@ import sys
 from data_pipeline.errors import InputError
 from did_megatron.console import status_after
 from did_megatron.recipes.layouts import check_ranks
-from did_megatron.recipes.loading import load_recipe
 from did_megatron.signals import stop_requests
+from did_megatron.training.origins import resolve_recipe
 
 
 def run_rank(recipe_name: str, overrides: list[str]) -> int:
@@ -17,7 +17,7 @@ def run_rank(recipe_name: str, overrides: list[str]) -> int:
         from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
 
         def work(ranks: Rendezvous) -> int:
-            recipe = load_recipe(recipe_name, overrides)
+            recipe = resolve_recipe(recipe_name, overrides)
             if recipe.parallel.processes not in (1, ranks.local_size):
                 raise InputError(
                     f"parallel.processes={recipe.parallel.processes}, but the launcher started {ranks.local_size} "

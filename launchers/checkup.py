@@ -14,7 +14,7 @@ FOLDER = Path("runs/doctor")
 _RANK_MODULE = "launchers.distributed_doctor"
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps.
 _SMALL_RUN = [
-    *("data.train=none", "data.seq_len=48", "train.micro_batch_tokens=64"),
+    *("run.dir=.", "data.train=none", "data.seq_len=48", "train.micro_batch_tokens=64"),
     *("model.width=128", "model.heads=2", "model.style=llama", "model.mlp_width=192"),
     *("optimizer.lr=1e-3", "optimizer.eps=1e-3", "optimizer.weight_decay=0"),
 ]
@@ -22,9 +22,10 @@ _SMALL_RUN = [
 
 def checkup_recipe(overrides: Sequence[str], ranks: int) -> Recipe:
     for override in overrides:
-        if not override.startswith(("kernels.", "parallel.processes=", "run.device=")):
+        if not override.startswith(("kernels.", "parallel.processes=", "run.device=", "run.dir=")):
             raise InputError(
-                f"{override}: the check takes kernels.*, parallel.processes, run.device and, with --cluster, cluster.*"
+                f"{override}: the check takes kernels.*, parallel.processes, run.device, run.dir and, "
+                "with --cluster, cluster.*"
             )
     return load_recipe("tiny", [*_SMALL_RUN, f"train.batch_size={8 * ranks + 1}", *overrides])
 

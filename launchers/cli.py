@@ -9,6 +9,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.sources import FORMATS, TEXT_UNITS
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
+from did_megatron.versions import versions
 from launchers import commands
 from launchers.options import add_eval_options, add_model, add_sample_options
 
@@ -20,8 +21,17 @@ _STUDIES = "a YAML file, laptop, cpu-books, cpu-stories, openwebtext, stories or
 _PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        found = versions()
+        commit = f" (commit {found['commit']})" if "commit" in found else ""
+        print(f"did-megatron {found.get('did-megatron', 'not installed')}{commit}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="did", description="Pretrain and sample Deletion-Insertion Diffusion models.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and the commit if there is one")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
@@ -60,13 +70,15 @@ def build_parser() -> argparse.ArgumentParser:
     submit.add_argument(
         "--eval", metavar="OPTIONS", help="of `did eval`, for each kept checkpoint: --eval='--data DIR'"
     )
-    submit.add_argument("--dry-run", action="store_true", help="check everything and print the sbatch script")
+    submit.add_argument("--dry-run", action="store_true", help="check everything, and print all that would run")
 
     add("status", "Show the state of a run or a sweep.").add_argument("folder", type=Path, metavar="RUN_DIR")
     logs = add("logs", "Print a run's log.")
     logs.add_argument("folder", type=Path, metavar="RUN_DIR")
     logs.add_argument("-f", "--follow", action="store_true", help="keep printing, until its job ends or Ctrl-C")
-    add("cancel", "End the job of a run or a sweep for good.").add_argument("folder", type=Path, metavar="RUN_DIR")
+    add("cancel", "Let a run or a sweep save, and end its job for good.").add_argument(
+        "folder", type=Path, metavar="RUN_DIR"
+    )
 
     add_sample_options(add("sample", "Generate text, or fill the blanks of a template."))
     evaluation = add("eval", "Measure a model: its likelihood bound, its samples, or tasks of lm-evaluation-harness.")
@@ -109,14 +121,14 @@ def _add_prepare_options(command: argparse.ArgumentParser) -> None:
     add(
         "--tokenizer",
         default="bytes",
-        metavar="HUB_NAME|FILE|bytes",
-        help="such as openai-community/gpt2 (default: bytes)",
+        metavar="HUB_NAME|FILE|DIR|bytes",
+        help="such as openai-community/gpt2, or a run, an export or prepared data (default: bytes)",
     )
     add("--valid-fraction", type=float, default=0.0, metavar="F", help="hold out this share of documents in DIR/valid")
     add("--skip-bad-records", action="store_true", help="count them and go on, rather than stop")
 
     add = command.add_argument_group("reading").add_argument
-    add("--text-field", metavar="NAME", help="the field or column to read (default: text)")
+    add("--text-field", metavar="NAME", help="the field or column to read; a.b for a nested one (default: text)")
     add("--prompt-field", metavar="NAME", help="with --response-field: make pairs for fine-tuning")
     add("--response-field", metavar="NAME")
     add("--text-unit", choices=TEXT_UNITS, help="a document of plain text (default: file; in an hf: dataset, line)")

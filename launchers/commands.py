@@ -54,12 +54,13 @@ def inspect(arguments: Namespace) -> int:
 def train(arguments: Namespace) -> int:
     # Under another launcher this process is already one of the ranks.
     if "WORLD_SIZE" not in os.environ:
-        from did_megatron.recipes.layouts import check_ranks
-        from did_megatron.recipes.loading import load_recipe
+        from did_megatron.recipes.layouts import check_processes, check_ranks
+        from did_megatron.training.origins import resolve_recipe
         from launchers.local import Node, run_local_ranks
 
-        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        recipe = resolve_recipe(arguments.recipe, arguments.overrides)
         check_ranks(recipe, processes := recipe.parallel.processes, "parallel.processes")
+        check_processes(recipe)
         if processes > 1:
             return run_local_ranks(
                 processes, ["did_megatron.train", arguments.recipe, *arguments.overrides], Node.only()

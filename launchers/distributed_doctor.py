@@ -1,15 +1,20 @@
-"""One rank of `did doctor --distributed`: checks the nodes, their network, the kernels and each layout."""
+"""One rank of `did doctor --distributed`: checks the nodes, their locks and network, the kernels and each layout."""
 
+import contextlib
 import socket
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from data_pipeline.errors import InputError, OutageError
+from data_pipeline.files import exclusive
 from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
@@ -40,7 +45,7 @@ def examine_ranks(overrides: Sequence[str]) -> int:
     def work(ranks: Rendezvous) -> int:
         recipe, failures = checkup_recipe(overrides, ranks.size), 0
         with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
-            for check in (_machines, _bandwidth, compare_layouts):
+            for check in (_machines, locks, _bandwidth, compare_layouts):
                 for passed, text in check(recipe, world):
                     failures += not passed
                     world.watchdog.note_progress()
@@ -68,6 +73,40 @@ def _machines(_: Recipe, world: World) -> Iterator[Finding]:
         world.device.type == "cpu" or min(speeds) > 0.7 * max(speeds),
         f"matrix products: {max(speeds):.3g} TFLOP/s at best, {min(speeds):.3g} on rank {slowest} ({hosts[slowest]})",
     )
+
+
+def locks(recipe: Recipe, world: World) -> Iterator[Finding]:
+    """A lock can succeed and exclude nothing on other nodes, as on Lustre mounted with `localflock`."""
+    place = Path(recipe.run.dir).expanduser().absolute()
+    place = next(folder for folder in (place, *place.parents) if folder.is_dir())
+    with contextlib.ExitStack() as stack:
+        folder, problem = "", ""
+        try:
+            if world.is_main:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".did-doctor-", dir=place))
+                stack.enter_context(exclusive(Path(folder), ""))
+        except (InputError, OSError) as error:
+            problem = str(error)
+        folder, problem = world.share((folder, problem))[0]
+        if not (problem or world.is_main):
+            problem = _lock_problem(Path(folder))
+        problems = list(dict.fromkeys(filter(None, world.share(problem))))
+    hosts = len(set(world.share(socket.gethostname())))
+    verdict = f"one rank's lock keeps out the others, on {hosts} host{'s' * (hosts > 1)}" if world.size > 1 else "work"
+    yield not problems, f"locks in {place}: {'; '.join(problems[:3]) or verdict}"
+
+
+def _lock_problem(taken: Path) -> str:
+    if not taken.is_dir():
+        return f"{socket.gethostname()} does not see this folder"
+    try:
+        with exclusive(taken, ""):
+            return (
+                f"a rank on {socket.gethostname()} took a lock that the first rank holds, so two jobs could write one "
+                "run. Lustre must be mounted with flock, not localflock, and NFS without local_lock or nolock"
+            )
+    except InputError as error:
+        return "" if isinstance(error, OutageError) else str(error)
 
 
 def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.errors import InputError
+from did_megatron.console import say
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.layouts import check_ranks, describe_layout, divisors, tensor_parallel_sizes
-from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.estimates import Memory, Work, checkpoint_bytes, peak_memory
-from did_megatron.training.inputs import Inputs, tokens_per_step, total_steps
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.schedule import Schedule, amount_per_step, tokens_per_step
 
 _NO_DATA = "\0"
 _GIB = 2**30
@@ -39,7 +41,7 @@ class Hardware:
 
 
 def print_plan(name: str, overrides: Sequence[str], hardware: Hardware, as_json: bool) -> None:
-    recipe = load_recipe(name, overrides, {"data.train": _NO_DATA})
+    recipe = resolve_recipe(name, overrides, {"data.train": _NO_DATA}, if_missing=say)
     figures = _figures(recipe, hardware)
     if as_json:
         print(json.dumps(figures))
@@ -51,7 +53,7 @@ def _figures(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
     if recipe.data.train == _NO_DATA:
         architecture = Architecture.of(recipe, recipe.data.assumed_vocab_size)
         lengths, mean_length = np.array([recipe.data.seq_len]), float(recipe.data.seq_len)
-        steps = total_steps(recipe, architecture, mean_length, None)
+        steps = Schedule.starting(recipe, amount_per_step(recipe, architecture, mean_length, None)).steps
     else:
         inputs = Inputs.open(recipe)
         architecture, mean_length, steps = inputs.architecture, inputs.train.mean_length, inputs.steps

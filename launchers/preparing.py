@@ -77,8 +77,7 @@ def _job_folder(preparation: Preparation) -> Path:
 
 
 def _refuse_while_queued(preparation: Preparation) -> None:
-    for task in sorted(_job_folder(preparation).glob("task-*")):
-        refuse_if_queued(task)
+    refuse_if_queued(*sorted(_job_folder(preparation).glob("task-*")))
 
 
 def _print(manifests: dict[Path, Manifest]) -> None:

@@ -31,13 +31,17 @@ from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.origins import resolve_recipe
 from did_megatron.training.planning import corrupt_for_training
+from did_megatron.training.start import expected_start
 from launchers.cli import main
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+UNSET = object()  # as a setting, it leaves the key to the recipe
 SMALL = {
     "run.device": "cpu",
     "model.layers": 2,
@@ -77,7 +81,7 @@ def compile_once(backend="inductor"):
 
 
 def overrides(settings):
-    return [f"{key}={value}" for key, value in (SMALL | settings).items()]
+    return [f"{key}={value}" for key, value in (SMALL | settings).items() if value is not UNSET]
 
 
 def small_recipe(settings):
@@ -178,6 +182,38 @@ def train(run_dir, data, settings=None, ranks=1, status=0, prelude=None, **optio
     assert "Traceback" not in result.stderr, result.stderr
     assert re.fullmatch(r"(trained .*\n)?", result.stdout), result.stdout
     return result
+
+
+def _did_in_turn(commands):
+    return max(main(arguments) for arguments in commands)
+
+
+def train_each(runs):
+    """Several (folder, data, settings) one after another, in one process."""
+    commands = [["train", "tiny", *overrides({"run.dir": run, "data.train": data} | keys)] for run, data, keys in runs]
+    result = forked(_did_in_turn, commands)
+    assert result.statuses == [0], result.stderr
+    return result
+
+
+def start_of(run_dir, data, settings=None):
+    """How that command would start, worked out in this process."""
+    keys = overrides({"run.dir": run_dir, "data.train": data} | (settings or {}))
+    return expected_start(Inputs.open(resolve_recipe("tiny", keys)))
+
+
+def as_version_1(run_dir):
+    """Rewrites a run's checkpoints and facts with only what the first release wrote."""
+    released = json.loads((ROOT / "tests/released/v1/checkpoint/checkpoint.json").read_text())
+    for path in run_dir.glob("checkpoints/step-*/checkpoint.json"):
+        content = {key: value for key, value in json.loads(path.read_text()).items() if key in released}
+        recipe = {
+            name: {key: content["recipe"][name][key] for key in keys} for name, keys in released["recipe"].items()
+        }
+        progress = {key: content["progress"][key] for key in released["progress"]}
+        write_index(path, content | {"version": 1, "recipe": recipe, "progress": progress})
+    facts = json.loads((run_dir / "facts.json").read_text())
+    (run_dir / "facts.json").write_text(json.dumps(dict(list(facts.items())[:5])))
 
 
 def evaluate(model, *options, ranks=1, status=0, prelude=None):

@@ -187,8 +187,6 @@ def test_a_new_run_starts_from_anothers_averaged_weights(finished_run, data, tmp
     assert_near(saved(tmp_path / "new", "weights"), saved(finished_run, "ema"), 1e-5)
     assert [line["step"] for line in metrics(tmp_path / "new")] == [1]
 
-    settings |= {"run.init_from": "since deleted", "train.steps": 2}
-    assert "resuming from step 1" in train(tmp_path / "new", data, settings, ranks=2).stderr
     refused = train(tmp_path / "other", data, {"run.init_from": finished_run, "model.heads": 4}, status=2)
     assert "do not fit: model.heads was 2 and is now 4" in refused.stderr
 

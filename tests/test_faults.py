@@ -4,11 +4,14 @@ import ctypes
 import math
 import os
 import signal
+import threading
 import time
+from concurrent.futures import Future
 from functools import partial
 
 import pytest
 
+from data_pipeline.epochs import Epochs
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.training import loop
 from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train
@@ -119,6 +122,27 @@ def test_spikes_are_skipped_if_asked(ratio, zero, skipped, data, tmp_path):
     assert metrics(tmp_path)[-1]["skipped_steps"] == skipped
     before, after = (path.read_bytes() for path in sorted(tmp_path.glob("checkpoints/*/weights-0001*")))
     assert (before == after) == bool(skipped)
+
+
+def _shards_stop_coming(number):
+    """From step 3 on, each read hangs."""
+    load_pool = Epochs._load_pool
+
+    def hang(self, place):
+        self._groups = {index: Future() for index in place.members}
+        if number and os.environ["RANK"] == "0":
+            threading.Timer(0.5, os.kill, (os.getpid(), number)).start()
+        load_pool(self, place)
+
+    _before_steps(os.environ["RANK"], lambda step: step == 3 and setattr(Epochs, "_load_pool", hang))
+
+
+@pytest.mark.parametrize(("number", "status", "timeout"), [(0, 2, 4), (signal.SIGUSR2, 140, 900)])
+def test_data_that_never_comes_ends_in_a_save(number, status, timeout, data, tmp_path):
+    keys, fault = {"train.steps": 99, "parallel.timeout": timeout}, partial(_shards_stop_coming, number)
+    log = train(tmp_path, data, keys, 1 if number else 2, status, fault).stderr
+    assert ("did not arrive in time" in log) == (not number)
+    assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]
 
 
 def _stuck_in_python(step):

@@ -199,7 +199,7 @@ def test_an_outage_is_called_one_after_minutes(server, tmp_path, where, fault):
     server.fault = lambda request: fault if where in request else ""
     with pytest.raises(OutageError, match=r"^the Hub could not be reached"):
         preparation(tmp_path / "out").run(1, print)
-    assert 300 < server.clock <= 600
+    assert server.clock == (543 if fault == "429" else 183)  # a limit on requests lasts five minutes
 
 
 @pytest.mark.parametrize(
@@ -272,3 +272,13 @@ def test_an_array_task_asks_for_no_listing_and_is_requeued_after_an_outage(dumpe
     assert "documents 300," in capsys.readouterr().out
     assert dumped("out") == TEXTS
     assert all(f"/resolve/{COMMIT}/data/" in request for request in server.requests)
+
+
+def test_a_machine_with_no_network_is_told_soon(server, monkeypatch):
+    def unreachable(*_, **__):
+        raise hub.httpx.ConnectError("Name or service not known")
+
+    monkeypatch.setattr(type(hub.get_session()), "send", unreachable)
+    with pytest.raises(OutageError, match="could not be reached"):
+        Tokenizer.named("some/name")
+    assert server.clock <= 10

@@ -35,6 +35,17 @@ import os, time
 flush = os.fsync
 os.fsync = lambda descriptor: (time.sleep(0.5 * os.path.exists(os.environ["BRAKE"])), flush(descriptor))[1]
 """
+FIRST_EVALUATION_FAILS = """
+import os, sys
+if "eval" in sys.orig_argv and "step-00000003" in str(sys.orig_argv) and "SLURM_RESTART_COUNT" not in os.environ:
+    os._exit(1)
+"""
+# Longer than the KillWait of tests/with-slurm.
+SLOW_SAVE = """
+import pathlib, time
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda path, new: (time.sleep(20 * ("step-" in path.name)), rename(path, new))[1]
+"""
 
 
 @pytest.fixture
@@ -111,13 +122,34 @@ def test_a_dead_rank_is_requeued_and_a_cancelled_job_is_not(submit, did, tmp_pat
     assert "RUNNING" in did("status", folder).out
     ranks()[-1].kill()
     wait_for_log(folder, "resuming from step")
-    (tmp_path / "brake").unlink()  # or the last two saves could outlast the time that Slurm gives a cancelled job
+    (tmp_path / "brake").unlink()
     wait_until(lambda: ": saved" in Job.of(folder).log.read_text().partition("resuming from step")[2])
     assert "cancelled job" in did("cancel", folder).out
     assert wait_for_the_end(folder).count("requeueing") == 1
     assert saved_steps(folder)[-1] == metrics(folder)[-1]["step"]
     assert "has ended before the run did" in did("status", folder).out
     assert not ranks()
+
+
+def test_a_cancelled_run_has_longer_to_save_than_slurm_would_give_it(submit, did, tmp_path, monkeypatch):
+    """Under a shell whose variables would refuse the job, break its srun and hide it."""
+    shell = {"SBATCH_PARTITION": "other", "SBATCH_EXPORT": "NONE", "SQUEUE_STATES": "CD", "SCANCEL_STATE": "PENDING"}
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    folder, keys = tmp_path / "run", {"train.steps": 10**6, "checkpoint.every": 10**6, "cluster.partition": "did-test"}
+    (tmp_path / "sitecustomize.py").write_text(SLOW_SAVE)
+    submit(folder, keys | {"cluster.sbatch.export": "NONE"})
+    wait_for_log(folder, "step 2/")
+    assert "is still RUNNING" in submit(folder, keys, status=2).err
+    assert "cancelled job" in did("cancel", folder).out
+    assert "requeueing" not in wait_for_the_end(folder)
+    assert saved_steps(folder) == [metrics(folder)[-1]["step"]]
+
+
+def test_an_input_error_is_not_requeued(submit, tmp_path):
+    submit(tmp_path / "run", {"kernels.attention": "flash-attn", "cluster.nodes": 2})
+    log = wait_for_the_end(tmp_path / "run")
+    assert (log.count("would meet the same error"), log.count("requeueing")) == (1, 0)
 
 
 def test_a_job_that_always_crashes_is_given_up(submit, did, tmp_path):
@@ -183,13 +215,21 @@ def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     did("doctor", "--distributed", "--cluster", "cpu", "cluster.nodes=2", "cluster.cpus=1")
     report = did("logs", "--follow", "runs/doctor").out
-    for phrase in ("2 x CPU", "all-reduce over gloo", "dp 1 x tp 2 x pp 1", "ZeRO-3", "all checks passed"):
+    for phrase in (
+        "2 x CPU",
+        "all-reduce over gloo",
+        "keeps out the others",
+        "dp 1 x tp 2 x pp 1",
+        "ZeRO-3",
+        "all checks passed",
+    ):
         assert phrase in report
 
 
 def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
     folder, shards = tmp_path / AWKWARD, shutil.copytree(data, tmp_path / f"data {AWKWARD}")
     settings = {"train.steps": 5, "checkpoint.every": 1, "checkpoint.keep": 2, "checkpoint.keep_every": 3}
+    (tmp_path / "sitecustomize.py").write_text(FIRST_EVALUATION_FAILS)
     submit(folder, settings, f"--eval=--draws 2 --data {shlex.quote(shards.name)}")
     assert wait_for_the_end(folder).count("queued its evaluation") == 2
     again = subprocess.run(["bash", folder / "slurm/queue-evaluations.sh"], capture_output=True, check=True)
@@ -197,6 +237,7 @@ def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
     wait_until(lambda: len(list(folder.glob("evaluations/*/*.json"))) == 2, 400, 0.5)
     third, last = (json.loads(path.read_text()) for path in sorted(folder.glob("evaluations/*/*.json")))
     assert (third["step"], last["step"]) == (3, 5)
+    assert sum(path.read_text().count("status 1; requeueing") for path in folder.glob("slurm/eval-*.log")) == 1
     expected = evaluate(folder, "--data", data, "--draws", 2).report
     assert last["nats_per_token"] == pytest.approx(expected["nats_per_token"], rel=1e-5)
     assert not (tmp_path / "pwned").exists()

@@ -1,10 +1,13 @@
 """What `did submit` checks and writes, with no Slurm. test_slurm.py has the real jobs."""
 
+import json
+import shutil
 import subprocess
 
 import pytest
 
-from helpers import overrides
+from did_megatron.training.run_folder import sole_writer
+from helpers import as_version_1, metrics, overrides
 from launchers.slurm.cluster import shipped_clusters, take_cluster
 
 
@@ -92,10 +95,25 @@ def test_a_resume_is_checked_before_it_queues(dry_run, finished_run):
     assert "model.width was 32" in dry_run(*same, "model.width=16", status=2)
 
 
+@pytest.mark.parametrize("released", [False, True])
+def test_status_gives_the_state_and_the_time_left(released, did, run_copy):
+    if released:
+        as_version_1(run_copy)
+    shutil.rmtree(run_copy / "checkpoints/step-00000006")
+    (run_copy / "metrics.jsonl").write_text(json.dumps(metrics(run_copy)[4] | {"steps_per_second": 1 / 50_000}))
+    for text in ("state       stopped", "5 of 6 (83%)", "1 day, 3:46:40 left"):  # step 5 will be run again
+        assert text in did("status", run_copy).out
+    with sole_writer(run_copy):
+        for text in ("state       training", " 13:53:20 left"):
+            assert text in did("status", run_copy).out
+
+
 def test_a_run_that_was_not_submitted_can_be_watched(did, finished_run, tmp_path):
     status = did("status", finished_run).out
     assert "none was submitted" in status
     assert "checkpoint  step 6" in status
+    assert "state       finished" in status
+    assert "6 of 6 (100%)" in status
     assert did("logs", finished_run).out == (finished_run / "train.log").read_text()
     assert "no job in the queue" in did("cancel", finished_run).out
     assert "is not the folder of a run" in did("status", tmp_path, status=2).err

@@ -5,14 +5,17 @@ import shutil
 import signal
 import socket
 import threading
+import time
 
 import pytest
 import yaml
 from filelock import FileLock
 
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training import mlflow_store
-from helpers import evaluate, metrics, train
+from did_megatron.training import mlflow_mirror, mlflow_store
+from did_megatron.training.origins import resolve_recipe
+from helpers import as_version_1, contents, evaluate, forked, metrics, train
+from launchers.cli import main
 
 TRACKED = {"log.mlflow": "true"}
 
@@ -134,6 +137,90 @@ def test_evaluations_reach_mlflow_once_even_while_the_run_holds_the_store(data, 
     ]
     assert len(client.list_artifacts(run.info.run_id, name)) == 2
     assert client.get_run(run.info.run_id).info.status == "FINISHED"
+
+
+def test_a_run_can_be_copied_and_moved(data, tmp_path):
+    first, copy, moved = (tmp_path / name for name in ("first", "copy 100%", "moved"))
+    train(first, data, TRACKED | {"train.steps": 2})
+    as_version_1(first)
+    before = contents(shutil.copytree(first, copy))
+    assert forked(main, ["train", str(copy / "resolved-recipe.yaml"), "train.steps=3"]).statuses == [0]
+    assert contents(first) == before
+    copy.rename(moved)
+    evaluate(moved, "--data", data)
+    assert forked(main, ["train", str(moved / "resolved-recipe.yaml"), "train.steps=4"]).statuses == [0]
+    assert not copy.exists()
+
+    client, run = only_run(f"sqlite:///{moved}/mlflow.db")
+    assert_mirrors(client, run, moved)
+    assert (run.info.run_name, len(metrics(moved))) == ("moved", 4)
+    assert len(client.list_artifacts(run.info.run_id, "samples")) == 3
+    assert len(client.list_artifacts(run.info.run_id, "eval")) == 1
+
+
+def test_a_recipe_that_was_edited_in_its_folder_means_what_it_says(run_copy, finished_run, tmp_path):
+    recipe = run_copy / "resolved-recipe.yaml"
+    assert resolve_recipe(str(recipe)).run.dir == str(run_copy)
+    assert resolve_recipe(str(recipe), [f"run.dir={finished_run}"]).run.dir == str(finished_run)
+    recipe.write_text(recipe.read_text().replace(f"dir: {finished_run}", "dir: new"))
+    assert resolve_recipe(str(recipe)).run.dir == "new"
+
+
+def shared_store(folder):
+    """As a server's would be: outside the run's folder, with its files in `folder`."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri := f"sqlite:///{folder}.db")
+    return client, client.create_experiment("did-megatron", folder.as_uri()), TRACKED | {"log.mlflow_uri": uri}
+
+
+def test_in_a_shared_store_a_copy_has_its_own_record_and_a_moved_run_keeps_its_one(data, tmp_path):
+    client, experiment, keys = shared_store(tmp_path / "store")
+    train(tmp_path / "a", data, keys | {"train.steps": 2})
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    train(tmp_path / "b", data, keys | {"train.steps": 3, "optimizer.lr": 0.1})
+    for old, new, steps in (("a", "c", 4), ("b", "d", 5)):
+        train((tmp_path / old).rename(tmp_path / new), data, keys | {"train.steps": steps})
+    runs = client.search_runs([experiment])
+    assert sorted(run.info.run_name for run in runs) == ["c", "d"]
+    for run in runs:
+        assert_mirrors(client, run, tmp_path / run.info.run_name)
+
+
+def _retry_at_once_and_count_downloads():
+    from mlflow import MlflowClient
+
+    history, log_metrics = MlflowClient.get_metric_history, mlflow_mirror.MlflowMirror.log_metrics
+
+    def counted(*arguments):
+        os.write(2, b"history\n")
+        return history(*arguments)
+
+    def slowly(mirror, line):
+        log_metrics(mirror, line)
+        time.sleep(0.2)
+
+    MlflowClient.get_metric_history, mlflow_mirror.MlflowMirror.log_metrics = counted, slowly
+    mlflow_mirror.RETRY_SECONDS = mlflow_mirror.SEND_EVERY_SECONDS = mlflow_mirror.LOOK_SECONDS = 0.02
+
+
+def test_a_store_that_takes_no_files_holds_back_nothing_else(data, tmp_path):
+    client, experiment, keys = shared_store(files := tmp_path / "store")
+    files.write_text("in the way")
+    train(folder := tmp_path / "run", data, keys | {"train.steps": 1})
+    names = [f"eval/{evaluate(folder, '--data', data, '--draws', draws).report['name']}" for draws in (2, 3)]
+    log = train(folder, data, keys, prelude=_retry_at_once_and_count_downloads).stderr
+    assert log.count("history\n") == log.count("MLflow takes no files") == log.count("lacks part of an evaluation") == 1
+    (run,) = client.search_runs([experiment])
+    assert run.info.status == "FINISHED"
+    assert_mirrors(client, run, folder)
+    assert {run.data.tags[f"{name}/step-00000001"] for name in names} == {"figures sent"}
+
+    files.unlink()
+    train(folder, data, keys)
+    for name in names:
+        assert len(client.list_artifacts(run.info.run_id, name)) == 1
+        assert len(client.get_metric_history(run.info.run_id, f"{name}/nats_per_token")) == 1
 
 
 def wait_less():

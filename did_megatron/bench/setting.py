@@ -38,6 +38,7 @@ _FIXED = {
     "log.mlflow": "false",
     "log.profile_steps": "null",
     "run.init_from": "null",
+    "run.branch_from": "null",
 }
 
 

@@ -23,7 +23,6 @@ from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
 from did_megatron.signals import StopRequest
 from did_megatron.training.inputs import Inputs
-from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.loop import take_steps
 from did_megatron.training.planning import Plan, Planner
 from did_megatron.training.run import opened_run
@@ -96,7 +95,7 @@ class _Baseline(_WithoutEngine):
         loss = self._backward(plan, autocast=recipe.train.precision == "bf16")
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), recipe.optimizer.clip_norm or math.inf)
         for group in self.adam.param_groups:
-            group["lr"] = learning_rate(recipe.optimizer, plan.step, self._inputs.steps)
+            group["lr"] = self._inputs.schedule.lr(plan.step)
         self.adam.step()
         if decay := recipe.train.ema_decay:
             torch._foreach_lerp_(self._average, self._weights, 1 - decay)
@@ -122,7 +121,7 @@ class _Bare(_WithoutEngine):
     def _take(self, plans: list[Plan]) -> Work:
         for plan in plans:
             for group in self._adam.param_groups:
-                group["lr"] = learning_rate(self._inputs.recipe.optimizer, plan.step, self._inputs.steps)
+                group["lr"] = self._inputs.schedule.lr(plan.step)
             self._backward(plan, autocast=False)
             for master, weight in zip(self._masters, self.network.parameters(), strict=True):
                 master.grad = weight.grad.float()

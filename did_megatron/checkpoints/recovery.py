@@ -10,16 +10,14 @@ from did_megatron.parallel.world import World
 
 
 def newest_whole_checkpoint(
-    run_dir: Path, world: World, check: Callable[[Checkpoint], None]
+    run_dir: Path, world: World, check: Callable[[Checkpoint], object]
 ) -> tuple[Checkpoint | None, list[str]]:
     """Also returns a warning for each damaged one that it set aside. `check` may refuse before anything is moved."""
     damaged: dict[Path, str] = {}
     found = None
     for folder in reversed(world.share(checkpoint_folders(run_dir))[0]):
-        with world.together():
-            problem = _damage_in(folder, world, check)
-        if first := next(filter(None, world.share(problem)), None):
-            damaged[folder] = first
+        if problem := damage_in(folder, world, check):
+            damaged[folder] = problem
         else:
             found = Checkpoint.at(folder)
             break
@@ -37,14 +35,17 @@ def newest_whole_checkpoint(
     return found, warnings
 
 
-def _damage_in(folder: Path, world: World, check: Callable[[Checkpoint], None]) -> str:
-    try:
-        checkpoint = Checkpoint.at(folder)
-        check(checkpoint)
-        Tokenizer.stored_in(checkpoint.folder, checkpoint.info.tokenizer)
-        files = [stored for of_kind in checkpoint.info.tensors.values() for stored in of_kind]
-        for stored in files[world.rank :: world.size]:
-            stored.intact_in(folder)
-    except DamagedError as error:
-        return str(error)
-    return ""
+def damage_in(folder: Path, world: World, check: Callable[[Checkpoint], object] = lambda _: None) -> str:
+    """What is wrong with it, if anything. All ranks must call it."""
+    problem = ""
+    with world.together():
+        try:
+            checkpoint = Checkpoint.at(folder)
+            check(checkpoint)
+            Tokenizer.stored_in(checkpoint.folder, checkpoint.info.tokenizer)
+            files = [stored for of_kind in checkpoint.info.tensors.values() for stored in of_kind]
+            for stored in files[world.rank :: world.size]:
+                stored.intact_in(folder)
+        except DamagedError as error:
+            problem = str(error)
+    return world.first(problem) or ""

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from data_pipeline.errors import InputError, describe
+from data_pipeline.errors import OutageError, describe
 from data_pipeline.files import StoredFile, partial_name, publish
 from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.staging import host_buffers
@@ -84,7 +84,7 @@ class Saver:
             if self._world.is_main:
                 self._commit(info, partial, final, [self._receive(key) for key in keys])
         except OSError as error:
-            self._failure = InputError(
+            self._failure = OutageError(
                 f"could not save step {step}: {describe(error)}. The older checkpoints in {self._run_dir} are whole"
             )
         except BaseException as error:
@@ -121,6 +121,6 @@ class Saver:
             publish(partial, final)
             seconds = time.monotonic() - self._started
             self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
-            prune(self._run_dir, info.recipe.checkpoint)
+            prune(self._run_dir, info)
         finally:
             remove_leftovers(self._run_dir)

@@ -1,25 +1,53 @@
 """Checkpoint folders: what describes one, and where they lie in a run. docs/formats.md describes the format."""
 
+import contextlib
 import itertools
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from data_pipeline.errors import DamagedError, InputError
 from data_pipeline.files import PARTIAL_PATTERN, Index, StoredFile, partial_name
+from data_pipeline.stream import Bookmark
 from data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.recipes.schema import CheckpointSettings, Recipe
+from did_megatron.recipes.migrations import migrated_sections
+from did_megatron.recipes.schema import Recipe
 
 
 class Progress(BaseModel):
     """How far a run has come, over all ranks."""
 
     step: int = 0
-    sequences: int = 0  # also the position in the data stream
+    sequences: int = 0
     clean_tokens: int = 0
     flops: float = 0.0
+    skipped_sequences: int = 0  # by data.skip_steps
+
+    @property
+    def position(self) -> int:
+        """In the data stream."""
+        return self.sequences + self.skipped_sequences
+
+
+class Amount(BaseModel):
+    """Of training, in each unit that a length or a batch can have."""
+
+    steps: float = 0
+    sequences: float = 0
+    tokens: float = 0
+    epochs: float = 0
+    flops: float = 0  # by the paper's count
+
+
+class Stage(BaseModel):
+    """The steps that have one batch size and one mix."""
+
+    start: Amount
+    per_step: Amount  # on average
 
 
 class Health(BaseModel):
@@ -33,7 +61,7 @@ class Health(BaseModel):
 class CheckpointInfo(Index):
     FILE = "checkpoint.json"
     FORMAT = "did-megatron checkpoint"
-    VERSION = 1
+    VERSION = 2
 
     run_id: str
     recipe: Recipe
@@ -42,6 +70,19 @@ class CheckpointInfo(Index):
     progress: Progress
     health: Health = Health()
     tensors: dict[str, list[StoredFile]] = Field(default_factory=dict)  # by kind: weights, ema and Adam's moments
+    # Version 1 has none of these. A resume works them out, since the first two need the data.
+    stages: list[Stage] = Field(default_factory=list)
+    sources: list[Bookmark] = Field(default_factory=list)
+    kept: list[int] = Field(default_factory=list)  # the steps that earlier recipes of the run kept for good
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | {"recipe": migrated_sections(content.get("recipe"))}
+
+    def keeps(self, step: int) -> bool:
+        """Whether the checkpoint of that step, which is this one or an older one, is kept for good."""
+        every = self.recipe.checkpoint.keep_every
+        return step in self.kept or bool(every and step % every == 0)
 
 
 @dataclass(frozen=True)
@@ -52,6 +93,12 @@ class Checkpoint:
     @classmethod
     def at(cls, folder: Path) -> "Checkpoint":
         return cls(folder, CheckpointInfo.read(folder))
+
+
+def run_dir_of(folder: Path) -> Path | None:
+    """The run that a checkpoint still lies in."""
+    parent = folder.absolute().parent
+    return parent.parent if parent.name == "checkpoints" else None
 
 
 def folder_for(run_dir: Path, step: int) -> Path:
@@ -68,10 +115,33 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def prune(run_dir: Path, settings: CheckpointSettings) -> None:
+def newest_readable(run_dir: Path) -> Checkpoint | None:
+    """Its tensors are not checked."""
+    for folder in reversed(checkpoint_folders(run_dir)):
+        with contextlib.suppress(DamagedError):
+            return Checkpoint.at(folder)
+    return None
+
+
+def kept_steps(run_dir: Path) -> list[int]:
+    """Once kept, always kept: by a checkpoint's own recipe or by any later one's. So is one that cannot be read."""
+    kept, intervals = set[int](), set[int]()
+    for folder in reversed(checkpoint_folders(run_dir)):
+        try:
+            info = CheckpointInfo.read(folder)
+            kept.update(info.kept)
+            intervals.update(filter(None, [info.recipe.checkpoint.keep_every]))
+        except (InputError, OSError):
+            kept.add(step_of(folder))
+        if any(step_of(folder) % every == 0 for every in intervals):
+            kept.add(step_of(folder))
+    return sorted(kept)
+
+
+def prune(run_dir: Path, newest: CheckpointInfo) -> None:
     """Turns the checkpoints that are no longer wanted into leftovers, so that half of one is never seen."""
-    for folder in checkpoint_folders(run_dir)[: -settings.keep]:
-        if not settings.keep_every or step_of(folder) % settings.keep_every:
+    for folder in checkpoint_folders(run_dir)[: -newest.recipe.checkpoint.keep]:
+        if not newest.keeps(step_of(folder)):
             folder.rename(partial_name(folder, "old"))
 
 

@@ -4,14 +4,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from data_pipeline.errors import InputError, first_line
 from data_pipeline.files import Index, StoredFile
 from data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_folders
+from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_folders, run_dir_of
+from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
 Kind = Literal["ema", "raw"]
@@ -37,6 +38,10 @@ class ExportInfo(Index):
     weights: Kind
     tensors: list[StoredFile]
 
+    @classmethod
+    def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
+        return content | migrated_sections({section: content.get(section) for section in ("model", "objective")})
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -50,13 +55,11 @@ class Weights:
 
     @property
     def run_dir(self) -> Path | None:
-        """The run that the checkpoint still lies in."""
-        parent = self.folder.absolute().parent
-        return parent.parent if self.run_id and parent.name == "checkpoints" else None
+        return run_dir_of(self.folder) if self.run_id else None
 
 
-def find_weights(name: str | os.PathLike[str], kind: str = "auto") -> Weights:
-    """`auto` takes the averaged weights where there are any."""
+def find_weights(name: str | os.PathLike[str], kind: str = "auto", fetches_files: bool = True) -> Weights:
+    """`auto` takes the averaged weights where there are any. The Hub can be asked for their description alone."""
     if kind not in ("auto", *_IN_CHECKPOINT):
         raise InputError(f"weights must be auto, ema or raw, not {kind!r}")
     path = Path(name).expanduser()
@@ -69,7 +72,7 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto") -> Weights:
     elif path.exists():
         raise InputError(f"{path} is not a checkpoint, an export, or a run folder with a checkpoint")
     elif is_hub_name(name):
-        weights = _in_export(_download(str(name)))
+        weights = _in_export(_download(str(name), fetches_files))
     else:
         raise InputError(f"{path} does not exist")
     if kind not in ("auto", weights.kind):
@@ -98,7 +101,7 @@ def _in_export(folder: Path) -> Weights:
     return Weights(folder, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, fetches_files: bool) -> Path:
     """The config comes first, so that another kind of model is refused before its weights are fetched."""
     from huggingface_hub import hf_hub_download
 
@@ -112,6 +115,6 @@ def _download(name: str) -> Path:
 
     folder = (config := fetch(ExportInfo.FILE, revision)).parent
     info = ExportInfo.parse(config.read_bytes(), f"the {ExportInfo.FILE} of {name}")
-    for stored in filter(None, [*info.tensors, info.tokenizer.file]):
+    for stored in filter(None, [*info.tensors, info.tokenizer.file] if fetches_files else []):
         fetch(stored.name, folder.name)  # the folder is named after its commit
     return folder

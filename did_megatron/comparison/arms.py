@@ -92,7 +92,11 @@ def arms_of(runs: list[RunRecord]) -> list[Arm]:
     """A run that repeats a seed is no new evidence, so it starts another arm."""
     groups: list[tuple[Any, list[RunRecord]]] = []
     for run in runs:
-        facts = run.facts.model_dump(exclude={"tokenizer", "hardware"}) if run.facts else None
+        facts = (
+            run.facts.model_dump(include={"parameters", "train_fingerprint", "valid_fingerprint"})
+            if run.facts
+            else None
+        )
         kind = run.recipe.flat() | {"run.dir": None, "run.seed": None}, run.step, facts
         for other, members in groups:
             if other == kind and all(member.recipe.run.seed != run.recipe.run.seed for member in members):

@@ -7,7 +7,7 @@ import json
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from data_pipeline.sequences import Sequences
 from data_pipeline.stream import POOL_GROUPS
 from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.weights import Weights
-from did_megatron.evaluation.judge import Judge
+from did_megatron.evaluation.judge import Judge, check_judge
 from did_megatron.evaluation.lengths import length_distance, plot_lengths
 from did_megatron.evaluation.likelihood import Likelihood, examples_of
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
@@ -31,6 +31,9 @@ from did_megatron.generation.sampler import SamplerSettings, check_sample_count
 from did_megatron.generation.templates import Template
 from did_megatron.objectives.bound import NO_BOUND, Spread, check_draws
 from did_megatron.recipes.schema import Recipe
+
+if TYPE_CHECKING:
+    from did_megatron.evaluation.tasks import Tasks
 
 # A corpus has many tokens to average over, and an answer has few.
 CORPUS_DRAWS, ANSWER_DRAWS = 8, 128
@@ -76,6 +79,22 @@ class Request:
         identity = {"weights": weights_kind, "data": examples.dataset.fingerprint if examples else None}
         return name_for("-".join(subject), dataclasses.asdict(self) | identity)
 
+    def fetch(self, with_weights: bool) -> None:
+        """Puts the tasks and the judge in this user's caches, for nodes with no network."""
+        self.open_tasks()
+        if self.judge:
+            check_judge(self.judge, with_weights)
+
+    def open_tasks(self) -> tuple[dict[str, list[str]], "Tasks | None"]:
+        """The texts of the perplexity sets, and the harness's tasks."""
+        sets = {name: file for name, file in self.tasks.items() if name in PERPLEXITY_SETS}
+        corpora = {name: PERPLEXITY_SETS[name].texts(file, self.limit) for name, file in sets.items()}
+        if not self.harness_tasks:
+            return corpora, None
+        from did_megatron.evaluation.tasks import Tasks
+
+        return corpora, Tasks(self.harness_tasks)
+
     def open_data(self, recipe: Recipe, tokenizer: TokenizerInfo, say: Say) -> Examples | None:
         """Also refuses what this model has no figure for."""
         needs_bound = (self.data and not self.samples) or len(self.harness_tasks) < len(self.tasks)
@@ -96,16 +115,7 @@ class Evaluation:
         self._request, self._weights, self._model, self._spread, self._say = request, weights, model, spread, say
         self._examples = request.open_data(weights.recipe, weights.tokenizer, say)
         self._judge = Judge(request.judge, model.device) if request.judge else None
-        self._corpora = {
-            name: PERPLEXITY_SETS[name].texts(file, request.limit)
-            for name, file in request.tasks.items()
-            if name in PERPLEXITY_SETS
-        }
-        self._tasks = None
-        if request.harness_tasks:
-            from did_megatron.evaluation.tasks import Tasks
-
-            self._tasks = Tasks(request.harness_tasks)
+        self._corpora, self._tasks = request.open_tasks()
         self.attachments: dict[str, bytes] = {}
 
     def run(self) -> Report:

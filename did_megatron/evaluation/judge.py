@@ -11,9 +11,10 @@ from data_pipeline.errors import InputError, first_line
 _LONGEST_WINDOW = 2048  # its logits are held whole
 
 
-def check_judge(name: str) -> None:
-    """Without loading its weights."""
-    _open(name, "AutoConfig")
+def check_judge(name: str, with_weights: bool) -> None:
+    """What it opens stays in the Hub's cache."""
+    for kind in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM")[: 3 if with_weights else 1]:
+        _open(name, kind)
 
 
 def _open(name: str, kind: str) -> Any:

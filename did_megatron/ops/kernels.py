@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, OutageError
 from did_megatron.ops.n_ratio_library import find_nvcc
 from did_megatron.recipes.schema import KernelSettings
 
@@ -58,7 +58,7 @@ def choose_device(name: str, index: int = 0) -> torch.device:
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
     if index >= gpus:
-        raise InputError(f"GPU {index} is needed but torch sees {gpus}; `did doctor` shows what was found")
+        raise OutageError(f"GPU {index} is needed but torch sees {gpus}; `did doctor` shows what was found")
     return torch.device("cuda", index)
 
 

@@ -182,9 +182,13 @@ class Engine:
         if not self._ema_decay:
             return
         for shard in self._partitions.shards:
-            average, held = self._adam.state[shard][EMA], shard.detach().clone()
-            shard.detach().copy_(average)
-            average.copy_(held)
+            # In slices, since a third copy might not fit.
+            for live, average in zip(
+                *(t.split(2**22) for t in (shard.detach(), self._adam.state[shard][EMA])), strict=True
+            ):
+                held = live.clone()
+                live.copy_(average)
+                average.copy_(held)
         self.refresh_live_weights()
 
     def pieces(self, kind: str, with_copies: bool = False) -> Iterator[Piece]:

@@ -36,14 +36,22 @@ def run_schedule(
     # Every stage plans the same packs, so all know the largest message. Padding the others to its size spares
     # Megatron's exchange of shapes, which stalls the GPU before each one. No stage computes on the padding.
     rows = max(networks[0].message_rows(pack.packing) for pack in packs)
-    no_tokens = torch.zeros((), dtype=torch.int)
+    no_tokens, failures = torch.zeros((), dtype=torch.int), list[Exception]()
 
     def relay(network: MegatronModule, pack: Pack) -> Tensor:
         message = network(pack.tokens, pack.roles, pack.packing, pack.noise)
         return F.pad(message, (0, 0, 0, rows - len(message)))[:, None]
 
     def forward_step(remaining: Iterator[Pack], network: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        output = call(loss_of if network.part.is_last else relay, network, next(remaining))
+        try:
+            output = call(loss_of if network.part.is_last else relay, network, next(remaining))
+        except Exception as error:
+            if torch.is_grad_enabled():
+                raise
+            # The schedule runs to its end, or the other stages would wait for good.
+            failures.append(error.with_traceback(None))
+            shape = () if network.part.is_last else (rows, 1, network.config.hidden_size)
+            output = next(network.parameters()).new_zeros(shape)
         return output, lambda loss: (loss, no_tokens, None)
 
     for network in networks:
@@ -57,3 +65,5 @@ def run_schedule(
         micro_batch_size=1,
         forward_only=not torch.is_grad_enabled(),
     )
+    if failures:
+        raise failures[0]

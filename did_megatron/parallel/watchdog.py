@@ -28,6 +28,10 @@ class Watchdog:
     def note_progress(self) -> None:
         self._idle = 0.0
 
+    def is_impatient(self) -> bool:
+        """Whether it is time to give up a wait, while all ranks can still agree to save."""
+        return self._idle > 0.75 * self._limit
+
     def end_startup(self) -> None:
         if self._limit != self._seconds:
             self._idle, self._limit = 0.0, self._seconds

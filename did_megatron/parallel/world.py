@@ -12,8 +12,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from data_pipeline.errors import InputError, describe
-from did_megatron.console import INPUT_ERROR_STATUS, print_error
+from data_pipeline.errors import InputError, OutageError, describe
+from did_megatron.console import print_error, status_for
 from did_megatron.ops.kernels import choose_device
 from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
@@ -42,7 +42,7 @@ class Rendezvous:
         try:
             store, rank, size = next(dist.rendezvous("env://"))
         except (ValueError, dist.DistError) as error:
-            raise InputError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from None
+            raise OutageError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from None
         # torchrun keeps its store across restarts, and a new attempt must not read the last one's keys.
         store = dist.PrefixStore(f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size
@@ -71,7 +71,7 @@ def as_rank(work: Callable[[Rendezvous], int]) -> int:
         return work(ranks)
     except (InputError, OSError) as error:
         ranks.report_once(error)
-        return INPUT_ERROR_STATUS
+        return status_for(error)
 
 
 def collective_timeout(seconds: float) -> timedelta:
@@ -86,6 +86,7 @@ class World:
     device: torch.device
     store: dist.Store
     watchdog: Watchdog
+    local_size: int
 
     @property
     def is_main(self) -> bool:
@@ -116,13 +117,17 @@ class World:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If any rank meets bad input or a failing disk inside, all raise it, and none is left waiting."""
-        problem = ""
+        problem: InputError | None = None
         try:
             yield
         except (InputError, OSError) as error:
-            problem = describe(error)
-        if self.largest(len(problem)):
-            raise InputError(next(filter(None, self.share(problem))))
+            problem = (OutageError if isinstance(error, OutageError | OSError) else InputError)(describe(error))
+        if problem := self.first(problem):
+            raise problem
+
+    def first(self, problem: T | None) -> T | None:
+        """That of the first rank which has one."""
+        return next(filter(None, self.share(problem))) if self.largest(int(bool(problem))) else None
 
 
 @contextlib.contextmanager
@@ -140,7 +145,7 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterato
         dist.init_process_group(
             backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=collective_timeout(timeout)
         )
-        yield World(ranks.rank, ranks.size, device, ranks.store, watchdog)
+        yield World(ranks.rank, ranks.size, device, ranks.store, watchdog, ranks.local_size)
         dist.destroy_process_group()
     finally:
         watchdog.stop()

@@ -1,10 +1,13 @@
 """Which layouts a model allows. Each refusal names the key at fault and the values that would work."""
 
 import math
+import os
 from collections.abc import Iterable
 
 from data_pipeline.errors import InputError
 from did_megatron.recipes.schema import ModelSettings, ParallelSettings, Recipe
+
+_RANK_GIB = 0.2  # less than torch and Megatron take, once imported
 
 
 def divisors(number: int) -> list[int]:
@@ -56,6 +59,16 @@ def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:
             f"parallel.tp={tp} x parallel.pp={pp} needs a multiple of {tp * pp} ranks, and {source} is {ranks}. "
             f"Make it {_listed(tp * pp * count for count in (1, 2, 3))} or more, or make tp x pp {_listed(pairs)}"
         )
+
+
+def host_gib() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+
+
+def check_processes(recipe: Recipe) -> None:
+    """Whether they can start here at all. They check the rest themselves."""
+    if recipe.run.check_memory and (count := recipe.parallel.processes) * _RANK_GIB > host_gib():
+        raise InputError(f"parallel.processes={count} cannot start in this machine's {host_gib():,.0f} GiB of memory")
 
 
 def describe_layout(parallel: ParallelSettings, ranks: int) -> str:

@@ -4,9 +4,10 @@ Values stay text until the schema gives them a type, so `1e-4` is a number and a
 """
 
 import difflib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from pydantic.fields import FieldInfo
 
 from data_pipeline.errors import InputError
 from did_megatron.recipes.layouts import check_layout
+from did_megatron.recipes.migrations import todays_name
 from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
 
 # Found by path: a user's own module called `configs` would shadow an import.
@@ -23,21 +25,48 @@ MAX_YAML_BYTES = 2**16
 Entries = list[tuple[yaml.Node, yaml.Node]]
 
 
+class RecipeText(NamedTuple):
+    path: Path
+    values: dict[str, str]
+    own: set[str]  # the keys that the user set, on the command line or in a file that is not shipped
+
+
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 def load_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> Recipe:
-    path = find_recipe(name, Path())
-    values = {"run.dir": f"runs/{path.stem}", **(defaults or {}), **_read(path, ())}
+    return build_recipe(read_recipe(name, overrides, defaults).values)
+
+
+def read_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> RecipeText:
+    path, own = find_recipe(name, Path()), set[str]()
+    values = {"run.dir": f"runs/{path.stem}", **(defaults or {})}
+    for file, layer in _layers(path, ()):
+        values |= layer
+        own.update(layer if file.resolve().parent != SHIPPED.resolve() else ())
     for key, value in map(split_override, overrides):
         values |= _clearing_alternatives({known_key(key, KEYS): value}, "")
+        own.add(todays_name(key))
+    return RecipeText(path, values, own)
 
+
+def or_null(key: str, text: str) -> str | None:
+    return None if type(None) in get_args(KEYS[key].annotation) and text.lower() in NULLS else text
+
+
+def as_typed(value: Any) -> str:
+    """A key's value as an override would give it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "null"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def build_recipe(values: dict[str, str]) -> Recipe:
     sections: dict[str, dict[str, str | None]] = {section: {} for section in Recipe.model_fields}
     for key, value in values.items():
         section, leaf = key.split(".")
-        nullable = type(None) in get_args(KEYS[key].annotation)
-        sections[section][leaf] = None if nullable and value.lower() in NULLS else value
+        sections[section][leaf] = or_null(key, value)
     try:
         recipe = Recipe.model_validate(sections)
     except ValidationError as error:
@@ -85,25 +114,25 @@ def compose_yaml(path: Path) -> yaml.Node | None:
         raise InputError(f"{path} is not valid YAML: {error}") from None
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, str]:
+def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, str]]]:
+    """The file and those that it extends, deepest first."""
     if path.resolve() in extended_by:
         raise InputError(f"{path} extends itself")
     root = compose_yaml(path)
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
     values = read_keys(path, root.value, KEYS, ("extends",))
-    if "extends" not in values:
-        return values
-    return _read(find_recipe(values.pop("extends"), path.parent), (*extended_by, path.resolve())) | values
+    if "extends" in values:
+        yield from _layers(find_recipe(values.pop("extends"), path.parent), (*extended_by, path.resolve()))
+    yield path, values
 
 
 def read_keys(path: Path, entries: Entries, keys: dict[str, FieldInfo], others: Sequence[str] = ()) -> dict[str, str]:
     """Dotted keys and their text. Each must be one of `keys` or `others`."""
     values: dict[str, str] = {}
-    for key, node, line in _leaves(entries, {key.partition(".")[0] for key in keys}):
+    for name, node, line in _leaves(entries, {key.partition(".")[0] for key in keys}):
         place = f"{path}, line {line}: "
-        if key not in others:
-            known_key(key, keys, place)
+        key = name if name in others else known_key(name, keys, place)
         if key in values:
             raise InputError(f"{place}{key} is set twice")
         takes_list = key in keys and get_origin(keys[key].annotation) is tuple
@@ -123,8 +152,8 @@ def _leaves(entries: Entries, sections: set[str]) -> Iterator[tuple[str, yaml.No
 
 
 def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:
-    if key in keys:
-        return key
+    if todays_name(key) in keys:
+        return todays_name(key)
 
     def likeness(known: str) -> float:
         """The name within the section counts too, so that `train.lr` finds `optimizer.lr`."""

@@ -1,5 +1,6 @@
 """Every recipe key. docs/recipe-keys.md is generated from this file by `make docs`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -9,6 +10,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.locations import parse_mix
 
 MAX_SEQ_LEN = 32_768
+MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
+_STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
 # Ways to say one thing. Setting one key of a group clears the others.
 ALTERNATIVES = (
@@ -42,9 +45,16 @@ class RunSettings(Section):
     init_from: str | None = key(
         None,
         "A run folder, checkpoint, export or Hub name whose weights (averaged, if it has them) start this run. "
-        "The optimizer, the schedule and the data start afresh.",
+        "It brings the model's shape. The optimizer, the schedule and the data start afresh.",
         min_length=1,
     )
+    branch_from: str | None = key(
+        None,
+        "A checkpoint, or a run folder for its newest, from which this run goes on: "
+        "with its shape, raw and averaged weights, optimizer, step and place in the data.",
+        min_length=1,
+    )
+    check_memory: bool = key(True, "Refuse a run that by estimate needs over 1.5 times the memory that there is.")
 
 
 class DataSettings(Section):
@@ -68,12 +78,35 @@ class DataSettings(Section):
         "In variable mode, a document that is too long becomes several examples, or loses its end. "
         "A prompt and its response are never split.",
     )
+    new_mix: bool = key(
+        False, "Lets a resume or a branch name another `data.train`. Each source goes on from where it was."
+    )
+    skip_steps: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+        (),
+        "Steps whose batches are passed over, as in `1200-1300,5000`. Those steps train on the data that follows.",
+        max_length=1000,
+    )
     retries: int = key(10, "Further tries of a failed download. The pauses double from 0.25 s to 60 s.", ge=0, le=1000)
     cache_dir: str | None = key(
         None, "Where shards from a URL are kept. If null, `did-megatron/shards` in the user's cache.", min_length=1
     )
     cache_gib: float = key(4, "The most that they may take there. With 0, each rank downloads its own.", ge=0)
     assumed_vocab_size: int = key(50_257, "What `did plan` assumes when it is given no `data.train`.", ge=1)
+
+    @property
+    def skips(self) -> list[range]:
+        ends = (text.split("-") for text in self.skip_steps)
+        return [range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends]
+
+    @model_validator(mode="after")
+    def _skips_parse(self) -> Self:
+        if not all(re.fullmatch(_STEPS, text) for text in self.skip_steps) or not all(self.skips):
+            raise InputError(
+                f"data.skip_steps={','.join(self.skip_steps)}: write steps or rising ranges, as in 1200-1300,5000"
+            )
+        if (count := sum(map(len, self.skips))) > MAX_SKIPPED_STEPS:
+            raise InputError(f"data.skip_steps names {count:,} steps, and the limit is {MAX_SKIPPED_STEPS:,}")
+        return self
 
     @model_validator(mode="after")
     def _mixes_parse(self) -> Self:

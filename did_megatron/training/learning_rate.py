@@ -1,12 +1,12 @@
-"""The learning rate as a function of the step alone, so that a resume has nothing to restore."""
+"""The shapes of the learning rate's curve."""
 
 import math
 
 from did_megatron.recipes.schema import OptimizerSettings
 
 
-def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """`step` counts from 1."""
+def learning_rate(settings: OptimizerSettings, step: float, steps: int) -> float:
+    """`step` counts from 1, in batches of the size that the run began with."""
     warmup = settings.warmup_steps or round((settings.warmup_fraction or 0) * steps)
     if step <= warmup:
         return settings.lr * step / warmup

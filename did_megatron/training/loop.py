@@ -1,4 +1,4 @@
-"""The training loop: plan, step, log, evaluate, save."""
+"""The training loop: plan, step, log, save, evaluate."""
 
 import signal
 from collections.abc import Iterator
@@ -7,18 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, OutageError
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import MicroBatch
 from did_megatron.seeds import derive_seed
 from did_megatron.signals import StopRequest
-from did_megatron.training.learning_rate import learning_rate
 from did_megatron.training.planning import Plan
 from did_megatron.training.profiling import profiled
 from did_megatron.training.run import Run
 from did_megatron.training.self_check import check_fast_path
 from did_megatron.training.tracking import Metrics
-from did_megatron.training.validation import sample_texts, validate
+from did_megatron.training.validation import last_look_was_fatal, look_at_model
 
 
 class StepResult(NamedTuple):
@@ -30,8 +29,11 @@ class StepResult(NamedTuple):
 def train(run: Run, request: StopRequest) -> int:
     """Returns the signal that stopped the run before its end, or 0."""
     steps, step = run.inputs.steps, run.start.progress.step
+    if run.is_new_branch:  # from here on it needs nothing of its source
+        save(run)
     if step == steps:
-        run.tracker.say("the run is already complete; raise train.steps to go on")
+        run.saver.wait()
+        run.tracker.say(f"the run is already complete; raise train.{run.inputs.schedule.unit} to go on")
         return 0
     with run.meter.paused():
         check_fast_path(run)
@@ -50,16 +52,21 @@ def train(run: Run, request: StopRequest) -> int:
 def take_steps(run: Run, request: StopRequest) -> Iterator[tuple[Plan, StepResult]]:
     recipe, world, steps, step = run.recipe, run.world, run.inputs.steps, run.start.progress.step
     stop, saved_step = world.largest(request.number), step
-    plans = run.planner.plans(run.inputs.train, run.start.progress, steps)
+    saves_before_looking = last_look_was_fatal(run)
+    plans = run.planner.plans(
+        run.inputs.train, run.start.progress, steps, lambda: bool(request.number) or world.watchdog.is_impatient()
+    )
     while step < steps and not stop:
         with profiled(run, step + 1):
             try:
                 with world.together():
                     plan = next(plans)
                     run.saver.raise_if_failed()
-            except InputError:  # a bad shard costs none of the steps before it; after a failed save, this raises again
-                if step > saved_step:
-                    save(run)
+            except InputError as error:
+                if step > saved_step:  # a bad shard costs none of the steps before it
+                    save(run)  # after a failed save, this raises again
+                if isinstance(error, OutageError) and world.largest(request.number):
+                    return
                 raise
             step, result = plan.step, take_step(run, plan)
         run.meter.count(plan)
@@ -73,21 +80,24 @@ def take_steps(run: Run, request: StopRequest) -> Iterator[tuple[Plan, StepResul
         )
         if log_due or evaluation_due:
             metrics = measure(run, plan, result)
-            if evaluation_due:
-                with run.meter.paused(), run.engine.evaluating():
-                    metrics |= validate(run)
-                    run.tracker.log_samples(step, sample_texts(run))
             with world.together():
-                run.tracker.log_metrics(metrics)
-        if stop or any(saves_due):
+                run.tracker.log_metrics(metrics, awaits_validation=bool(evaluation_due))
+        if stop or any(saves_due) or (evaluation_due and saves_before_looking):
             saved_step = step
             save(run)
+        if evaluation_due:
+            with run.meter.paused():
+                figures = look_at_model(run, step)
+                with world.together():
+                    run.tracker.log_validation(figures)
         yield plan, result
 
 
 def save(run: Run) -> None:
-    update = {"progress": run.meter.progress(), "health": run.guard.health.model_copy()}
-    run.saver.start(run.start.model_copy(update=update))
+    with run.meter.paused():
+        progress, health = run.meter.progress(), run.guard.health.model_copy()
+        update = {"progress": progress, "health": health, "sources": run.inputs.train.bookmarks(progress.position)}
+        run.saver.start(run.start.model_copy(update=update))
 
 
 def take_step(run: Run, plan: Plan) -> StepResult:
@@ -103,7 +113,7 @@ def take_step(run: Run, plan: Plan) -> StepResult:
     # Seeding each step afresh leaves no generator state for a checkpoint to hold.
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.layout.dropout_key))
-    lr = learning_rate(run.recipe.optimizer, plan.step, run.inputs.steps)
+    lr = run.inputs.schedule.lr(plan.step)
     update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step))
     run.guard.review(plan, update)
     return StepResult(totals, update.grad_norm, lr)

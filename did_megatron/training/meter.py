@@ -16,12 +16,14 @@ from did_megatron.training.planning import Plan
 _RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
+def peak_flops(device: torch.device, precision: str, timed_before: float | None = None) -> tuple[float, str]:
     """What MFU is measured against on one rank, and where that figure comes from."""
     if device.type == "cuda" and precision == "bf16":
         for name, tflops in _RATED_TFLOPS.items():
             if name in torch.cuda.get_device_name(device):
                 return tflops * 1e12, f"the rating of an {name}"
+    if timed_before:
+        return timed_before, "a matrix product timed at an earlier start"
     return timed_flops(device, precision), "a matrix product timed just now"
 
 
@@ -45,6 +47,7 @@ class Meter:
 
     def count(self, plan: Plan) -> None:
         self._progress.step = plan.step
+        self._progress.skipped_sequences = plan.position - self._progress.sequences
         self._progress.sequences += len(plan.corrupted.clean)
         self._progress.clean_tokens += len(plan.corrupted.clean.tokens)
         self._kept_tokens += len(plan.corrupted.noisy.tokens)

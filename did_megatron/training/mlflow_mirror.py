@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.mlflow_store import Store, reason_for, without_login
+from did_megatron.training.mlflow_store import Store, metric_key, reason_for, try_each, without_login
 from did_megatron.training.run_folder import RECIPE_FILE
 
 SEND_EVERY_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 30.0
-_LINES_PER_REQUEST = 50  # MLflow takes 1,000 values at once
+LOOK_SECONDS = 60.0  # for new evaluations
+_VALUES_PER_REQUEST = 1000  # MLflow's limit
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
 
 
 class MlflowMirror:
@@ -32,10 +37,13 @@ class MlflowMirror:
         say: Callable[[str], None],
     ) -> None:
         self._store, self._recipe, self._facts, self._say = Store(run_dir, recipe, run_id), recipe, facts, say
-        self._lines = deque(history)
+        # Each with its time, since MLflow stores a value once only if it comes again with the same one.
+        self._lines = deque((line, _now()) for line in history)
         self._texts = deque([(RECIPE_FILE, (run_dir / RECIPE_FILE).read_text(encoding="utf-8"))])
         self._client: Any = None
         self._mlflow_id, self._last_step = "", 0
+        self._failing: set[str] = set()
+        self._next_try = self._next_look = 0.0
         self._status, self._closing = "", threading.Event()
 
         if self._store.server:
@@ -46,7 +54,7 @@ class MlflowMirror:
         self._thread.start()
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
-        self._lines.append(metrics)
+        self._lines.append((metrics, _now()))
 
     def log_text(self, name: str, text: str) -> None:
         self._texts.append((name, text))
@@ -63,29 +71,37 @@ class MlflowMirror:
             self._send_until_closed()
 
     def _send_until_closed(self) -> None:
-        failing, last_round = False, False
+        """Files have a store of their own, and its failure holds up neither the metrics nor the run's status."""
+        last_round = False
         while not last_round:
             last_round = self._closing.is_set()
-            try:
-                if self._client is None:
-                    self._connect()
-                self._send()
-                self._store.send_evaluations(self._client, self._mlflow_id, last_round)
-                if last_round:
-                    self._client.set_terminated(self._mlflow_id, self._status)
-                failing = False
-            except Exception as error:  # whatever a store can throw, training goes on
-                if not failing:
-                    reason = reason_for(error)
-                    self._say(f"warning: MLflow failed; training goes on, and metrics.jsonl has every line: {reason}")
-                failing, self._client = True, None
-            self._closing.wait(RETRY_SECONDS if failing else SEND_EVERY_SECONDS)
+            if is_up := self._tried(self._send_lines, "failed; training goes on, and metrics.jsonl has every line"):
+                if last_round:  # before the files, which may take all the time that is left
+                    self._tried(lambda: self._client.set_terminated(self._mlflow_id, self._status), "has no status")
+                self._send_files(last_round)
+            else:
+                self._client = None
+            self._closing.wait(SEND_EVERY_SECONDS if is_up else RETRY_SECONDS)
+
+    def _tried(self, send: Callable[[], None], warning: str) -> bool:
+        try:
+            send()
+        except Exception as error:  # whatever a store can throw, training goes on
+            if warning not in self._failing:
+                self._say(f"warning: MLflow {warning}: {reason_for(error)}")
+            self._failing.add(warning)
+            return False
+        self._failing.discard(warning)
+        return True
 
     def _connect(self) -> None:
         from mlflow.entities import Param, RunTag
 
         client, run = self._store.open(create=True)
-        self._mlflow_id = run.info.run_id
+        # MLflow cannot delete a step and stores a repeated one twice, so steps that it has are not sent again.
+        if run.info.run_id != self._mlflow_id:
+            history = client.get_metric_history(run.info.run_id, "loss")
+            self._mlflow_id, self._last_step = run.info.run_id, max((point.step for point in history), default=0)
         client.update_run(self._mlflow_id, "RUNNING")
 
         # MLflow refuses to change a parameter, so a value that changed at a resume becomes a tag.
@@ -96,26 +112,37 @@ class MlflowMirror:
             elif run.data.params[key] != str(value) or f"now.{key}" in run.data.tags:
                 tags.append(RunTag(f"now.{key}", str(value)))
         client.log_batch(self._mlflow_id, params=params, tags=tags)
-        # MLflow cannot delete a step and stores a repeated one twice, so steps that it has are not sent again.
-        self._last_step = max((point.step for point in client.get_metric_history(self._mlflow_id, "loss")), default=0)
         self._client = client
 
-    def _send(self) -> None:
+    def _send_lines(self) -> None:
         from mlflow.entities import Metric
 
+        if self._client is None:
+            self._connect()
         while self._lines:
-            lines = [self._lines[index] for index in range(min(len(self._lines), _LINES_PER_REQUEST))]
-            now = int(time.time() * 1000)
+            count = min(len(self._lines), max(1, _VALUES_PER_REQUEST // len(self._lines[0][0])))
             points = [
-                Metric(key, math.nan if value is None else value, now, line["step"])
-                for line in lines
+                Metric(metric_key(key), math.nan if value is None else value, when, line["step"])
+                for line, when in map(self._lines.__getitem__, range(count))
                 for key, value in line.items()
                 if key != "step" and line["step"] > self._last_step
             ]
-            if points:
-                self._client.log_batch(self._mlflow_id, metrics=points)
-            for _ in lines:
+            for first in range(0, len(points), _VALUES_PER_REQUEST):
+                self._client.log_batch(self._mlflow_id, metrics=points[first : first + _VALUES_PER_REQUEST])
+            for _ in range(count):
                 self._lines.popleft()
+
+    def _send_files(self, last_round: bool) -> None:
+        now = time.monotonic()
+        if self._texts and (last_round or now >= self._next_try):
+            is_sent = self._tried(self._send_texts, "takes no files; train.log has the samples")
+            self._next_try = 0 if is_sent else now + RETRY_SECONDS
+        if last_round or now >= self._next_look:
+            self._next_look = now + LOOK_SECONDS
+            reports = self._store.unsent_evaluations(self._client, self._mlflow_id)
+            self._tried(lambda: try_each(reports), "lacks part of an evaluation, which is tried again")
+
+    def _send_texts(self) -> None:
         while self._texts:
             name, text = self._texts[0]
             self._client.log_text(self._mlflow_id, text, name)

@@ -1,7 +1,8 @@
 """Turns the data stream into micro-batches, one step ahead of the model."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -51,7 +52,7 @@ class Planner:
         self, recipe: Recipe, objective: Objective, network: Network, layout: Layout, device: torch.device
     ) -> None:
         self._recipe, self._objective, self._network = recipe, objective, network
-        self._layout, self._device = layout, device
+        self._layout, self._device, self._skips = layout, device, recipe.data.skips
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def deal(self, corrupted: Corrupted) -> list[list[list[int]]]:
@@ -65,14 +66,21 @@ class Planner:
         filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, tp.size if tp.splits_tokens else 1)
         return self._objective.micro_batch(self._network, chosen, filler, self._device)
 
-    def plans(self, stream: Stream, start: Progress, last: int) -> Iterator[Plan]:
-        """The plan of each step after `start`. The next is made in a thread while the caller runs this one."""
-        with ThreadPoolExecutor(1, "planner") as thread:
+    def plans(self, stream: Stream, start: Progress, last: int, gives_up: Callable[[], bool]) -> Iterator[Plan]:
+        """The plan of each step after `start`. The next is made in a thread while the caller runs this one.
+
+        `gives_up` ends a wait for data.
+        """
+        closed = threading.Event()
+        for source in stream.sources:
+            source.gives_up = lambda: closed.is_set() or gives_up()
+        with ThreadPoolExecutor(1, "planner") as thread, contextlib.ExitStack() as stack:
+            stack.callback(closed.set)
             threads = torch.get_num_threads()
             thread.submit(_use_one_thread).result()
             # That also set the count of threads yet to start, such as autograd's, and compiled graphs depend on it.
             torch.set_num_threads(threads)
-            pending = thread.submit(self.plan, stream, start.step + 1, start.sequences)
+            pending = thread.submit(self.plan, stream, start.step + 1, start.position)
             for step in range(start.step + 1, last + 1):
                 plan = pending.result()
                 if step < last:
@@ -80,8 +88,10 @@ class Planner:
                 yield plan
 
     def plan(self, stream: Stream, step: int, position: int) -> Plan:
-        size, tokens = self._recipe.train.batch_size, self._recipe.train.batch_tokens
-        clean = stream.take(position, size) if size else stream.take_tokens(position, tokens or 0)
+        size, tokens = self._recipe.train.batch_size, self._recipe.train.batch_tokens or 0
+        for _ in range(sum(len(skip) for skip in self._skips if skip.start == step)):
+            position += size or len(stream.take_tokens(position, tokens))
+        clean = stream.take(position, size) if size else stream.take_tokens(position, tokens)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
         corrupted = corrupt_for_training(self._objective, self._recipe.objective, clean, rng)
         hands, architecture, own = self.deal(corrupted), self._network.architecture, self._layout.dp_rank

@@ -3,16 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from data_pipeline.errors import InputError
-from data_pipeline.sequences import Batch
-from did_megatron.checkpoints.recovery import newest_whole_checkpoint
+from did_megatron.checkpoints.recovery import damage_in, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
-from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, Health, Progress
+from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
 from did_megatron.checkpoints.tensors import load_for_training, load_weights
+from did_megatron.console import say
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective
@@ -21,24 +22,28 @@ from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import World
-from did_megatron.recipes.layouts import describe_layout
+from did_megatron.recipes.layouts import describe_layout, host_gib
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.guard import Guard
-from did_megatron.training.inputs import Inputs, changed_keys
+from did_megatron.training.held_out import HeldOut, held_out_sets
+from did_megatron.training.inputs import Inputs
 from did_megatron.training.meter import Meter, peak_flops
 from did_megatron.training.planning import Planner
-from did_megatron.training.run_folder import Facts, record_start, sole_writer
+from did_megatron.training.run_folder import Facts, read_facts, read_metrics, record_start, sole_writer
+from did_megatron.training.sanity import Machines, check_sense
+from did_megatron.training.start import Start, find_origin, first_start, resume
 from did_megatron.training.tracking import RunTracker, Tracker
-from did_megatron.versions import versions
+from did_megatron.versions import commit, versions
 
 
 @dataclass(frozen=True)
 class Run:
     inputs: Inputs
-    valid: Batch | None
+    valid: list[HeldOut]
     world: World
     layout: Layout
     start: CheckpointInfo
+    is_new_branch: bool
     objective: Objective
     engine: Engine
     planner: Planner
@@ -54,51 +59,72 @@ class Run:
 
 @contextlib.contextmanager
 def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Run]:
-    folder = Path(recipe.run.dir).expanduser()
     with contextlib.ExitStack() as stack:
         with world.together():
             kernels = choose_kernels(recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size)
             inputs = Inputs.open(recipe)
-            valid = inputs.valid.take(0, recipe.eval.sequences) if inputs.valid else None
             library_for(world.device if kernels.n_ratio == "cuda" else torch.device("cpu"))
             if world.is_main:
                 inputs.check_present()
-                stack.enter_context(sole_writer(folder))
-        checkpoint, warnings = newest_whole_checkpoint(folder, world, inputs.check_resumes)
-        progress, health = (checkpoint.info.progress, checkpoint.info.health) if checkpoint else (Progress(), Health())
+                stack.enter_context(sole_writer(inputs.folder))
+        # Before a damaged checkpoint is set aside, with what it knows.
+        kept = world.share(kept_steps(inputs.folder) if world.is_main else [])[0]
+        start, damage = _find_start(inputs, world)
+        inputs, recipe, folder = start.inputs, start.inputs.recipe, start.inputs.folder
+        with world.together():
+            doubts = [] if start.is_complete else check_sense(start, _machines(world))
+            for doubt in doubts if world.is_main and not quiet else []:
+                say(doubt)  # now, as what it warns of may come next
+            valid = held_out_sets(inputs)
         layout = Layout.start(recipe.parallel, world)
-        engine, origin = _engine(inputs, kernels, layout, world, checkpoint)
-        peak, peak_source = peak_flops(world.device, recipe.train.precision)
+        engine = _engine(start, kernels, layout, world)
+        peaks, peak, peak_source = _peak(start, world)
 
         run_id, tracker = "", Tracker()
         with world.together():
             if world.is_main:
-                if checkpoint and progress.step == inputs.steps:  # its records stay those of how it was trained
-                    run_id = checkpoint.info.run_id
-                else:
-                    run_id = record_start(folder, recipe, _lasting_facts(inputs, world), checkpoint)
+                run_id = _record(start, world, peaks)
                 facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
-                tracker = RunTracker(folder, recipe, run_id, progress.step, inputs.steps, facts | versions(), quiet)
+                past = [line for line in read_metrics(_past_of(start)) if line["step"] <= start.step]
+                tracker = RunTracker(inputs, run_id, start.step, past, facts | versions(), quiet)
                 stack.callback(tracker.close)
                 stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
-                for line in [*_introduction(inputs, facts, world), *warnings, *origin]:
+                for line in [*_introduction(inputs, facts, world), *damage, *start.notes]:
                     tracker.say(line)
-        tokenizer = inputs.train.tokenizer
+                for doubt in doubts:
+                    tracker.write_to_log(doubt)
+        tokenizer, saved = inputs.train.tokenizer, start.checkpoint.info if start.checkpoint else None
         objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
-        start = CheckpointInfo(
+        info = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
             tokenizer=tokenizer.info,
             data_fingerprint=inputs.train.fingerprint,
-            progress=progress,
-            health=health,
+            progress=saved.progress if saved else Progress(),
+            health=saved.health if saved else Health(),
+            stages=inputs.schedule.stages,
+            kept=[step for step in kept if step <= start.step],
         )
         planner = Planner(recipe, objective, engine.networks[0], layout, world.device)
         saver = Saver(folder, tokenizer, engine, world, tracker.say)
-        guard, meter = Guard(recipe, health, tracker.say), Meter(progress, world, peak)
+        guard, meter = Guard(recipe, info.health, tracker.say), Meter(info.progress, world, peak)
         try:
-            yield Run(inputs, valid, world, layout, start, objective, engine, planner, guard, meter, saver, tracker)
+            yield Run(
+                inputs,
+                valid,
+                world,
+                layout,
+                info,
+                start.is_branch,
+                objective,
+                engine,
+                planner,
+                guard,
+                meter,
+                saver,
+                tracker,
+            )
         except BaseException as error:
             tracker.status = "FAILED"
             if isinstance(error, InputError):  # every rank is alive, so a save under way can still finish
@@ -106,44 +132,83 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
             raise
 
 
-def _engine(
-    inputs: Inputs, kernels: Kernels, layout: Layout, world: World, checkpoint: Checkpoint | None
-) -> tuple[Engine, list[str]]:
-    """Also says where the weights came from."""
-    recipe, origin = inputs.recipe, []
+def _find_start(inputs: Inputs, world: World) -> tuple[Start, list[str]]:
+    """Also returns a warning for each damaged checkpoint."""
+    own, damage = newest_whole_checkpoint(inputs.folder, world, partial(resume, inputs))
     with world.together():
-        donor = None if checkpoint else inputs.initial_weights()
+        origin = None if own else find_origin(inputs.recipe)
+    origin = world.share(origin)[0]  # its run may have saved again between two ranks' looks
+    with world.together():
+        start = resume(inputs, own) if own else first_start(inputs, origin)
+    if start.checkpoint and start.is_branch and (problem := damage_in(start.checkpoint.folder, world)):
+        raise InputError(f"run.branch_from: {problem}")
+    return start, damage
+
+
+def _machines(world: World) -> Machines:
+    is_gpu = world.device.type == "cuda"
+    gpu = torch.cuda.get_device_properties(world.device).total_memory / 2**30 if is_gpu else None
+    return Machines(world.size, world.local_size, is_gpu, gpu, host_gib())
+
+
+def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Engine:
+    recipe, architecture = start.inputs.recipe, start.inputs.architecture
+    with world.together():
         networks = [
-            Network(inputs.architecture, kernels, recipe.train.activation_checkpointing, part) for part in layout.parts
+            Network(architecture, kernels, recipe.train.activation_checkpointing, part) for part in layout.parts
         ]
-        if donor:
-            load_weights(donor, networks)
-            origin = [f"starting from the weights of {donor.folder}"]
-        elif not checkpoint:
+        if start.weights:
+            load_weights(start.weights, networks)
+        elif not start.checkpoint:
             for network in networks:
                 network.initialize(recipe.run.seed)
     engine = Engine(networks, recipe, layout, world.device)
-    if checkpoint:
-        load_for_training(checkpoint, engine, world)
-        changes = changed_keys(checkpoint.info.recipe, recipe).values()
-        origin = [f"resuming from step {checkpoint.info.progress.step}", *changes]
-    return engine, origin
+    if start.checkpoint:
+        load_for_training(start.checkpoint, engine, world)
+    return engine
+
+
+def _past_of(start: Start) -> Path:
+    """The folder with the records of the steps so far."""
+    return (start.checkpoint and run_dir_of(start.checkpoint.folder)) or start.inputs.folder
+
+
+def _peak(start: Start, world: World) -> tuple[dict[str, float], float, str]:
+    """Timed once for each kind of rank, since the timing's noise would show as a change of MFU."""
+    precision, facts = start.inputs.recipe.train.precision, read_facts(_past_of(start)) if world.is_main else None
+    kind = f"{_describe_rank(world)}, {precision}"
+    peaks = facts.peak_flops if facts else {}
+    peak, source = peak_flops(world.device, precision, world.share(peaks.get(kind))[0])
+    return peaks | {kind: peak}, peak, source
+
+
+def _describe_rank(world: World) -> str:
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_name(world.device)
+    return f"CPU (threads: {torch.get_num_threads()}), {torch.cpu.get_capabilities()['cpu_name']}"
 
 
 def describe_hardware(world: World) -> str:
-    if world.device.type == "cuda":
-        return f"{world.size} x {torch.cuda.get_device_name(world.device)}"
-    return f"{world.size} x CPU (threads: {torch.get_num_threads()}), {torch.cpu.get_capabilities()['cpu_name']}"
+    return f"{world.size} x {_describe_rank(world)}"
 
 
-def _lasting_facts(inputs: Inputs, world: World) -> Facts:
-    return Facts(
+def _record(start: Start, world: World, peaks: dict[str, float]) -> str:
+    """Returns the run's id."""
+    inputs, run_id = start.inputs, start.checkpoint.info.run_id if start.checkpoint and not start.is_branch else None
+    if run_id and start.is_complete:  # its records stay those of how it was trained
+        return run_id
+    facts = Facts(
         parameters=inputs.architecture.parameters,
         hardware=describe_hardware(world),
         tokenizer=inputs.train.tokenizer.info,
         train_fingerprint=inputs.train.fingerprint,
         valid_fingerprint=inputs.valid.fingerprint if inputs.valid else None,
+        run_dir=inputs.recipe.run.dir,
+        steps=inputs.steps,
+        commit=commit(),
+        peak_flops=peaks,
     )
+    return record_start(inputs.folder, inputs.recipe, facts, run_id)
 
 
 def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:

@@ -6,25 +6,31 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from data_pipeline.files import exclusive, replace_text
 from data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.checkpoints.store import Checkpoint
+from did_megatron.checkpoints.store import newest_readable
 from did_megatron.recipes.schema import Recipe
 
 RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"
+FROZEN_RECIPE_FILE = "slurm/recipe.yaml"
 _RUN_ID_FILE, _FACTS_FILE = ".run-id", "facts.json"
 
 
 class Facts(BaseModel):
-    """What a comparison needs to know of a run's latest start, and its recipe does not say."""
+    """What is known of a run's latest start, and its recipe does not say."""
 
     parameters: int
     hardware: str
     tokenizer: TokenizerInfo
     train_fingerprint: str
     valid_fingerprint: str | None
+    # The first release wrote none of these.
+    run_dir: str | None = None  # as the recipe gave it
+    steps: int | None = None
+    commit: str | None = None
+    peak_flops: dict[str, float] = Field(default_factory=dict)  # by kind of rank
 
 
 def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
@@ -32,12 +38,12 @@ def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
     return exclusive(run_dir, f"another job is training in {run_dir}: stop it, or choose another run.dir")
 
 
-def record_start(run_dir: Path, recipe: Recipe, facts: Facts, checkpoint: Checkpoint | None) -> str:
+def record_start(run_dir: Path, recipe: Recipe, facts: Facts, resumed_id: str | None) -> str:
     """Writes the resolved recipe and returns the run's id, which also lasts through a death before the first save."""
     text = recipe.to_yaml()
     recipe_file, id_file = run_dir / RECIPE_FILE, run_dir / _RUN_ID_FILE
-    if checkpoint:
-        run_id = checkpoint.info.run_id
+    if resumed_id:
+        run_id = resumed_id
     elif id_file.exists() and recipe_file.exists() and recipe_file.read_bytes() == text.encode():
         run_id = id_file.read_text()
     else:
@@ -46,6 +52,28 @@ def record_start(run_dir: Path, recipe: Recipe, facts: Facts, checkpoint: Checkp
     replace_text(recipe_file, text)
     replace_text(run_dir / _FACTS_FILE, facts.model_dump_json(indent=1) + "\n")
     return run_id
+
+
+def holds_run(folder: Path, run_id: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return (folder / _RUN_ID_FILE).read_text() == run_id
+    return False
+
+
+def home_of(recipe_file: Path, run_dir: str) -> str:
+    """A run's own recipe means the folder that it lies in, even after a copy or a move, unless it has been edited."""
+    folder, stated = recipe_file.parent, Path(run_dir).expanduser()
+    if recipe_file.match(FROZEN_RECIPE_FILE) and (folder / "job.json").is_file():
+        folder = folder.parent
+    elif not (folder / _RUN_ID_FILE).is_file() or run_dir != _recorded_dir(folder):
+        return run_dir
+    return run_dir if stated.resolve() == folder.resolve() else str(folder)
+
+
+def _recorded_dir(folder: Path) -> str | None:
+    if (facts := read_facts(folder)) and facts.run_dir:
+        return facts.run_dir
+    return checkpoint.info.recipe.run.dir if (checkpoint := newest_readable(folder)) else None
 
 
 def read_facts(run_dir: Path) -> Facts | None:

@@ -59,7 +59,7 @@ def _compile_at_full_size(run: Run) -> None:
     """The compiler tunes its kernels for the first pack that it meets. The check then runs the graphs that train."""
     progress = run.start.progress
     with run.world.together():
-        plan = run.planner.plan(run.inputs.train, progress.step + 1, progress.sequences)
+        plan = run.planner.plan(run.inputs.train, progress.step + 1, progress.position)
     packs = plan.batches[: run.recipe.parallel.pp]
     run.engine.step(packs, lambda network, pack: run.objective.loss(network, pack).total, 0, norm_limit=-math.inf)
 

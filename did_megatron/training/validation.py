@@ -1,16 +1,20 @@
-"""A look at the model during training: its bound on held-out text, and a few samples."""
+"""A look at the model during training: its bound on held-out text, and a few samples. Neither may end a run."""
 
+import contextlib
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, first_line
+from data_pipeline.sequences import Batch
+from did_megatron.console import say
 from did_megatron.generation.loaded import Loaded
-from did_megatron.generation.sampler import SamplerSettings
+from did_megatron.generation.sampler import SamplerSettings, check_sample_count
 from did_megatron.generation.templates import Template
 from did_megatron.model.network import Network
 from did_megatron.objectives.bound import bound_times, estimate_bound
@@ -21,61 +25,128 @@ from did_megatron.parallel.pieces import Piece
 from did_megatron.seeds import derive_seed
 from did_megatron.training.run import Run
 
+# There while the model is being looked at, so that a start can tell what ended the attempt before it.
+_MARKER = ".validating"
 
-def validate(run: Run) -> dict[str, float]:
+
+class _Failed(Exception):
+    """On all ranks at once."""
+
+
+def last_look_was_fatal(run: Run) -> bool:
+    """Running out of the host's memory cannot be caught. All ranks must call it."""
+    if was_fatal := run.world.share((run.inputs.folder / _MARKER).exists())[0]:
+        run.tracker.say(
+            "warning: the last attempt ended during a validation or its samples, so this one saves before each. "
+            "If memory ran out, lower eval.sequences or set eval.samples=0"
+        )
+    return was_fatal
+
+
+def look_at_model(run: Run, step: int) -> dict[str, float]:
+    """Logs the samples, and returns the figures. All ranks must call it."""
+    figures: dict[str, float] = {}
+    if not (run.valid or run.recipe.eval.samples):
+        return figures
+    run.saver.wait()
+    with _marked(run), run.engine.evaluating():
+        with _or_warning(run, f"no validation at step {step}"):
+            for suffix, batch in run.valid:
+                figures |= {name + suffix: value for name, value in validate(run, batch).items()}
+        with _or_warning(run, f"no samples at step {step}"):
+            run.tracker.log_samples(step, sample_texts(run))
+    return figures
+
+
+@contextlib.contextmanager
+def _marked(run: Run) -> Iterator[None]:
+    with run.world.together():
+        if run.world.is_main:
+            (run.inputs.folder / _MARKER).touch()
+    yield
+    if run.world.is_main:
+        (run.inputs.folder / _MARKER).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _or_warning(run: Run, what: str) -> Iterator[None]:
+    try:
+        yield
+    except _Failed as failure:
+        run.tracker.say(f"warning: {what}, and training goes on: {failure}")
+
+
+@contextlib.contextmanager
+def _on_all_or_none(run: Run) -> Iterator[None]:
+    problem = ""
+    try:
+        yield
+    except Exception as error:  # running out of memory has several classes
+        problem = first_line(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+        if not run.layout.holds_whole_model:  # its partners may be left waiting until the watchdog ends them
+            say(f"[rank {run.world.rank}] {problem}")
+    if first := run.world.first(problem):
+        raise _Failed(first)
+
+
+def validate(run: Run, batch: Batch) -> dict[str, float]:
     """The same sequences and noise every time, over all of t, so that the curve shows the model alone."""
-    if run.valid is None:
-        return {}
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    times = bound_times(len(run.valid), 1, rng)
-    corrupted = run.objective.corrupt(Marked.after_prompts(run.valid, run.valid.prompt_lengths), times.t[:, 0], rng)
-    share = run.planner.deal(corrupted)[run.layout.dp_rank]
-    nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
+    times = bound_times(len(batch), 1, rng)
 
-    def record(network: Network, batch: MicroBatch) -> Tensor:
-        loss = run.objective.loss(network, batch)
+    def record(network: Network, pack: MicroBatch) -> Tensor:
+        loss = run.objective.loss(network, pack)
         if run.layout.reports:
             nats[next(members)] = loss.figures.double()
         return loss.total
 
-    run.engine.forward_only([run.planner.micro_batch(corrupted, chosen) for chosen in share], record)
+    with _on_all_or_none(run):
+        corrupted = run.objective.corrupt(Marked.after_prompts(batch, batch.prompt_lengths), times.t[:, 0], rng)
+        share = run.planner.deal(corrupted)[run.layout.dp_rank]
+        nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
+        packs = [run.planner.micro_batch(corrupted, chosen) for chosen in share]
+    with _on_all_or_none(run):
+        run.engine.forward_only(packs, record)
     bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.clean.free_counts, times)
     return {f"valid_{run.objective.figure}": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
 def sample_texts(run: Run) -> list[str]:
-    settings = run.recipe.eval
-    if not settings.samples:
+    if not run.recipe.eval.samples:
         return []
     network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
-    if network is None or not run.world.is_main:
-        return []
-    model = Loaded(network, run.objective, run.inputs.train.tokenizer)
+    with _on_all_or_none(run):
+        texts = _sample(run, network) if network and run.world.is_main else []
+    return texts
+
+
+def _sample(run: Run, network: Network) -> list[str]:
+    settings, model = run.recipe.eval, Loaded(network, run.objective, run.inputs.train.tokenizer)
+    check_sample_count(settings.samples)
     # A model that is being fine-tuned is shown the prompts that it is validated on.
     prompts: list[list[int]] = [[]]
-    if valid := run.valid:
+    for _, valid in run.valid[:1]:
         prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
     chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
     templates = [Template.of_tokens(tokens, model.tokenizer) for tokens in chosen]
-    try:
-        samples = model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)
-    except InputError as error:
-        run.tracker.say(f"warning: no samples: {error}")
-        return []
-    return [sample.text for sample in samples]
+    return [one.text for one in model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)]
 
 
 def _whole_network(run: Run) -> Network | None:
-    """A copy of a sharded model on the first rank, put together one tensor at a time."""
+    """A copy of a sharded model on the first rank. All memory is taken before any tensor travels."""
     own, world, live = defaultdict(list), run.world, run.engine.networks[0]
     for piece in run.engine.pieces(WEIGHTS):
         own[piece.name].append(piece)
     network, targets = None, []
-    if world.is_main:
-        network = Network(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
-        targets = list(network.pieces())
-    for index, (name, shape) in enumerate(world.share([(piece.name, piece.values.shape) for piece in targets])[0]):
-        whole = Piece(name, 0, 0, torch.zeros(shape, device=world.device))
+    with _on_all_or_none(run):
+        if world.is_main:
+            network = Network(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
+            targets = list(network.pieces())
+    shapes = world.share([(piece.name, piece.values.shape) for piece in targets])[0]
+    with _on_all_or_none(run):
+        buffer = torch.empty(max(shape.numel() for _, shape in shapes), device=world.device)
+    for index, (name, shape) in enumerate(shapes):
+        whole = Piece(name, 0, 0, buffer[: shape.numel()].view(shape).zero_())
         for piece in own[name]:
             whole.take_overlap(piece)
         dist.reduce(whole.values, 0)

@@ -18,29 +18,15 @@ from submitit.helpers import clean_env
 
 from data_pipeline.errors import InputError
 from launchers.slurm.cluster import Cluster
-from launchers.slurm.jobs import ATTEMPTS_FILE, FOLDER, Job
+from launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
 from launchers.slurm.node import FIRST_NODE, run_node
+from launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
 
 QUEUE_EVALUATIONS = f"{FOLDER}/queue-evaluations.sh"
 _QUEUE_SECONDS = 30
-_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT", "SBATCH_")
-_NEWEST_CHECKPOINT = """ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1"""
-# In shell, so that it works when Python does not, and outside any container. A job that Slurm is already
-# cancelling or requeueing is left alone.
-_REQUEUE = """\
-[ "$status" = 0 ] && exit 0
-saved=$({saved})
-saved=${{saved:-nothing}}
-[ "$(squeue --noheader --jobs="$job" --format=%T)" = COMPLETING ] && exit "$status"
-echo "$(date '+%F %T') status $status, saved $saved" >> "$run/{attempts}" || exit "$status"
-if [ "$(grep -c "saved $saved\\$" "$run/{attempts}")" -gt {retries} ]; then
-  echo "error: nothing new was saved after {retries} requeues (cluster.retries), so the job ends"
-  exit "$status"
-fi
-echo "the run ended with status $status and has saved $saved; requeueing"
-scontrol requeue "$job"
-exit "$status"
-"""
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT")
+# They would beat the options of the Slurm commands in a script.
+_UNSET_OPTIONS = 'unset "${!SBATCH_@}" "${!SQUEUE_@}" "${!SCANCEL_@}"'
 
 
 def require_slurm() -> None:
@@ -70,7 +56,7 @@ class Batch:
     ranks: int  # on each node
     tasks: list[Task]
     requeues: bool = True
-    saved: str = _NEWEST_CHECKPOINT  # a shell command whose output changes when the task in `$run` gets further
+    saved: str = NEWEST_CHECKPOINT  # a shell command whose output changes when the task in `$run` gets further
     evaluates: bool = False  # whether each task's folder has a script that queues evaluations
     prefix: str = ""  # of the job's name and its log's
 
@@ -94,10 +80,12 @@ class Batch:
         node = partial(run_node, self.ranks, 0.9 * self.cluster.save_seconds)
         for task in self.tasks:
             (task.folder / FOLDER).mkdir(parents=True, exist_ok=True)
-            (task.folder / ATTEMPTS_FILE).unlink(missing_ok=True)
+            for name in (ATTEMPTS_FILE, CANCELLED_FILE):
+                (task.folder / name).unlink(missing_ok=True)
         site = {name: value for name, value in os.environ.items() if name.startswith(_SITE_VARIABLES)}
         try:
-            # Or a job submitted from inside another would inherit its cores and memory.
+            # Or a job submitted from inside another would inherit its cores and memory, and SBATCH_ variables
+            # would beat the script.
             with clean_env(), contextlib.redirect_stderr(io.StringIO()) as warnings:
                 os.environ.update(site)
                 submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])
@@ -107,9 +95,19 @@ class Batch:
         jobs = []
         for task, job in zip(self.tasks, submitted, strict=True):
             log = self._log.replace("%A_%a" if self._is_array else "%j", job.job_id)
-            jobs.append(Job(id=job.job_id, name=self._name, log=Path(log), steps=task.steps))
+            own = {"steps": task.steps, "folder": task.folder.absolute(), "save_seconds": self.cluster.save_seconds}
+            jobs.append(Job.model_validate({"id": job.job_id, "name": self._name, "log": log} | own))
             jobs[-1].record_in(task.folder)
         return jobs
+
+    def command_of(self, task: Task) -> str:
+        """What each rank runs."""
+        return f"{self._python} -m {shlex.join(task.module_and_arguments)}"
+
+    @property
+    def _python(self) -> str:
+        """-P keeps the user's own modules, in the working folder, from shadowing ours."""
+        return f"{self.cluster.python or shlex.quote(sys.executable)} -P"
 
     @property
     def _is_array(self) -> bool:
@@ -131,8 +129,13 @@ class Batch:
         for name, value in cluster.sbatch.items():
             if value.lower() != "false":
                 options[name] = value.lower() in ("true", "") or value
-        # -P keeps the user's own modules, in the working folder, from shadowing ours.
-        executor = _Executor(self.folder / FOLDER, python=f"{cluster.python or shlex.quote(sys.executable)} -P")
+        srun = [
+            *("srun", "--unbuffered", "--output", self._log, "--open-mode=append", f"--cpus-per-task={cpus}"),
+            # When one node's ranks have ended, the others get a minute to save or to print their stacks.
+            *("--kill-on-bad-exit=0", "--wait=60"),
+            *("--export=ALL", *cluster.srun),  # or it would inherit sbatch's --export=NONE
+        ]
+        executor = _Executor(self.folder / FOLDER, python=f"{shlex.join(srun)} {self._python}")
         executor.update_parameters(
             job_name=self._name,
             partition=cluster.partition,
@@ -148,11 +151,7 @@ class Batch:
             stderr_to_stdout=True,
             additional_parameters=options,
             setup=self._setup(),
-            # When one node's ranks have ended, the others get a minute to save or to print their stacks.
-            srun_args=[
-                *("--output", self._log, "--open-mode=append", f"--cpus-per-task={cpus}"),
-                *("--kill-on-bad-exit=0", "--wait=60", *cluster.srun),
-            ],
+            use_srun=False,  # it would name a log of its own
             teardown=self._teardown(),
         )
         return executor
@@ -160,8 +159,8 @@ class Batch:
     def _setup(self) -> list[str]:
         variables = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
         own = ["set -e", *self.cluster.setup, "set +e"] if self.cluster.setup else []
-        lines = [*own, *variables, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
-        lines += self._which_task() if self.requeues else []
+        lines = [*own, *variables, _UNSET_OPTIONS, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
+        lines += self._which_task() if self.requeues and self.tasks else []
         if self.evaluates:
             lines += [f'while sleep {_QUEUE_SECONDS}; do bash "$run/{QUEUE_EVALUATIONS}"; done &', "watcher=$!"]
         return lines
@@ -177,5 +176,5 @@ class Batch:
         if not self.requeues:
             return None
         last_look = ['kill "$watcher"', f'bash "$run/{QUEUE_EVALUATIONS}"'] if self.evaluates else []
-        requeue = _REQUEUE.format(saved=self.saved, attempts=ATTEMPTS_FILE, retries=self.cluster.retries)
-        return ["status=$?", *last_look, requeue]
+        retries = self.cluster.retries
+        return ["status=$?", *last_look, until_done(self.saved, retries) if self.tasks else after_any_failure(retries)]

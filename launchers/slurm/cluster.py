@@ -1,6 +1,7 @@
 """Cluster profiles: what a job asks Slurm for, and how its nodes are set up."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 from pydantic import ValidationError, field_validator, model_validator
 
 from data_pipeline.errors import InputError
+from did_megatron.console import say
 from did_megatron.recipes.loading import SHIPPED, compose_yaml, explain, known_key, split_override
 from did_megatron.recipes.schema import NULLS, Section, key
 
@@ -20,6 +22,14 @@ _RESERVED_OPTIONS = {
     *("array", "signal", "requeue", "no-requeue", "job-name", "output", "error", "open-mode", "wrap"),
     *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "time"),
 }
+# The SBATCH_ variables that may say what a profile does not, and their options.
+_FROM_THE_SHELL = {"MEM_PER_NODE": "mem"} | {
+    name.upper().replace("-", "_"): name
+    for name in (
+        *("account", "partition", "qos", "reservation", "constraint", "wckey", "clusters", "exclusive"),
+        *("mem-per-cpu", "mem-per-gpu", "network", "gres-flags", "threads-per-core"),
+    )
+}
 _TIME = re.compile(r"(?P<minutes>\d{1,7})|(?:(?P<days>\d{1,4})-)?(?P<h>\d{1,5}):(?P<m>\d\d):(?P<s>\d\d)", re.ASCII)
 
 
@@ -29,10 +39,13 @@ class Cluster(Section):
     qos: str | None = key(None, "If null, your default.")
     nodes: int = key(1, "Nodes in the job.", ge=1)
     gpus: int = key(8, "GPUs on each node, with a rank on each. With 0, a node has `parallel.processes` ranks.", ge=0)
+    gpu_memory: float | None = key(
+        None, "GiB on each GPU, as `nvidia-smi` shows it. If it is given, a run that is far past it is refused.", gt=0
+    )
     cpus: int | None = key(None, "Cores on each node. If null, eight for each GPU, or one for each CPU rank.", ge=1)
     time: str = key("24:00:00", "The limit of one allocation: minutes, `HH:MM:SS` or `D-HH:MM:SS`.")
     save_seconds: int = key(300, "How long before that limit the run is told to save and stop.", ge=10, le=65_535)
-    retries: int = key(3, "How many times in a row the job is requeued without saving anything new.", ge=1)
+    retries: int = key(3, "How many times in a row a job is requeued without saving anything new.", ge=1)
     setup: list[str] = key([], "Shell lines to run first, such as `module load cuda`. One that fails ends the job.")
     env: dict[str, str] = key({}, "Environment variables. Their values stay text: `$HOME` is not expanded.")
     python: str | None = key(None, "A shell command that starts Python on a node. If null, the one that submits.")
@@ -46,7 +59,7 @@ class Cluster(Section):
         minutes, days, hours, more_minutes, seconds = map(int, match.groups("0"))
         return minutes + (24 * days + hours) * 60 + more_minutes + math.ceil(seconds / 60)
 
-    @field_validator("partition", "account", "qos", "cpus", "python", mode="before")
+    @field_validator("partition", "account", "qos", "gpu_memory", "cpus", "python", mode="before")
     @classmethod
     def _read_null(cls, value: Any) -> Any:
         return None if isinstance(value, str) and value.lower() in NULLS else value
@@ -89,10 +102,27 @@ def take_cluster(name: str, overrides: Sequence[str]) -> tuple[Cluster, list[str
         if field in _TABLES and not dot:
             raise InputError(f"{full_key} is a table: write {full_key}.NAME=value")
         values[field] = values.get(field, {}) | {entry: value} if dot else [value] if field in _LISTS else value
+    values["sbatch"] = _with_the_shells_options(values)
     try:
         return Cluster.model_validate(values), [override for override in overrides if not override.startswith(PREFIX)]
     except ValidationError as error:
         raise InputError(explain(error, CLUSTER_KEYS, PREFIX)) from None
+
+
+def _with_the_shells_options(values: dict[str, Any]) -> dict[str, str]:
+    """sbatch lets them beat a script. Here they go into the script, where the profile is silent, or nowhere."""
+    options, ignored = dict(values.get("sbatch", {})), []
+    for variable in sorted(name for name in os.environ if name.startswith("SBATCH_")):
+        option = _FROM_THE_SHELL.get(variable.removeprefix("SBATCH_"), "")
+        # The ways to ask for memory exclude each other.
+        is_set = option.startswith("mem") and options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
+        if not option or is_set or option in options or values.get(option, "").lower() not in NULLS:
+            ignored.append(variable)
+        elif os.environ[variable] or option == "exclusive":
+            options[option] = os.environ[variable]
+    if ignored:
+        say(f"warning: the profile decides, so this shell's {', '.join(ignored)} will be ignored; see cluster.sbatch")
+    return options
 
 
 def _read(path: Path) -> dict[str, Any]:

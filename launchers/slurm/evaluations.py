@@ -19,7 +19,7 @@ _JOB_SCRIPT, _QUEUED = f"{FOLDER}/evaluate.sh", f"{FOLDER}/evaluations"
 _QUEUE = """\
 run={run}
 mkdir -p "$run/{queued}" && exec 9> "$run/{queued}/.lock" && flock 9 || exit
-for name in ${{!SLURM_@}} ${{!SRUN_@}} ${{!SUBMITIT_@}}; do
+for name in ${{!SLURM_@}} ${{!SRUN_@}} ${{!SBATCH_@}} ${{!SUBMITIT_@}}; do
   case $name in SLURM_CONF* | SLURM_CLUSTERS | SLURM_ACCOUNT) ;; *) unset "$name" ;; esac
 done
 for name in $(ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*'); do
@@ -38,27 +38,32 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"--eval: {message}")
 
 
-def evaluation_scripts(options: str, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
+def evaluation_scripts(options: str, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
     """By path. The options are checked now, and not first in a job a week from now."""
     from launchers.evaluating import request_of
 
-    parser, recipe = _Parser(add_help=False, allow_abbrev=False), inputs.recipe
+    parser, files = _Parser(add_help=False, allow_abbrev=False), dict[Path, str]()
     add_eval_options(parser)
     parser.add_argument("--weights", choices=("auto", "ema", "raw"))
     try:
-        words = [f"--processes={recipe.parallel.processes}", f"--device={recipe.run.device}", *shlex.split(options)]
+        given = shlex.split(options)
     except ValueError as error:
         raise InputError(f"--eval: {error}") from None
-    request_of(parser.parse_args(words)).open_data(recipe, inputs.train.tokenizer.info, say)
-
-    arguments = f'-m launchers.cli eval "$1" {shlex.join(words)}'
-    return scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
+    request = request_of(parser.parse_args(given))
+    for inputs in runs:
+        recipe = inputs.recipe
+        request.open_data(recipe, inputs.train.tokenizer.info, say)
+        words = [f"--processes={recipe.parallel.processes}", f"--device={recipe.run.device}", *given]
+        arguments = f'-m launchers.cli eval "$1" {shlex.join(words)}'
+        files |= scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
+    request.fetch(with_weights=not dry_run)
+    return files
 
 
 def scripts_for(arguments: str, every: int, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
     """Python runs with these arguments, which are shell text, on every so many steps. `$1` is the checkpoint."""
     run_dir, one_node = Path(inputs.recipe.run.dir), cluster.model_copy(update={"nodes": 1})
-    job = Batch(run_dir, one_node, inputs.recipe.parallel.processes, [], requeues=False, prefix="eval-")
+    job = Batch(run_dir, one_node, inputs.recipe.parallel.processes, [], prefix="eval-")
     queue = _QUEUE.format(
         run=shlex.quote(str(run_dir)), queued=_QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
     )

@@ -1,17 +1,20 @@
 """The record of a folder's latest job, and what Slurm says of it."""
 
+import contextlib
+import os
 import shutil
 import subprocess
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from data_pipeline.errors import InputError
 from data_pipeline.files import replace_text
 
 FOLDER = "slurm"
-ATTEMPTS_FILE = f"{FOLDER}/attempts.log"
+ATTEMPTS_FILE, CANCELLED_FILE = f"{FOLDER}/attempts.log", f"{FOLDER}/cancelled"
 _JOB_FILE = f"{FOLDER}/job.json"
 
 
@@ -22,41 +25,85 @@ class Queued(NamedTuple):
 
 
 class Job(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
     id: str = Field(pattern=r"^\d+(_\d+)?$")
     name: str
     log: Path
     steps: int | None
+    # The first release wrote neither.
+    folder: Path | None = None
+    save_seconds: int = 300
 
     @classmethod
     def of(cls, folder: Path) -> "Job | None":
+        """A folder that was moved keeps its job. A copy has none: cancelling it would end the original's."""
         path = folder / _JOB_FILE
         try:
-            return cls.model_validate_json(path.read_bytes()) if path.is_file() else None
+            job = cls.model_validate_json(path.read_bytes()) if path.is_file() else None
         except ValidationError:
             raise InputError(f"{path} is damaged: see with squeue that no job is left, and delete it") from None
+        if job is None:
+            return None
+        above_log = job.log.parent.parent
+        home = job.folder or (above_log / folder.resolve().name if "_" in job.id else above_log)
+        if os.path.isfile(home / _JOB_FILE):  # noqa: PTH113  it may be out of our reach
+            return job if home.samefile(folder) else None
+        moved = (place.absolute() / FOLDER / job.log.name for place in (folder, folder.absolute().parent))
+        return (
+            job.model_copy(update={"log": next(filter(Path.exists, moved), job.log)})
+            if shutil.which("squeue")
+            else None
+        )
 
     def record_in(self, folder: Path) -> None:
         replace_text(folder / _JOB_FILE, self.model_dump_json(indent=1) + "\n")
 
     def in_queue(self) -> Queued | None:
-        """Asked by name: `sacct` needs accounting, an old id is an error to `squeue`, and ids are used again."""
-        listing = _slurm("squeue", "--all", "--array", "--noheader", f"--name={self.name}", "--format=%i|%T|%M|%R")
-        rows = (line.split("|", 3) for line in listing.splitlines())
-        return next((Queued(*row[1:]) for row in rows if row[0] == self.id), None)
-
-    def cancel(self) -> None:
-        _slurm("scancel", self.id)
+        return in_queue([self]).get(self)
 
 
-def refuse_if_queued(folder: Path) -> None:
-    if (job := Job.of(folder)) and (queued := job.in_queue()):
-        raise InputError(f"job {job.id} for {folder} is still {queued.state}: wait, or end it with `did cancel`")
+def jobs_of(folders: Iterable[Path]) -> dict[Path, Job]:
+    return {folder: job for folder in folders if (job := Job.of(folder))}
+
+
+def in_queue(jobs: Collection[Job]) -> dict[Job, Queued]:
+    """In one call, by name: `sacct` needs accounting, an old id is an error to `squeue`, and ids are used again."""
+    if not jobs:
+        return {}
+    names = ",".join(sorted({job.name for job in jobs}))
+    listing = _slurm("squeue", "--all", "--array", "--noheader", f"--name={names}", "--format=%i|%T|%M|%R")
+    rows = {row[0]: row[1:] for row in (line.split("|", 3) for line in listing.splitlines())}
+    return {job: Queued(*rows[job.id]) for job in jobs if job.id in rows}
+
+
+def end_now(jobs: Collection[Job]) -> None:
+    if jobs:
+        _slurm("scancel", *(job.id for job in jobs))
+
+
+def ask_to_save(jobs: Collection[Job]) -> None:
+    if jobs:
+        with contextlib.suppress(InputError):  # one may have just ended, or have no ranks yet
+            _slurm("scancel", "--signal=USR2", *(job.id for job in jobs))
+
+
+def refuse_if_queued(*folders: Path) -> None:
+    jobs = jobs_of(folders)
+    queue = in_queue(jobs.values())
+    for folder, job in jobs.items():
+        if job in queue:
+            raise InputError(
+                f"job {job.id} for {folder} is still {queue[job].state}: wait, or end it with `did cancel`"
+            )
 
 
 def _slurm(*command: str) -> str:
     if not shutil.which(command[0]):
         raise InputError(f"no {command[0]} on PATH: run this on the cluster's login node")
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    # These are filters, and would hide a live job.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
     if result.returncode:
         raise InputError(f"{command[0]} failed: {result.stderr.strip()}")
     return result.stdout

@@ -6,6 +6,7 @@ import zlib
 
 from submitit import JobEnvironment
 
+from did_megatron.console import IN_JOB
 from launchers.local import Node, run_local_ranks
 
 FIRST_NODE = "DID_FIRST_NODE"  # the batch script sets it to the node that it runs on
@@ -22,5 +23,6 @@ def run_node(ranks: int, patience: float, module_and_arguments: list[str]) -> No
     node = Node(os.environ["SLURM_LAUNCH_NODE_IPADDR"], port, names.index(os.environ["SLURMD_NODENAME"]), len(names))
     # Not every cluster hides the cores that a job did not ask for.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(os.environ["SLURM_CPUS_PER_TASK"]) // ranks)))
+    os.environ[IN_JOB] = "1"
     if status := run_local_ranks(ranks, module_and_arguments, node, patience):
         sys.exit(status)

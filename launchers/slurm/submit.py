@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_pipeline.errors import InputError
@@ -13,36 +14,52 @@ from data_pipeline.locations import absolute_mix
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
 from did_megatron.recipes.layouts import check_ranks
-from did_megatron.recipes.loading import known_key, load_recipe, split_override
+from did_megatron.recipes.loading import as_typed, known_key, read_recipe, split_override
 from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.inputs import Inputs
-from did_megatron.training.run_folder import sole_writer
+from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.run_folder import FROZEN_RECIPE_FILE, sole_writer
+from did_megatron.training.sanity import Machines, check_sense
+from did_megatron.training.start import Start, expected_start
 from launchers.slurm.batch import Batch, Task, require_slurm
 from launchers.slurm.cluster import Cluster
 from launchers.slurm.evaluations import evaluation_scripts
-from launchers.slurm.jobs import FOLDER, refuse_if_queued
+from launchers.slurm.jobs import refuse_if_queued
 
 MAX_SWEEP = 1000  # Slurm's default limit for an array
-_FROZEN_RECIPE = f"{FOLDER}/recipe.yaml"
-_PATH_KEYS, _MIX_KEYS = ("run.dir", "run.init_from", "data.cache_dir"), ("data.train", "data.valid")
+_PATH_KEYS = ("run.dir", "run.init_from", "run.branch_from", "data.cache_dir")
+_MIX_KEYS = ("data.train", "data.valid")
 
 
 def submit(
     name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], evaluation: str | None, dry_run: bool
 ) -> None:
-    points = _sweep_points(sweeps)
-    recipes = [fitted_to(cluster, load_recipe(name, [*overrides, *point])) for point in points.values()]
-    folder, runs = Path(recipes[0].run.dir), []
-    files: dict[Path, str] = {}
-    for subfolder, recipe in zip(points, recipes, strict=True):
-        inputs = Inputs.open(recipe.changed({"run.dir": str(folder / subfolder)}))
-        if inputs.is_unfinished():
-            runs.append(inputs)
-            files |= {} if evaluation is None else evaluation_scripts(evaluation, inputs, cluster)
+    points, folder = _sweep_points(sweeps), Path(read_recipe(name, overrides).values["run.dir"]).expanduser().absolute()
+    own = ([*point, f"run.dir={folder / subfolder}"] if sweeps else [] for subfolder, point in points.items())
+    recipes = [fitted_to(cluster, resolve_recipe(name, [*overrides, *keys])) for keys in own]
+    starts = []
+    for recipe in recipes:
+        if (start := expected_start(Inputs.open(recipe))).is_complete:
+            say(f"{recipe.run.dir} is already complete; raise train.{start.inputs.schedule.unit} to go on")
         else:
-            say(f"{folder / subfolder} is already complete; raise train.steps to go on")
-    if runs:
-        queue(folder, runs, cluster, files, dry_run)
+            starts.append(start)
+    if runs := [start.inputs for start in starts]:
+        review(starts, cluster)
+        files = {} if evaluation is None else evaluation_scripts(evaluation, runs, cluster, dry_run)
+        queue(folder if sweeps else runs[0].folder, runs, cluster, files, dry_run)
+
+
+def review(starts: list[Start], cluster: Cluster) -> None:
+    """Says now what the jobs would say when they start, and each thing once."""
+    lines = []
+    for start in starts:
+        ranks = start.inputs.recipe.parallel.processes
+        machines = Machines(
+            cluster.nodes * ranks, ranks, cluster.gpus > 0, cluster.gpu_memory if cluster.gpus else None
+        )
+        lines += [*start.notes, *([] if start.is_complete else check_sense(start, machines))]
+    for line in dict.fromkeys(lines):
+        say(line)
 
 
 def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: dict[Path, str], dry_run: bool) -> None:
@@ -50,19 +67,20 @@ def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: 
     tasks, files = [], dict(evaluation_files)
     for inputs in runs:
         run_dir = Path(inputs.recipe.run.dir)
-        tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / _FROZEN_RECIPE)], inputs.steps))
-        files[run_dir / _FROZEN_RECIPE] = inputs.recipe.to_yaml()
+        tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / FROZEN_RECIPE_FILE)], inputs.steps))
+        files[run_dir / FROZEN_RECIPE_FILE] = inputs.recipe.to_yaml()
     ranks, *others = {inputs.recipe.parallel.processes for inputs in runs}
     if others:
         raise InputError("the runs of one array must have the same parallel.processes")
     batch = Batch(folder, cluster, ranks, tasks, evaluates=bool(evaluation_files))
     if dry_run:
         print(batch.script(), end="")
+        shown = "\n".join(_what_else_runs(batch, runs, evaluation_files))
+        print("\n".join(f"# {line}".rstrip() for line in printable(shown).splitlines()))  # so that it is still a script
         return
     require_slurm()
     with contextlib.ExitStack() as locks:
-        for task in tasks:
-            refuse_if_queued(task.folder)
+        refuse_if_queued(*(task.folder for task in tasks))
         for task in tasks:
             locks.enter_context(sole_writer(task.folder))
         for path, text in files.items():
@@ -71,6 +89,16 @@ def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: 
         for task, job in zip(tasks, batch.submit(), strict=True):
             print(printable(f"submitted job {job.id} for {task.folder}"))
     say("`did status`, `did logs --follow` and `did cancel` take the run's folder")
+
+
+def _what_else_runs(batch: Batch, runs: list[Inputs], files: dict[Path, str]) -> Iterator[str]:
+    for task, inputs in zip(batch.tasks, runs, strict=True):
+        values = {key: value for key, value in inputs.recipe.flat().items() if value != KEYS[key].default}
+        yield f"\n==> Through submitit, each of {batch.cluster.nodes} x {batch.ranks} ranks runs:"
+        yield batch.command_of(task)
+        yield "==> That recipe will hold the defaults, and:"
+        yield from (shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
+    yield from (f"\n==> {path}\n{text}" for path, text in files.items() if path.suffix == ".sh")
 
 
 def _sweep_points(sweeps: Sequence[str]) -> dict[str, list[str]]:

@@ -13,18 +13,35 @@ from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.inputs import Inputs, changed_keys, tokens_per_step
+from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE
-from launchers.studies.reading import Study, StudySettings
+from did_megatron.training.start import Start, changed_keys, expected_start
+from launchers.studies.reading import Study, StudySettings, run_folder
 
-_LEARNING_KEYS = ("model.", "objective.", "optimizer.", "train.batch_", "train.precision", "train.ema_decay")
+_LEARNING_KEYS = (
+    "model.",
+    "objective.",
+    "optimizer.",
+    "train.batch_",
+    "train.precision",
+    "train.ema_decay",
+    "data.skip_steps",
+    "data.new_mix",
+)
 
 
 @dataclass(frozen=True)
 class Member:
-    inputs: Inputs
-    needs_training: bool
+    start: Start
     requests: list[Request]  # the evaluations that it lacks
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.start.inputs
+
+    @property
+    def needs_training(self) -> bool:
+        return not self.start.is_complete
 
     @property
     def folder(self) -> Path:
@@ -41,12 +58,11 @@ def members_of(study: Study) -> Iterator[Member]:
     for repeat in range(study.settings.seeds):
         for name, recipe in recipes.items():
             seed = recipe.run.seed + repeat
-            folder = Path(recipe.run.dir).expanduser() / f"{name}-seed{seed}"
-            inputs = Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed}))
-            unfinished = inputs.is_unfinished()
-            _refuse_changes(inputs.recipe, folder)
-            requests = _requests(study.settings, inputs.recipe)
-            yield Member(inputs, unfinished, [one for one in requests if not _has_report(one, inputs) or unfinished])
+            folder = run_folder(recipe.run.dir, name, seed)
+            start = expected_start(Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed})))
+            _refuse_changes(start.inputs.recipe, folder)
+            requests = _requests(study.settings, start.inputs.recipe)
+            yield Member(start, [one for one in requests if not (_has_report(one, start.inputs) and start.is_complete)])
 
 
 def _refuse_changes(recipe: Recipe, folder: Path) -> None:
@@ -60,8 +76,7 @@ def _refuse_changes(recipe: Recipe, folder: Path) -> None:
 
 
 def _paper_flops(inputs: Inputs) -> float:
-    length = inputs.train.mean_length
-    return inputs.steps * tokens_per_step(inputs.recipe, length) * inputs.architecture.paper_flops_per_token(length)
+    return inputs.steps * inputs.schedule.per_step.flops
 
 
 def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[Request]:

@@ -16,11 +16,12 @@ from did_megatron.recipes.loading import (
     explain,
     find_recipe,
     known_key,
-    load_recipe,
     read_keys,
+    read_recipe,
     split_override,
 )
 from did_megatron.recipes.schema import FROM_COMMAS, KEYS, NULLS, Recipe, Section, key
+from did_megatron.training.origins import resolve_recipe
 from launchers.options import DEFAULT_JUDGE
 from launchers.slurm.submit import MAX_SWEEP
 
@@ -87,12 +88,24 @@ def load_study(name: str, overrides: Sequence[str]) -> Study:
     for run, values in runs.items():
         base = find_recipe(values["recipe"], path.parent) if "recipe" in values else common
         layers = [("run.dir", f"runs/{path.stem}"), *shared.items(), *values.items(), *typed]
-        recipe = load_recipe(str(base.absolute()), [f"{key}={value}" for key, value in layers if key in KEYS])
+        recipe = _recipe_of(run, base, [f"{key}={value}" for key, value in layers if key in KEYS])
         rival = values.get("equal_flops")
         if rival is not None and (rival not in runs or "equal_flops" in runs[rival]):
             raise InputError(f"{path}: {run} has equal_flops: {rival}, which must be a run with a length of its own")
         entries[run] = Entry(recipe, rival)
     return Study(settings, entries)
+
+
+def run_folder(study_dir: str, run: str, seed: int | str) -> Path:
+    return Path(study_dir).expanduser() / f"{run}-seed{seed}"
+
+
+def _recipe_of(run: str, base: Path, overrides: list[str]) -> Recipe:
+    """Its first seed's folder, once there is one, knows the shape that it took from `run.init_from`."""
+    name = str(base.absolute())
+    values = read_recipe(name, overrides).values
+    first = run_folder(values["run.dir"] or ".", run, values.get("run.seed", 0))
+    return resolve_recipe(name, [*overrides, f"run.dir={first}"]).changed({"run.dir": values["run.dir"] or "."})
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, dict[str, str]]]:

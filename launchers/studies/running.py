@@ -15,7 +15,6 @@ from data_pipeline.errors import InputError
 from data_pipeline.files import exclusive, replace_text
 from did_megatron.comparison.runs import has_metrics
 from did_megatron.console import say, status_after
-from did_megatron.evaluation.judge import check_judge
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.signals import stop_requests
 from did_megatron.training.run_folder import sole_writer
@@ -24,7 +23,7 @@ from launchers.local import pass_on, start
 from launchers.slurm.cluster import Cluster, take_cluster
 from launchers.slurm.evaluations import allow_again, scripts_for
 from launchers.slurm.jobs import refuse_if_queued
-from launchers.slurm.submit import MAX_SWEEP, fitted_to, queue
+from launchers.slurm.submit import MAX_SWEEP, fitted_to, queue, review
 from launchers.studies.measuring import MODULE, ORDER_FILE, Order
 from launchers.studies.members import Member, members_of
 from launchers.studies.reading import load_study
@@ -48,8 +47,9 @@ def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: in
         else:
             check_ranks(entry.recipe, entry.recipe.parallel.processes, "parallel.processes")
     members = list(members_of(study))
-    if study.settings.judge and any(request.judge for member in members for request in member.requests):
-        check_judge(study.settings.judge)
+    downloads = {(request.judge, *request.tasks): request for member in members for request in member.requests}
+    for request in downloads.values():
+        request.fetch(with_weights=bool(cluster) and not dry_run)
 
     page, folders = members[0].folder.parent / PAGE, [member.folder for member in members]
     pending = [member for member in members if member.needs_training or member.requests]
@@ -77,12 +77,14 @@ def _order(member: Member, folders: list[Path], page: Path) -> str:
 
 def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, page: Path, dry_run: bool) -> None:
     files = dict(orders)
+    if not dry_run:
+        refuse_if_queued(*(member.folder for member in members))
     for member in members:
         arguments = shlex.join(["-m", MODULE, str(member.folder)])
         files |= scripts_for(arguments, member.inputs.steps, member.inputs, cluster)
         if not dry_run:
-            refuse_if_queued(member.folder)
             allow_again(member.folder, member.inputs.steps)
+    review([member.start for member in members], cluster)
     queue(page.parent, [member.inputs for member in members], cluster, files, dry_run)
     if not dry_run:
         say(f"each run is evaluated in a job of its own when it ends, and then joins {page}")
@@ -93,8 +95,8 @@ def _run_here(members: list[Member], orders: dict[Path, str], jobs: int) -> int:
     folder, slots = members[0].folder.parent, _slots(jobs, members)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, f"another study or run is at work in {folder}"), stop_requests() as request:
+        refuse_if_queued(*(member.folder for member in members))
         for member in members:
-            refuse_if_queued(member.folder)
             with sole_writer(member.folder):
                 replace_text(member.folder / _RECIPE_FILE, member.inputs.recipe.to_yaml())
                 replace_text(member.folder / ORDER_FILE, orders[member.folder / ORDER_FILE])

@@ -1,0 +1,34 @@
+"""The one step from the keys of any release to today's. Checkpoints, exports, recipe files and overrides take it."""
+
+from typing import Any
+
+# A released key, and its name today.
+RENAMED: dict[str, str] = {}
+# Each key that a stored recipe may lack, and the value under which such a run goes on as it did.
+ADDED: dict[str, Any] = {
+    "log.profile_steps": (),
+    "kernels.check": True,
+    "run.branch_from": None,
+    "run.check_memory": True,
+    "data.new_mix": False,
+    "data.skip_steps": (),
+}
+
+Sections = dict[str, dict[str, Any]]
+
+
+def todays_name(key: str) -> str:
+    return RENAMED.get(key, key)
+
+
+def migrated_sections(stored: Any) -> Any:
+    """Of a stored recipe, or of some of its sections. What is no such thing is left for the schema to refuse."""
+    if not isinstance(stored, dict) or not all(isinstance(values, dict) for values in stored.values()):
+        return stored
+    values = {key: value for key, value in ADDED.items() if key.partition(".")[0] in stored}
+    values |= {todays_name(f"{name}.{leaf}"): value for name in stored for leaf, value in stored[name].items()}
+    sections: Sections = {}
+    for key, value in values.items():
+        section, _, leaf = key.partition(".")
+        sections.setdefault(section, {})[leaf] = value
+    return sections

@@ -1,0 +1,34 @@
+"""The sequences that a run validates on."""
+
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from data_pipeline.sequences import Batch
+from did_megatron.training.inputs import Inputs, open_stream
+
+
+class HeldOut(NamedTuple):
+    suffix: str  # of its metrics' names
+    batch: Batch
+
+
+def held_out_sets(inputs: Inputs) -> list[HeldOut]:
+    """All of `data.valid`; then each source of a mix, as if it were alone, so that its curve outlives the mix."""
+    if not inputs.valid:
+        return []
+    recipe, locations = inputs.recipe, list(dict.fromkeys(dataset.location for dataset in inputs.valid.datasets))
+    sets = [HeldOut("", inputs.valid.take(0, recipe.eval.sequences))]
+    for name, location in zip(_short_names(locations), locations, strict=True) if locations[1:] else []:
+        sets.append(
+            HeldOut(f"/{name}", open_stream(recipe, "data.valid", f"1:{location}").take(0, recipe.eval.sequences))
+        )
+    return sets
+
+
+def _short_names(locations: list[str]) -> list[str]:
+    """As many of their last parts as tell them apart."""
+    paths = [PurePosixPath(location).parts for location in locations]
+    for count in range(1, max(map(len, paths)) + 1):
+        if len(set(names := ["/".join(parts[-count:]).lstrip("/") for parts in paths])) == len(names):
+            return names
+    return [str(number) for number in range(1, len(paths) + 1)]

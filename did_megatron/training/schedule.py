@@ -1,0 +1,105 @@
+"""How long a run is and how far along, in the unit that its length is given in, through any change of batch or mix."""
+
+import math
+from dataclasses import dataclass
+
+from data_pipeline.errors import InputError
+from did_megatron.checkpoints.store import Amount, Progress, Stage
+from did_megatron.model.architecture import Architecture
+from did_megatron.recipes.schema import Recipe
+from did_megatron.training.learning_rate import learning_rate
+
+_UNITS = ("steps", "tokens", "epochs", "flops")
+
+
+def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
+    """Clean ones, on average."""
+    tokens = recipe.train.batch_tokens or mean_length * (recipe.train.batch_size or 0)
+    whole_sequences = round(tokens / mean_length) * mean_length if recipe.data.mode == "fixed" else tokens
+    return max(whole_sequences, mean_length)
+
+
+def amount_per_step(recipe: Recipe, architecture: Architecture, mean_length: float, examples: int | None) -> Amount:
+    """`examples` are those of an epoch, if there is data to count them in."""
+    if recipe.train.epochs and examples is None:
+        raise InputError("train.epochs needs data.train, to count its examples")
+    tokens = tokens_per_step(recipe, mean_length)
+    sequences, flops = tokens / mean_length, tokens * architecture.paper_flops_per_token(mean_length)
+    return Amount(steps=1, sequences=sequences, tokens=tokens, epochs=sequences / (examples or math.inf), flops=flops)
+
+
+def _done_by(progress: Progress, stage: Stage) -> Amount:
+    """As counted, where the stage has only averages."""
+    start, rate = stage.start, stage.per_step
+    return Amount(
+        steps=progress.step,
+        sequences=progress.sequences,
+        tokens=progress.clean_tokens,
+        epochs=start.epochs + (progress.sequences - start.sequences) * rate.epochs / rate.sequences,
+        flops=start.flops + (progress.clean_tokens - start.tokens) * rate.flops / rate.tokens,
+    )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rate is one curve over the tokens, epochs or FLOPs done, whatever batches they came in."""
+
+    recipe: Recipe
+    stages: list[Stage]
+
+    @classmethod
+    def starting(cls, recipe: Recipe, per_step: Amount) -> "Schedule":
+        return cls(recipe, [Stage(start=Amount(), per_step=per_step)])
+
+    @property
+    def unit(self) -> str:
+        return next(unit for unit in _UNITS if getattr(self.recipe.train, unit))
+
+    @property
+    def length(self) -> float:
+        return getattr(self.recipe.train, self.unit)
+
+    @property
+    def per_step(self) -> Amount:
+        return self.stages[-1].per_step
+
+    @property
+    def steps(self) -> int:
+        """The count may be a little ahead of the averages that began a stage. Even so, the stage has a step."""
+        last = self.stages[-1]
+        steps = self._last_step(last)
+        return steps if self.done_by(int(last.start.steps)) >= self.length else max(steps, int(last.start.steps) + 1)
+
+    def lr(self, step: int) -> float:
+        first, end = self.stages[0], self._last_step(self.stages[0])
+        done = round(self.done_by(step) / getattr(first.per_step, self.unit), 6)
+        return learning_rate(self.recipe.optimizer, end if step == self.steps else min(done, end), end)
+
+    def done_by(self, step: int) -> float:
+        """In the length's unit."""
+        stage = next((stage for stage in reversed(self.stages) if stage.start.steps < step), self.stages[0])
+        return getattr(stage.start, self.unit) + (step - stage.start.steps) * getattr(stage.per_step, self.unit)
+
+    def going_on(self, recipe: Recipe, per_step: Amount, progress: Progress) -> "Schedule":
+        """Under a new recipe, from `progress` on. A run that is complete stays so under another batch."""
+        past = Schedule(recipe, [stage for stage in self.stages if stage.start.steps < progress.step])
+        if per_step == past.per_step or past.steps <= progress.step:
+            return past
+        stage = Stage(start=_done_by(progress, past.stages[-1]), per_step=per_step)
+        return Schedule(recipe, [*past.stages, stage])
+
+    def as_counted(self, progress: Progress) -> "Schedule":
+        """Version 1 of a checkpoint knows only its last batch. If that was not always the batch, the mean stands in."""
+        train, step = self.recipe.train, progress.step
+        is_even = abs(progress.clean_tokens / step - self.per_step.tokens) <= self.recipe.data.seq_len / 2
+        if progress.sequences == step * train.batch_size if train.batch_size else is_even:
+            return self
+        mean = {unit: done / step for unit, done in _done_by(progress, self.stages[0])}
+        return Schedule.starting(self.recipe, Amount(**mean))
+
+    def _last_step(self, stage: Stage) -> int:
+        left = (self.length - getattr(stage.start, self.unit)) / getattr(stage.per_step, self.unit)
+        if left > 2**53:
+            raise InputError(f"train.{self.unit}={self.length:g} is more steps than can be counted")
+        # Rounded first, or a float's last bit could add a step.
+        return max(1, int(stage.start.steps) + math.ceil(round(left, 6)))

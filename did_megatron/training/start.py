@@ -1,0 +1,187 @@
+"""How a run starts: afresh, from weights, or from a checkpoint. There each changed key takes effect or is refused."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute_mix, parse_mix
+from data_pipeline.stream import Stream
+from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, newest_readable
+from did_megatron.checkpoints.weights import Weights
+from did_megatron.recipes.schema import Recipe
+from did_megatron.training.inputs import Inputs, open_stream, step_on
+from did_megatron.training.origins import (
+    ORIGIN_KEYS,
+    SHAPE_KEYS,
+    find_branch_point,
+    find_initial_weights,
+    was_and_is,
+)
+from did_megatron.training.schedule import Schedule
+
+# With any of these changed, saved weights would mean something else; with the others, the saved place in the data.
+_MODEL_KEYS = (*SHAPE_KEYS, "objective.name")
+_RUN_KEYS = (*_MODEL_KEYS, "run.seed", "data.seq_len", "data.long_documents")
+_JUMP = 0.02  # a change of the rate by more than this share of it
+
+
+@dataclass(frozen=True)
+class Start:
+    inputs: Inputs  # with the schedule and the stream as they go on from here
+    checkpoint: Checkpoint | None = None
+    is_branch: bool = False  # whether the checkpoint is another run's
+    weights: Weights | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.info.progress.step if self.checkpoint else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.step == self.inputs.steps
+
+
+def expected_start(inputs: Inputs) -> Start:
+    """Refuses whatever a job would, as far as that can be known without its GPUs."""
+    inputs.check_present()
+    own = newest_readable(inputs.folder)  # if it is damaged, the job falls back, and says so
+    return resume(inputs, own) if own else first_start(inputs, find_origin(inputs.recipe))
+
+
+def find_origin(recipe: Recipe) -> Checkpoint | Weights | None:
+    if recipe.run.branch_from:
+        return find_branch_point(recipe.run.branch_from)
+    return find_initial_weights(recipe.run.init_from) if recipe.run.init_from else None
+
+
+def first_start(inputs: Inputs, origin: Checkpoint | Weights | None) -> Start:
+    """Of a run that has no checkpoint of its own."""
+    if isinstance(origin, Checkpoint):
+        return _go_on(inputs, origin, is_branch=True)
+    if origin is None:
+        return Start(inputs)
+    if problems := list(_conflicts(inputs, origin.recipe, origin.tokenizer, _MODEL_KEYS)):
+        raise InputError(f"run.init_from: the weights in {origin.folder} do not fit: {'; '.join(problems)}")
+    kind, values = "averaged (EMA)" if origin.kind == "ema" else "raw", inputs.recipe.flat()
+    notes = [
+        f"starting from the weights of {origin.folder}: the {kind} ones of step {origin.progress.step}",
+        f"their shape: {' '.join(f'{key}={values[key]}' for key in SHAPE_KEYS if values[key])}",
+    ]
+    return Start(inputs, weights=origin, notes=notes)
+
+
+def resume(inputs: Inputs, checkpoint: Checkpoint) -> Start:
+    return _go_on(inputs, checkpoint, is_branch=False)
+
+
+def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
+    before = old.flat()
+    return {key: was_and_is(key, before[key], now) for key, now in new.flat().items() if before[key] != now}
+
+
+def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
+    saved, progress = checkpoint.info, checkpoint.info.progress
+    action = f"branch from {checkpoint.folder}" if is_branch else f"resume {inputs.recipe.run.dir}"
+
+    def refuse(problems: list[str]) -> InputError:
+        otherwise = "set run.init_from in place of run.branch_from" if is_branch else "choose another run.dir"
+        return InputError(f"cannot {action}: {'; '.join(problems)}. For a new run, {otherwise}")
+
+    problems = [
+        *_conflicts(inputs, saved.recipe, saved.tokenizer, _RUN_KEYS),
+        *_changed_origins(inputs.recipe, saved.recipe, is_branch),
+        *_changed_data(inputs, saved),
+    ]
+    if (steps := inputs.recipe.train.steps) and steps < progress.step:
+        problems.append(f"train.steps is {steps} and the run is at step {progress.step}")
+    if problems:
+        raise refuse(problems)
+
+    # The record of where the run came from stays, even if the command no longer says it.
+    origins = {key: saved.recipe.flat()[key] for key in ORIGIN_KEYS[: 1 if is_branch else None]}
+    recipe, before, bookmarks = inputs.recipe.changed(origins), Schedule(saved.recipe, saved.stages), saved.sources
+    past = before
+    if not (saved.stages and bookmarks):
+        stream = _stream_of(saved, inputs)
+        before = Schedule.starting(saved.recipe, step_on(stream, saved.recipe))
+        past, bookmarks = before.as_counted(progress), stream.bookmarks(progress.position)
+    schedule = past.going_on(recipe, inputs.schedule.per_step, progress)
+    if schedule.steps < progress.step:
+        done = schedule.done_by(progress.step)
+        raise refuse([f"train.{schedule.unit} is {schedule.length:g} and the run is at {done:g}"])
+
+    train = inputs.train.going_on_from(bookmarks, progress.position)
+    notes = [f"{f'branching from {checkpoint.folder} at' if is_branch else 'resuming from'} step {progress.step}"]
+    if schedule.steps > progress.step:
+        changes = changed_keys(saved.recipe, recipe)
+        notes += [text for key, text in changes.items() if not (is_branch and key in ("run.dir", "run.branch_from"))]
+        notes += _new_mix(train, progress.position) if train.fingerprint != saved.data_fingerprint else []
+        notes += _new_schedule(before, schedule, progress.step)
+    return Start(replace(inputs, recipe=recipe, train=train, schedule=schedule), checkpoint, is_branch, notes=notes)
+
+
+def _conflicts(inputs: Inputs, saved: Recipe, theirs: TokenizerInfo, keys: tuple[str, ...]) -> Iterator[str]:
+    yield from (text for key, text in changed_keys(saved, inputs.recipe).items() if key in keys)
+    if not (ours := inputs.train.tokenizer.info).same_as(theirs):
+        yield f"data.train has another tokenizer ({ours.name}, not {theirs.name})"
+
+
+def _changed_origins(recipe: Recipe, saved: Recipe, is_branch: bool) -> Iterator[str]:
+    for key in ORIGIN_KEYS[: 1 if is_branch else None]:
+        before, now = saved.flat()[key], recipe.flat()[key]
+        # `did submit` makes a path absolute.
+        if now and not (before and Path(before).expanduser().resolve() == Path(now).expanduser().resolve()):
+            yield f"{was_and_is(key, before, now)} (a run starts only once: {key}=null goes on)"
+
+
+def _changed_data(inputs: Inputs, saved: CheckpointInfo) -> Iterator[str]:
+    data, before, step = inputs.recipe.data, saved.recipe.data, saved.progress.step
+    if saved.tokenizer.same_as(inputs.train.tokenizer.info) and saved.data_fingerprint != inputs.train.fingerprint:
+        # The key stays in a job's recipe, and must not let in files that were replaced behind its back.
+        if absolute_mix(data.train) == absolute_mix(before.train):
+            yield f"data.train holds other data than {before.train} did (a new mix needs a new name)"
+        elif not data.new_mix:
+            yield f"data.train holds other data than {before.train} did (data.new_mix=true goes on with it)"
+    ours, theirs = ({skip for skip in settings.skips if skip.start <= step} for settings in (data, before))
+    if ours != theirs:
+        yield (
+            f"{was_and_is('data.skip_steps', before.skip_steps, data.skip_steps)}, and the run is at step {step} "
+            f"(branch from a checkpoint before step {min(skip.start for skip in ours ^ theirs)})"
+        )
+
+
+def _stream_of(saved: CheckpointInfo, inputs: Inputs) -> Stream:
+    """The data of a checkpoint that does not say where its sources are. It may have moved into the new mix."""
+    if inputs.train.fingerprint == saved.data_fingerprint:
+        return inputs.train
+    for mix in (saved.recipe.data.train, *(location for _, location in parse_mix(inputs.recipe.data.train))):
+        with contextlib.suppress(InputError):
+            if (stream := open_stream(saved.recipe, "data.train", mix)).fingerprint == saved.data_fingerprint:
+                return stream
+    raise InputError(
+        f"data.new_mix: the checkpoint is of an older format, and its data is no longer at {saved.recipe.data.train}. "
+        "Resume or branch once with that data where it is now, and change the mix after the next checkpoint"
+    )
+
+
+def _new_mix(stream: Stream, position: int) -> Iterator[str]:
+    for source, mark in zip(stream.sources, stream.bookmarks(position), strict=False):
+        place = f"goes on after {mark.taken / source.examples.size:.3g} epochs" if mark.taken else "starts"
+        yield f"the new mix: {source.examples.dataset.location} {place}"
+
+
+def _new_schedule(before: Schedule, now: Schedule, step: int) -> Iterator[str]:
+    if now.steps != before.steps and now.unit != "steps":
+        yield f"train.{now.unit}={now.length:g} is now reached at step {now.steps}, and not {before.steps}"
+    # At one step, so that a curve's own slope is no jump.
+    if not math.isclose(before.lr(step), now.lr(step), rel_tol=_JUMP):
+        yield (
+            f"warning: the learning rate jumps from {before.lr(step):.2e} to {now.lr(step + 1):.2e} at step "
+            f"{step + 1}. If that is not meant, start a new run.dir, with run.branch_from at a checkpoint where the "
+            "two schedules still agree"
+        )
