@@ -28,7 +28,7 @@ def test_the_shipped_job_has_none(warnings):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ("cluster.nodes=1 train.micro_batch_tokens=1000000 kernels.compile=false", "over that of an 80 GiB GPU"),
+        ("cluster.nodes=1 train.micro_batch_tokens=1000000 kernels.compile=false", "more than an 80 GiB GPU has"),
         ("model.heads=16 parallel.tp=16", "parallel.tp=16 does not fit nodes of 8 GPUs"),
         ("parallel.tp=2 cluster.gpus=3", "parallel.tp=2 does not fit nodes of 3 GPUs"),
         ("cluster.nodes=64", "512 data-parallel ranks share a batch of 256 sequences, so 256 of them are idle"),
@@ -60,7 +60,7 @@ def test_memory_is_refused_only_far_past_a_card_of_known_size(warnings):
         ({"train.batch_size": 10**9}, "train.batch_size makes a batch of 1,000,000,000 sequences"),
         ({"train.batch_tokens": 10**13}, "train.batch_tokens makes"),
         ({"eval.sequences": 10**11}, "eval.sequences makes"),
-        ({"model.width": 10**6}, "parameters need about"),
+        ({"model.width": 10**6}, "the model has 24,"),
         ({"train.tokens": 1e300}, "more steps than can be counted"),
     ],
 )

@@ -43,8 +43,7 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
     batch_gib = sequences * (_BYTES_A_SEQUENCE + _BYTES_A_TOKEN * length) / _GIB
     size = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
     batch = f"{'eval.sequences' if validated > step.sequences else size} makes a batch of {sequences:,.0f} sequences"
-    model = f"{inputs.architecture.parameters:,} parameters need about {model_gib:,.0f} GiB a rank in this layout"
-    model += "; `did plan` suggests one that fits"
+    model = f"the model has {inputs.architecture.parameters:,} parameters, and `did plan` looks for a layout that fits"
 
     def over(need: float, size: float, room: str, cause: str) -> Iterator[str]:
         text = f"the run needs about {need:,.0f} GiB {room} {size:,.0f}: {cause}"
@@ -54,8 +53,8 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
 
     if machines.gpu_gib:
         yield from over(model_gib, machines.gpu_gib, "a GPU, and each has", model)
-    elif machines.has_gpus and model_gib > _USUAL_GPU_GIB:
-        yield f"the memory is over that of an {_USUAL_GPU_GIB} GiB GPU (cluster.gpu_memory): {model}"
+    elif not machines.host_gib and model_gib > _USUAL_GPU_GIB:
+        yield f"the run needs about {model_gib:,.0f} GiB a rank, more than an {_USUAL_GPU_GIB} GiB GPU has: {model}"
     if machines.host_gib:
         # The copy that checkpoints are written from, and any offloaded state.
         copies = checkpoint_bytes(recipe, inputs.architecture) / machines.ranks / _GIB * (1 + recipe.parallel.offload)

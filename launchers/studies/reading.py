@@ -104,8 +104,8 @@ def _recipe_of(run: str, base: Path, overrides: list[str]) -> Recipe:
     """Its first seed's folder, once there is one, knows the shape that it took from `run.init_from`."""
     name = str(base.absolute())
     values = read_recipe(name, overrides).values
-    first = run_folder(values["run.dir"] or ".", run, values.get("run.seed", 0))
-    return resolve_recipe(name, [*overrides, f"run.dir={first}"]).changed({"run.dir": values["run.dir"] or "."})
+    first = values["run.dir"] and run_folder(values["run.dir"], run, values.get("run.seed", 0))
+    return resolve_recipe(name, [*overrides, f"run.dir={first}"]).changed({"run.dir": values["run.dir"]})
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
