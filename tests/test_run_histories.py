@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from did_megatron.training import loop
-from helpers import contents, forked, metrics, overrides, prepared, saved_steps
+from helpers import contents, forked, metrics, overrides, prepared, saved_steps, slow
 from launchers.cli import main
 
 TOKENS = 24  # in each sequence
@@ -118,7 +118,7 @@ def _live(seed, root, mixes):
         assert metrics(folder.path)[-1]["lr"] == pytest.approx(2e-4)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DID_TEST_HISTORIES", 2))))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, int(os.environ.get("DID_TEST_HISTORIES", 4))))])
 def test_nothing_kept_is_lost_no_other_folder_changes_and_each_run_ends_at_its_length(seed, data, tmp_path):
     other = prepared(tmp_path / "other", [f"text number {number}" for number in range(20)])
     (tmp_path / "runs").mkdir()
