@@ -112,6 +112,13 @@ def test_an_evaluation_that_cannot_be_fetched_is_not_queued(options, message, sl
     assert slurm.calls("sbatch") == []
 
 
+def test_the_judges_weights_are_fetched_too_except_in_a_dry_run(slurm, tmp_path):
+    (tmp_path / "judge").mkdir()
+    (tmp_path / "judge/config.json").write_text('{"model_type": "gpt2"}')
+    slurm.submit("--eval=--samples 2 --judge judge", "--dry-run")
+    assert "the judge judge did not open" in slurm.submit("--eval=--samples 2 --judge judge", status=2).err
+
+
 def test_the_profile_beats_the_shell_and_the_script_says_all(slurm, monkeypatch):
     shell = {"PARTITION": "debug", "ACCOUNT": "lab", "TIMELIMIT": "1", "EXPORT": "NONE", "MEM_PER_CPU": "1G"}
     for name, value in shell.items():
@@ -149,6 +156,9 @@ def test_a_copy_has_no_job_and_a_moved_folder_keeps_its_one(released, slurm, did
     shutil.copytree("run", "copy")
     assert "no job in the queue" in did("cancel", "copy").out
     assert f"run={tmp_path}/copy\n" in did("submit", "copy/slurm/recipe.yaml", "--cluster", "cpu", "--dry-run").out
+    sweep = did("submit", "copy/slurm/recipe.yaml", "--cluster", "cpu", "--sweep", "run.seed=1,2", "--dry-run").out
+    assert f"{tmp_path}/copy/run.seed=1\n" in sweep
+    assert f"{tmp_path}/run/" not in sweep
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert Job.of(moved).in_queue().state == "PENDING"
     assert did("logs", moved).out == "slurm/7.log"

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import InputError, Say
-from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, checkpoint_folders, newest_readable
+from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.recipes.loading import RecipeText, as_typed, build_recipe, or_null, read_recipe
 from did_megatron.recipes.schema import KEYS, Recipe
@@ -26,9 +26,7 @@ def resolve_recipe(
     name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None, if_missing: Say | None = None
 ) -> Recipe:
     """As `load_recipe`, with the shape of the model that the run starts from. `if_missing` makes that optional."""
-    text = read_recipe(name, overrides, defaults)
-    if not any(override.startswith("run.dir=") for override in overrides):
-        text.values["run.dir"] = home_of(text.path, text.values["run.dir"])
+    text = read_in_place(name, overrides, defaults)
     try:
         source = _source_of_shape(text.values)
     except InputError as error:
@@ -39,10 +37,17 @@ def resolve_recipe(
     return build_recipe(text.values | (_shape_from(*source, text) if source else {}))
 
 
+def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] | None = None) -> RecipeText:
+    """As `read_recipe`, with `run.dir` following a run's own recipe through a copy or a move."""
+    text = read_recipe(name, overrides, defaults)
+    if not any(override.startswith("run.dir=") for override in overrides):
+        text.values["run.dir"] = home_of(text.path, text.values["run.dir"])
+    return text
+
+
 def find_branch_point(name: str) -> Checkpoint:
     path = Path(name).expanduser()
-    folder = path if (path / CheckpointInfo.FILE).is_file() else next(reversed(checkpoint_folders(path)), None)
-    if folder is None:
+    if (folder := checkpoint_meant_by(path)) is None:
         found = "is not a checkpoint, or a run folder with one" if path.exists() else "does not exist"
         raise InputError(f"run.branch_from: {path} {found}. For weights alone, such as an export, set run.init_from")
     return Checkpoint.at(folder)

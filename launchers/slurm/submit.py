@@ -14,10 +14,10 @@ from data_pipeline.locations import absolute_mix
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
 from did_megatron.recipes.layouts import check_ranks
-from did_megatron.recipes.loading import as_typed, known_key, read_recipe, split_override
+from did_megatron.recipes.loading import as_typed, known_key, split_override
 from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.inputs import Inputs
-from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.origins import read_in_place, resolve_recipe
 from did_megatron.training.run_folder import FROZEN_RECIPE_FILE, sole_writer
 from did_megatron.training.sanity import Machines, check_sense
 from did_megatron.training.start import Start, expected_start
@@ -34,7 +34,8 @@ _MIX_KEYS = ("data.train", "data.valid")
 def submit(
     name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], evaluation: str | None, dry_run: bool
 ) -> None:
-    points, folder = _sweep_points(sweeps), Path(read_recipe(name, overrides).values["run.dir"]).expanduser().absolute()
+    points = _sweep_points(sweeps)
+    folder = Path(read_in_place(name, overrides).values["run.dir"]).expanduser().absolute()
     own = ([*point, f"run.dir={folder / subfolder}"] if sweeps else [] for subfolder, point in points.items())
     recipes = [fitted_to(cluster, resolve_recipe(name, [*overrides, *keys])) for keys in own]
     starts = []
@@ -57,7 +58,7 @@ def review(starts: list[Start], cluster: Cluster) -> None:
         machines = Machines(
             cluster.nodes * ranks, ranks, cluster.gpus > 0, cluster.gpu_memory if cluster.gpus else None
         )
-        lines += [*start.notes, *([] if start.is_complete else check_sense(start, machines))]
+        lines += [*start.notes, *check_sense(start, machines)]
     for line in dict.fromkeys(lines):
         say(line)
 
