@@ -1,5 +1,9 @@
 """A list of files to its documents, with bad records refused, or skipped and counted."""
 
+import errno
+import lzma
+import tarfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import getitem
@@ -7,21 +11,40 @@ from pathlib import Path
 from typing import IO, Any
 
 from data_pipeline import readers
-from data_pipeline.errors import InputError
+from data_pipeline.columnar import read_columnar
+from data_pipeline.errors import InputError, OutageError
 from data_pipeline.fields import names_in, path_to
+from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from data_pipeline.readers import (
+    DECOMPRESSORS,
     BadRecord,
     ReadOptions,
     Record,
+    Records,
     choices,
+    damaged,
     missing_field,
     over_the_limit,
     place_of,
-    read_records,
+    read_jsonl,
+    read_table,
+    read_text,
+    wrong_encoding,
+    zstd,
 )
 from data_pipeline.sources import FindOptions, Source, find_sources
+from data_pipeline.tars import read_webdataset
 
 SHOWN_SKIPS = 3
+_READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
+    "jsonl": read_jsonl,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": read_columnar,
+    "arrow": read_columnar,
+    "text": read_text,
+    "webdataset": read_webdataset,
+}
 
 Document = tuple[str, ...]  # a text, or a prompt and its response
 
@@ -87,6 +110,22 @@ class Documents:
         except UnicodeEncodeError as error:
             raise BadRecord(f"{text[error.start]!a} is half of a character (a lone surrogate)") from None
         return text
+
+
+def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    try:
+        decompress = DECOMPRESSORS[source.compression]
+        if source.size < POINTER_BYTES:
+            for opened in (DECOMPRESSORS[None], decompress):
+                refuse_pointer(opened(raw).read(POINTER_BYTES), source.name)
+                raw.seek(0)
+        yield from _READERS[source.format](decompress(raw), source, options)
+    except UnicodeError as error:
+        raise InputError(f"{source.name}: {wrong_encoding(options, getattr(error, 'reason', error))}") from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+            raise OutageError(f"{source.name} could not be read: {error.strerror}") from None
+        raise damaged(source, error) from None
 
 
 def json_rows(path: Path) -> list[dict[str, Any]]:

@@ -1,5 +1,7 @@
-"""The files of a tar. WebDataset takes those in a row whose names agree up to the first dot for one sample."""
+"""A tar to records. WebDataset takes files in a row whose names agree up to the first dot for one sample."""
 
+import io
+import itertools
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import IO, Any
+
+from data_pipeline.errors import InputError
+from data_pipeline.fields import path_to
+from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+from data_pipeline.readers import BadRecord, ReadOptions, Record, Records, json_object, place_of, whole_text
+from data_pipeline.sources import Source
+
+_Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that are not read are empty
 
 
 @dataclass(frozen=True)
@@ -69,3 +79,77 @@ def _members(archive: Any) -> Iterator[Member]:
     rest = archive.fileobj.read(2**24)
     if not rest or rest.strip(b"\0"):
         raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
+
+
+def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    tar, usual = Tar(file, options.fields), None
+    for key, files in _samples(tar, source, options):
+        record, as_files = _sample(files, options), [field in files for field in options.fields]
+        found = [bool(path_to(field, record)) for field in options.fields]
+        if all(found):
+            usual = usual or as_files
+        # Only a sample that lacks a field, or is unlike the first, is worth a search for more of it.
+        is_odd = as_files != usual if all(found) else not all(as_files)
+        if not (is_odd and any(tar.has(key, name) for name in tar.wanted if name not in files)):
+            yield key, record
+        elif any(found + as_files):  # otherwise it only goes with a text that is read elsewhere
+            yield key, BadRecord("its files lie apart, or one of them comes twice: pack them with `tar --sort=name`")
+
+
+def _samples(tar: Tar, source: Source, options: ReadOptions) -> Iterator[tuple[str, _Files]]:
+    """A file that would take another's place starts a new sample."""
+    for stem, members in itertools.groupby(tar, key=lambda member: member.stem):
+        key, files, has_dots, spare = stem, _Files(), set[bool](), None
+        for member in members:
+            name = tar.name_of(member)
+            if name not in tar.wanted:
+                files[member.ending] = ""
+                continue
+            own, content = stem if member.ending == name else member.key, _member_text(tar, member, source, options)
+            if name == "json" and own != stem and not _holds_a_field(content, options):
+                spare = spare or (own, {name: content})  # such as 0.boxes.json
+                continue
+            if has_dots and (name in files or own != key):
+                yield key, files
+                files = {}
+            key, files[name] = own, content
+            has_dots.add(own != stem)
+            if len(has_dots) > 1:
+                raise InputError(
+                    f"{place_of(source, stem)}: WebDataset divides a name at its first dot, so it is not clear whether "
+                    f"{stem}.* are one document or several. Unpack the tar to read them all"
+                    + ", or choose one ending, as with --text-field txt"
+                    * options.has_flags
+                )
+        if spare and False not in has_dots and not any(tar.has(stem, field) for field in options.fields):
+            yield spare  # it goes with no text, so it is a bad record
+        if has_dots or not spare:
+            yield key, files
+
+
+def _member_text(tar: Tar, member: Member, source: Source, options: ReadOptions) -> str | BadRecord:
+    if not member.info.isfile():
+        return BadRecord(f"it is a link to {member.info.linkname}: pack it with `tar --dereference --hard-dereference`")
+    if member.info.size < POINTER_BYTES:
+        content = tar.open(member).read()
+        refuse_pointer(content, f"{member.info.name} in {source.name}")
+        file: IO[bytes] = io.BytesIO(content)
+    else:
+        file = tar.open(member)
+    return whole_text(file, options)
+
+
+def _holds_a_field(content: str | BadRecord, options: ReadOptions) -> bool:
+    record = json_object(content, options) if isinstance(content, str) else content
+    return any(path_to(field, record) for field in options.fields)
+
+
+def _sample(files: _Files, options: ReadOptions) -> Record:
+    """A field is the sample's file with that ending or, if it has none, that key of its `.json`."""
+    own = {field: files[field] for field in options.fields if field in files}
+    described = files.get("json", "{}") if len(own) < len(set(options.fields)) else "{}"
+    for content in (*own.values(), described):
+        if isinstance(content, BadRecord):
+            return content
+    record = json_object(str(described), options)
+    return record if isinstance(record, BadRecord) else dict.fromkeys(files, "") | record | own

@@ -9,7 +9,6 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.sources import FORMATS, TEXT_UNITS
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
-from did_megatron.versions import versions
 from launchers import commands
 from launchers.options import add_eval_options, add_model, add_sample_options
 
@@ -23,6 +22,8 @@ _PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from did_megatron.versions import versions
+
         found = versions()
         commit = f" (commit {found['commit']})" if "commit" in found else ""
         print(f"did-megatron {found.get('did-megatron', 'not installed')}{commit}")

@@ -16,7 +16,7 @@ from did_megatron.recipes.schema import Recipe
 from did_megatron.training.estimates import Memory, Work, checkpoint_bytes, peak_memory
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
-from did_megatron.training.schedule import Schedule, amount_per_step, tokens_per_step
+from did_megatron.training.schedule import Schedule, amount_per_step
 
 _NO_DATA = "\0"
 _GIB = 2**30
@@ -53,15 +53,15 @@ def _figures(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
     if recipe.data.train == _NO_DATA:
         architecture = Architecture.of(recipe, recipe.data.assumed_vocab_size)
         lengths, mean_length = np.array([recipe.data.seq_len]), float(recipe.data.seq_len)
-        steps = Schedule.starting(recipe, amount_per_step(recipe, architecture, mean_length, None)).steps
+        schedule = Schedule.starting(recipe, amount_per_step(recipe, architecture, mean_length, None))
     else:
         inputs = Inputs.open(recipe)
-        architecture, mean_length, steps = inputs.architecture, inputs.train.mean_length, inputs.steps
+        architecture, schedule = inputs.architecture, inputs.schedule
         lengths = inputs.train.take(0, 2048).lengths
     parallel, work = recipe.parallel, Work.of(recipe, architecture, lengths)
     gpus = hardware.gpus or max(parallel.processes, parallel.tp * parallel.pp)
     check_ranks(recipe, gpus, "--gpus" if hardware.gpus else "parallel.processes")
-    step_tokens = tokens_per_step(recipe, mean_length)
+    steps, step_tokens = schedule.steps, schedule.per_step.tokens
     tokens = steps * step_tokens
 
     def memory_of(variant: Recipe) -> Memory:
@@ -73,7 +73,7 @@ def _figures(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
         "steps": steps,
         "tokens": round(tokens),
         "kept_tokens": round(tokens * work.kept),
-        "paper_flops": tokens * architecture.paper_flops_per_token(mean_length),
+        "paper_flops": steps * schedule.per_step.flops,
         "flops": tokens * work.flops,
         "gpus": gpus,
         "state_gib": memory.state / _GIB,

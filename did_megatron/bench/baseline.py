@@ -3,8 +3,6 @@
 It is DID with those three parts put back, so a race between the two shows nothing else.
 """
 
-import os
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -19,16 +17,10 @@ from did_megatron.objectives.drafts import Drafts
 from did_megatron.objectives.interface import Corrupted, DrawTokens
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import SparseTargets
-from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.kernels import Kernels, memory_of
 from did_megatron.ops.packing import Packing
 
 _NEGLIGIBLE = 1e-6  # the authors' threshold
-
-
-def memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_fits(size: float, what: str, device: torch.device) -> None:

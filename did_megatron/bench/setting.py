@@ -14,8 +14,7 @@ from data_pipeline.parts import Settings
 from data_pipeline.prepare import Preparation
 from data_pipeline.sources import FindOptions, find_sources
 from data_pipeline.tokenizer import Tokenizer
-from did_megatron.bench.baseline import memory_of
-from did_megatron.ops.kernels import choose_device, supports_bf16
+from did_megatron.ops.kernels import choose_device, memory_of, supports_bf16
 from did_megatron.recipes.loading import load_recipe, split_override
 from did_megatron.recipes.schema import Recipe
 

@@ -115,6 +115,11 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
+def checkpoint_meant_by(path: Path) -> Path | None:
+    """Itself, or a run folder's newest."""
+    return path if (path / CheckpointInfo.FILE).is_file() else next(reversed(checkpoint_folders(path)), None)
+
+
 def newest_readable(run_dir: Path) -> Checkpoint | None:
     """Its tensors are not checked."""
     for folder in reversed(checkpoint_folders(run_dir)):

@@ -11,7 +11,7 @@ from pydantic import Field
 from data_pipeline.errors import InputError, first_line
 from data_pipeline.files import Index, StoredFile
 from data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_folders, run_dir_of
+from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
 from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
@@ -63,10 +63,8 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", fetches_files
     if kind not in ("auto", *_IN_CHECKPOINT):
         raise InputError(f"weights must be auto, ema or raw, not {kind!r}")
     path = Path(name).expanduser()
-    if (path / CheckpointInfo.FILE).is_file():
-        weights = _in_checkpoint(path, kind)
-    elif folders := checkpoint_folders(path):
-        weights = _in_checkpoint(folders[-1], kind)
+    if folder := checkpoint_meant_by(path):
+        weights = _in_checkpoint(folder, kind)
     elif (path / ExportInfo.FILE).is_file():
         weights = _in_export(path)
     elif path.exists():

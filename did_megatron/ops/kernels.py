@@ -7,6 +7,7 @@ import torch
 
 from data_pipeline.errors import InputError, OutageError
 from did_megatron.ops.n_ratio_library import find_nvcc
+from did_megatron.recipes.layouts import host_bytes
 from did_megatron.recipes.schema import KernelSettings
 
 HOW_TO_GET = {
@@ -60,6 +61,10 @@ def choose_device(name: str, index: int = 0) -> torch.device:
     if index >= gpus:
         raise OutageError(f"GPU {index} is needed but torch sees {gpus}; `did doctor` shows what was found")
     return torch.device("cuda", index)
+
+
+def memory_of(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_bytes()
 
 
 def supports_bf16(device: torch.device) -> bool:

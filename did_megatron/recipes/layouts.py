@@ -61,14 +61,15 @@ def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:
         )
 
 
-def host_gib() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_processes(recipe: Recipe) -> None:
     """Whether they can start here at all. They check the rest themselves."""
-    if recipe.run.check_memory and (count := recipe.parallel.processes) * _RANK_GIB > host_gib():
-        raise InputError(f"parallel.processes={count} cannot start in this machine's {host_gib():,.0f} GiB of memory")
+    count, gib = recipe.parallel.processes, host_bytes() / 2**30
+    if recipe.run.check_memory and count * _RANK_GIB > gib:
+        raise InputError(f"parallel.processes={count} cannot start in this machine's {gib:,.0f} GiB of memory")
 
 
 def describe_layout(parallel: ParallelSettings, ranks: int) -> str:

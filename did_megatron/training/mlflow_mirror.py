@@ -17,6 +17,7 @@ SEND_EVERY_SECONDS = 2.0
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 30.0
 LOOK_SECONDS = 60.0  # for new evaluations
+_LINES_AT_ONCE = 50
 _VALUES_PER_REQUEST = 1000  # MLflow's limit
 
 
@@ -120,7 +121,7 @@ class MlflowMirror:
         if self._client is None:
             self._connect()
         while self._lines:
-            count = min(len(self._lines), max(1, _VALUES_PER_REQUEST // len(self._lines[0][0])))
+            count = min(len(self._lines), _LINES_AT_ONCE)
             points = [
                 Metric(metric_key(key), math.nan if value is None else value, when, line["step"])
                 for line, when in map(self._lines.__getitem__, range(count))

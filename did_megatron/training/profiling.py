@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch.autograd import DeviceType
@@ -88,7 +87,7 @@ def profiled(run: Run, step: int) -> Iterator[None]:
     with run.meter.paused():
         shares = ", ".join(f"{kind} {seconds / result.seconds:.0%}" for kind, seconds in result.kinds().items())
         run.tracker.say(f"step {step} took {1000 * result.seconds:,.1f} ms: {shares}")
-        path = Path(run.recipe.run.dir).expanduser() / FOLDER / f"step-{step:08d}-rank-{run.world.rank}.json.gz"
+        path = run.inputs.folder / FOLDER / f"step-{step:08d}-rank-{run.world.rank}.json.gz"
         try:
             path.parent.mkdir(exist_ok=True)
             result.trace.export_chrome_trace(str(path))

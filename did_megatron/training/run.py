@@ -17,12 +17,12 @@ from did_megatron.console import say
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective
-from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels
+from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels, memory_of
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import World
-from did_megatron.recipes.layouts import describe_layout, host_gib
+from did_megatron.recipes.layouts import describe_layout, host_bytes
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.guard import Guard
 from did_megatron.training.held_out import HeldOut, held_out_sets
@@ -72,7 +72,7 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
         start, damage = _find_start(inputs, world)
         inputs, recipe, folder = start.inputs, start.inputs.recipe, start.inputs.folder
         with world.together():
-            doubts = [] if start.is_complete else check_sense(start, _machines(world))
+            doubts = check_sense(start, _machines(world))
             for doubt in doubts if world.is_main and not quiet else []:
                 say(doubt)  # now, as what it warns of may come next
             valid = held_out_sets(inputs)
@@ -147,8 +147,8 @@ def _find_start(inputs: Inputs, world: World) -> tuple[Start, list[str]]:
 
 def _machines(world: World) -> Machines:
     is_gpu = world.device.type == "cuda"
-    gpu = torch.cuda.get_device_properties(world.device).total_memory / 2**30 if is_gpu else None
-    return Machines(world.size, world.local_size, is_gpu, gpu, host_gib())
+    gpu = memory_of(world.device) / 2**30 if is_gpu else None
+    return Machines(world.size, world.local_size, is_gpu, gpu, host_bytes() / 2**30)
 
 
 def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Engine:

@@ -14,7 +14,7 @@ from did_megatron.checkpoints.store import newest_readable
 from did_megatron.recipes.schema import Recipe
 
 RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"
-FROZEN_RECIPE_FILE = "slurm/recipe.yaml"
+FROZEN_RECIPE_FILE, JOB_FILE = "slurm/recipe.yaml", "slurm/job.json"
 _RUN_ID_FILE, _FACTS_FILE = ".run-id", "facts.json"
 
 
@@ -63,7 +63,7 @@ def holds_run(folder: Path, run_id: str) -> bool:
 def home_of(recipe_file: Path, run_dir: str) -> str:
     """A run's own recipe means the folder that it lies in, even after a copy or a move, unless it has been edited."""
     folder, stated = recipe_file.parent, Path(run_dir).expanduser()
-    if recipe_file.match(FROZEN_RECIPE_FILE) and (folder / "job.json").is_file():
+    if recipe_file.match(FROZEN_RECIPE_FILE) and (folder.parent / JOB_FILE).is_file():
         folder = folder.parent
     elif not (folder / _RUN_ID_FILE).is_file() or run_dir != _recorded_dir(folder):
         return run_dir

@@ -13,7 +13,7 @@ from did_megatron.training.start import Start
 _GIB = 2**30
 _FAR_PAST = 1.5  # well beyond the estimate's error
 _USUAL_GPU_GIB, _LARGE_BATCH_GIB = 80, 4
-_MANY_EPOCHS = 100  # the paper's longest recipe has 46
+_MANY_EPOCHS = 100
 # What a rank holds of the global batches while it plans them.
 _BYTES_A_TOKEN, _BYTES_A_SEQUENCE = 64, 300
 
@@ -29,6 +29,8 @@ class Machines:
 
 def check_sense(start: Start, machines: Machines) -> list[str]:
     """Returns the warnings."""
+    if start.is_complete:
+        return []
     found = [*_memory(start, machines), *_layout(start, machines), *_repeats(start)]
     return [f"warning: {text}" for text in found]
 

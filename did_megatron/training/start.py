@@ -92,9 +92,10 @@ def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
         otherwise = "set run.init_from in place of run.branch_from" if is_branch else "choose another run.dir"
         return InputError(f"cannot {action}: {'; '.join(problems)}. For a new run, {otherwise}")
 
+    fixed_origins = ("run.init_from",) if is_branch else ORIGIN_KEYS
     problems = [
         *_conflicts(inputs, saved.recipe, saved.tokenizer, _RUN_KEYS),
-        *_changed_origins(inputs.recipe, saved.recipe, is_branch),
+        *_changed_origins(inputs.recipe, saved.recipe, fixed_origins),
         *_changed_data(inputs, saved),
     ]
     if (steps := inputs.recipe.train.steps) and steps < progress.step:
@@ -103,7 +104,7 @@ def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
         raise refuse(problems)
 
     # The record of where the run came from stays, even if the command no longer says it.
-    origins = {key: saved.recipe.flat()[key] for key in ORIGIN_KEYS[: 1 if is_branch else None]}
+    origins = {key: saved.recipe.flat()[key] for key in fixed_origins}
     recipe, before, bookmarks = inputs.recipe.changed(origins), Schedule(saved.recipe, saved.stages), saved.sources
     past = before
     if not (saved.stages and bookmarks):
@@ -131,8 +132,8 @@ def _conflicts(inputs: Inputs, saved: Recipe, theirs: TokenizerInfo, keys: tuple
         yield f"data.train has another tokenizer ({ours.name}, not {theirs.name})"
 
 
-def _changed_origins(recipe: Recipe, saved: Recipe, is_branch: bool) -> Iterator[str]:
-    for key in ORIGIN_KEYS[: 1 if is_branch else None]:
+def _changed_origins(recipe: Recipe, saved: Recipe, keys: tuple[str, ...]) -> Iterator[str]:
+    for key in keys:
         before, now = saved.flat()[key], recipe.flat()[key]
         # `did submit` makes a path absolute.
         if now and not (before and Path(before).expanduser().resolve() == Path(now).expanduser().resolve()):

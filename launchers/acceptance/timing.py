@@ -2,8 +2,8 @@
 
 import torch
 
-from did_megatron.bench.baseline import memory_of
 from did_megatron.bench.benchmark import Request, run_benchmark
+from did_megatron.ops.kernels import memory_of
 from launchers.acceptance.findings import Assignment
 
 _ON_A_CPU = (

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from data_pipeline.errors import InputError
 from data_pipeline.files import replace_text
+from did_megatron.training.run_folder import JOB_FILE
 
 FOLDER = "slurm"
 ATTEMPTS_FILE, CANCELLED_FILE = f"{FOLDER}/attempts.log", f"{FOLDER}/cancelled"
-_JOB_FILE = f"{FOLDER}/job.json"
 
 
 class Queued(NamedTuple):
@@ -38,7 +38,7 @@ class Job(BaseModel):
     @classmethod
     def of(cls, folder: Path) -> "Job | None":
         """A folder that was moved keeps its job. A copy has none: cancelling it would end the original's."""
-        path = folder / _JOB_FILE
+        path = folder / JOB_FILE
         try:
             job = cls.model_validate_json(path.read_bytes()) if path.is_file() else None
         except ValidationError:
@@ -47,7 +47,7 @@ class Job(BaseModel):
             return None
         above_log = job.log.parent.parent
         home = job.folder or (above_log / folder.resolve().name if "_" in job.id else above_log)
-        if os.path.isfile(home / _JOB_FILE):  # noqa: PTH113  it may be out of our reach
+        if os.path.isfile(home / JOB_FILE):  # noqa: PTH113  it may be out of our reach
             return job if home.samefile(folder) else None
         moved = (place.absolute() / FOLDER / job.log.name for place in (folder, folder.absolute().parent))
         return (
@@ -57,7 +57,7 @@ class Job(BaseModel):
         )
 
     def record_in(self, folder: Path) -> None:
-        replace_text(folder / _JOB_FILE, self.model_dump_json(indent=1) + "\n")
+        replace_text(folder / JOB_FILE, self.model_dump_json(indent=1) + "\n")
 
     def in_queue(self) -> Queued | None:
         return in_queue([self]).get(self)

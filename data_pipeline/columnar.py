@@ -1,0 +1,65 @@
+"""Parquet and Arrow files to numbered records."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+from data_pipeline.errors import InputError
+from data_pipeline.fields import names_in, path_to
+from data_pipeline.readers import ReadOptions, Records, damaged, missing_field
+from data_pipeline.sources import Source
+
+_ARROW_ROWS = 128
+
+
+def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    fields = list(dict.fromkeys(options.fields))
+    try:
+        if source.format == "parquet":
+            table = pyarrow.parquet.ParquetFile(
+                file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            schema, batches = table.schema_arrow, table.iter_batches(_ARROW_ROWS, columns=fields, use_threads=False)
+        else:
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+            table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file)
+            schema, batches = (
+                table.schema,
+                table if is_stream else map(table.get_batch, range(table.num_record_batches)),
+            )
+        paths = _paths_in(schema, source, options)
+        yield from enumerate((row for batch in batches for row in _rows_of(batch, paths)), 1)
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise damaged(source, error) from None
+
+
+def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, list[str]]:
+    """Each field's column, and the way from there through its structs."""
+    import pyarrow
+
+    def layout(columns: Any) -> dict[str, Any]:
+        return {column.name: pyarrow.types.is_struct(column.type) and layout(column.type) for column in columns}
+
+    columns = layout(schema)
+    paths = {field: path_to(field, columns) for field in options.fields}
+    for field, path in paths.items():
+        if not path:
+            raise InputError(f"{source.name}: {missing_field(field, list(names_in(columns)), options)}")
+        if (count := schema.names.count(path[0])) > 1:
+            raise InputError(f"{source.name}: {count} columns are called {path[0]!r}")
+    return paths
+
+
+def _rows_of(batch: Any, paths: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+    import pyarrow.compute
+
+    columns = {}
+    for field, (name, *inner) in paths.items():
+        batch[name].validate(full=True)  # Arrow trusts a file's offsets
+        columns[field] = pyarrow.compute.struct_field(batch[name], inner) if inner else batch[name]
+    chosen = pyarrow.record_batch(columns)
+    for start in range(0, len(batch), _ARROW_ROWS):
+        yield from chosen.slice(start, _ARROW_ROWS).to_pylist()
