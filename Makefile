@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # What an install depends on. The C++ is compiled by it.
 PROJECT := pyproject.toml setup.py $(wildcard did_megatron/ops/csrc/*)
+# Where a wheel puts these folders. The links are for mypy, import-linter and editors; nothing needs them to run.
+LINKS := did_megatron/configs did_megatron/data_pipeline did_megatron/launchers
 
 # The GPU stack has environments of its own. Only pyenv reads the variable.
 GPU_PYTHON ?= PYENV_VERSION=3.12 python3.12
@@ -45,18 +47,21 @@ wheelhouse: | $(IMAGE)/bin/pip
 	@du -sh wheelhouse
 	@echo 'To install it there: python3 -m pip install --no-index --no-deps wheelhouse/*.whl'
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev | $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 docs: .venv/.installed
-	$(BIN)/python -m launchers.key_reference > docs/recipe-keys.md
+	$(BIN)/python -m did_megatron.launchers.key_reference > docs/recipe-keys.md
 
 data/demo/train data/demo/valid: | .venv/.installed
-	$(BIN)/python -m launchers.demo_text data/demo
+	$(BIN)/python -m did_megatron.launchers.demo_text data/demo
 	$(BIN)/did prepare $@.jsonl --out $@
+
+$(LINKS):
+	ln -s ../$(@F) $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

@@ -1,8 +1,16 @@
-"""Builds the C++ N-ratio. It is a plain C library, so it needs neither torch's headers nor Python's."""
+"""Maps the repository's folders to packages, and builds the C++ N-ratio."""
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
+
+# They are installed inside did_megatron, so that a user's own modules can have these names.
+NESTED = {f"did_megatron.{folder}": folder for folder in ("configs", "data_pipeline", "launchers")}
+FOLDERS = {"did_megatron": "did_megatron", "launchers": "launchers/alias", **NESTED}
+inner = {f"{package}.{name}" for package, folder in FOLDERS.items() for name in find_packages(folder, ["*alias"])}
 
 setup(
+    packages=sorted({*FOLDERS, *inner}),
+    package_dir=FOLDERS,
+    # A plain C library, which needs neither torch's headers nor Python's.
     ext_modules=[
         Extension(
             "did_megatron.ops._n_ratio_cpu",

@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.examples import Cutting
-from data_pipeline.stream import Stream
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
 
 ROUNDS, COPIES, STEP_TOKENS, HUGE_TOKENS = 3, (4, 40), 524_288, 600 * 10**9
 CUTTINGS = (Cutting("fixed", 1024), Cutting("variable", 2048), Cutting("variable", 64))

@@ -6,8 +6,8 @@ docs/performance.md states the model. The batches are drawn and dealt by the tra
 import argparse
 
 import numpy as np
+from did_megatron.data_pipeline.sequences import Batch
 
-from data_pipeline.sequences import Batch
 from did_megatron.model.architecture import Architecture
 from did_megatron.objectives import objective_for
 from did_megatron.recipes.loading import load_recipe

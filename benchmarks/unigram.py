@@ -5,8 +5,9 @@ Prints the nats a token of the training set's token frequencies, with one added 
 
 import argparse
 
-from data_pipeline.examples import Cutting
-from data_pipeline.stream import Stream
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
+
 from did_megatron.evaluation.unigram import unigram_nats
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
-from data_pipeline.errors import InputError
-from data_pipeline.fields import names_in, path_to
-from data_pipeline.readers import ReadOptions, Records, damaged, missing_field
-from data_pipeline.sources import Source
+from did_megatron.data_pipeline.fields import names_in, path_to
+from did_megatron.data_pipeline.readers import ReadOptions, Records, damaged, missing_field
+from did_megatron.data_pipeline.sources import Source
+
+from did_megatron.errors import InputError
 
 _ARROW_ROWS = 128
 

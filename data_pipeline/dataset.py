@@ -3,12 +3,13 @@
 import hashlib
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import StoredFile
-from data_pipeline.locations import is_url
-from data_pipeline.remote import Access, Remote
-from data_pipeline.shards import Block, Manifest, Shard, parse_shard
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.files import StoredFile
+from did_megatron.data_pipeline.locations import is_url
+from did_megatron.data_pipeline.remote import Access, Remote
+from did_megatron.data_pipeline.shards import Block, Manifest, Shard, parse_shard
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+
+from did_megatron.errors import InputError
 
 
 class Dataset:

@@ -10,12 +10,11 @@ from operator import getitem
 from pathlib import Path
 from typing import IO, Any
 
-from data_pipeline import readers
-from data_pipeline.columnar import read_columnar
-from data_pipeline.errors import InputError, OutageError
-from data_pipeline.fields import names_in, path_to
-from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
-from data_pipeline.readers import (
+from did_megatron.data_pipeline import readers
+from did_megatron.data_pipeline.columnar import read_columnar
+from did_megatron.data_pipeline.fields import names_in, path_to
+from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+from did_megatron.data_pipeline.readers import (
     DECOMPRESSORS,
     BadRecord,
     ReadOptions,
@@ -32,8 +31,10 @@ from data_pipeline.readers import (
     wrong_encoding,
     zstd,
 )
-from data_pipeline.sources import FindOptions, Source, find_sources
-from data_pipeline.tars import read_webdataset
+from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
+from did_megatron.data_pipeline.tars import read_webdataset
+
+from did_megatron.errors import InputError, OutageError
 
 SHOWN_SKIPS = 3
 _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
@@ -145,7 +146,7 @@ def _open(source: Source, while_waiting: Callable[[], None]) -> IO[bytes]:
     if Path(location := source.location).is_absolute():
         return Path(location).open("rb")
     if location.startswith("hf://"):
-        from data_pipeline.hub import HubFile
+        from did_megatron.data_pipeline.hub import HubFile
 
         return HubFile(location, source.size, while_waiting)
     import fsspec

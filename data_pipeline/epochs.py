@@ -6,10 +6,10 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import numpy as np
+from did_megatron.data_pipeline.examples import Examples, Group
+from did_megatron.data_pipeline.sequences import Body, offsets_of
 
-from data_pipeline.errors import OutageError
-from data_pipeline.examples import Examples, Group
-from data_pipeline.sequences import Body, offsets_of
+from did_megatron.errors import OutageError
 
 _LOOK_SECONDS = 0.25
 

@@ -14,7 +14,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers
 from tqdm import tqdm
 
-from data_pipeline.errors import InputError, OutageError, first_line
+from did_megatron.errors import InputError, OutageError, first_line
 
 # For one request: if it fails, if the Hub asks for a pause (it counts in windows of five minutes), and with no network.
 _PATIENCE_SECONDS, _ASKED_SECONDS, _OFFLINE_SECONDS = 200, 600, 10

@@ -2,7 +2,7 @@
 
 import re
 
-from data_pipeline.errors import DamagedError
+from did_megatron.errors import DamagedError
 
 POINTER_BYTES = 1024  # by its specification, a pointer is smaller
 _POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+(ext-.*\s+)*oid sha256:\w+\s+size \d+\s*")

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from pathlib import Path
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 
 _WEIGHT = r"\s*(-?(?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e-?\d\d?)?):"
 

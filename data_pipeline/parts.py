@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from did_megatron.data_pipeline.documents import Document, Documents
+from did_megatron.data_pipeline.files import flush, replace_text
+from did_megatron.data_pipeline.readers import ReadOptions
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.shards import LONGEST_COUNTED, Block, Manifest, Shard, write_shard
+from did_megatron.data_pipeline.sources import Source
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from pydantic import BaseModel, Field, ValidationError
 
-from data_pipeline.documents import Document, Documents
-from data_pipeline.errors import InputError
-from data_pipeline.files import flush, replace_text
-from data_pipeline.readers import ReadOptions
-from data_pipeline.sequences import Sequences
-from data_pipeline.shards import LONGEST_COUNTED, Block, Manifest, Shard, write_shard
-from data_pipeline.sources import Source
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import InputError
 
 TRAIN, VALID = "", "valid"  # each split's folder in the output
 _BLOCKS_PER_SHARD = 32  # of bytes; a tokenizer that joins characters makes more

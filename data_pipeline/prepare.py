@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_pipeline.documents import SHOWN_SKIPS
-from data_pipeline.errors import InputError, Say
-from data_pipeline.files import exclusive, flush, publish, replace_text
-from data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
-from data_pipeline.readers import ReadOptions
-from data_pipeline.shards import Manifest
-from data_pipeline.sources import Source, listed
-from data_pipeline.tokenizer import Tokenizer, TokenizerInfo
-from data_pipeline.workers import run_parts
+from did_megatron.data_pipeline.documents import SHOWN_SKIPS
+from did_megatron.data_pipeline.files import exclusive, flush, publish, replace_text
+from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
+from did_megatron.data_pipeline.readers import ReadOptions
+from did_megatron.data_pipeline.shards import Manifest
+from did_megatron.data_pipeline.sources import Source, listed
+from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from did_megatron.data_pipeline.workers import run_parts
+
+from did_megatron.errors import InputError, Say
 
 # Bytes of input in a part, for each token of a shard. Every part ends in one short shard.
 _PART_SIZE = 16

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from data_pipeline.errors import InputError, first_line
-from data_pipeline.sources import Source
+from did_megatron.data_pipeline.sources import Source
+
+from did_megatron.errors import InputError, first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from did_megatron.data_pipeline.files import StoredFile, cache_folder, replace_text
 from filelock import FileLock
 
-from data_pipeline.errors import DamagedError, InputError, OutageError, Say, first_line
-from data_pipeline.files import StoredFile, cache_folder, replace_text
+from did_megatron.errors import DamagedError, InputError, OutageError, Say, first_line
 
 T = TypeVar("T")
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from did_megatron.data_pipeline.files import Index, StoredFile, flush, naming
+from did_megatron.data_pipeline.sequences import Sequences, offsets_of
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
 from pydantic import NonNegativeInt, PositiveInt
 
-from data_pipeline.errors import DamagedError
-from data_pipeline.files import Index, StoredFile, flush, naming
-from data_pipeline.sequences import Sequences, offsets_of
-from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import DamagedError
 
 # The manifest counts lengths exactly up to this, which no sequence exceeds.
 LONGEST_COUNTED = 2**15

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from data_pipeline.errors import InputError, Say
-from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+
+from did_megatron.errors import InputError, Say
 
 HUB_PREFIX = "hf:"
 TEXT_UNITS = ("file", "line", "paragraph")
@@ -58,7 +59,7 @@ def find_sources(inputs: Sequence[str], options: FindOptions, say: Say) -> list[
     sources = []
     for name in inputs:
         if name.startswith(HUB_PREFIX):
-            from data_pipeline.hub import patiently
+            from did_megatron.data_pipeline.hub import patiently
 
             with patiently():
                 sources += _in_dataset(name, options)

@@ -10,11 +10,20 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-from data_pipeline.errors import InputError
-from data_pipeline.fields import path_to
-from data_pipeline.lfs import POINTER_BYTES, refuse_pointer
-from data_pipeline.readers import BadRecord, ReadOptions, Record, Records, json_object, place_of, whole_text
-from data_pipeline.sources import Source
+from did_megatron.data_pipeline.fields import path_to
+from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+from did_megatron.data_pipeline.readers import (
+    BadRecord,
+    ReadOptions,
+    Record,
+    Records,
+    json_object,
+    place_of,
+    whole_text,
+)
+from did_megatron.data_pipeline.sources import Source
+
+from did_megatron.errors import InputError
 
 _Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that are not read are empty
 

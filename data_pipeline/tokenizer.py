@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from did_megatron.data_pipeline.files import StoredFile, naming
+from did_megatron.data_pipeline.lfs import refuse_pointer
+from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 from pydantic import BaseModel
 
-from data_pipeline.errors import InputError, first_line
-from data_pipeline.files import StoredFile, naming
-from data_pipeline.lfs import refuse_pointer
-from data_pipeline.sequences import Sequences, offsets_of
+from did_megatron.errors import InputError, first_line
 
 FILE = "tokenizer.json"
 # In order of preference. A tokenizer with no BOS starts with its separator, as GPT-2 does.
@@ -138,9 +138,8 @@ def _find_definition(name: str) -> Path:
     if path.suffix.lower() == ".json":
         raise InputError(f"--tokenizer {name}: no such file")
 
+    from did_megatron.data_pipeline.hub import patiently
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    from data_pipeline.hub import patiently
 
     with contextlib.ExitStack() as stack:
         try:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from did_megatron.data_pipeline.parts import Part
 from tqdm import tqdm
 
-from data_pipeline.errors import InputError, Say
-from data_pipeline.parts import Part
+from did_megatron.errors import InputError, Say
 
 # One Python process can read and parse for about this many tokenizing threads.
 _THREADS_PER_PROCESS = 4

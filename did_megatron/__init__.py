@@ -1,7 +1,12 @@
 """Deletion-Insertion Diffusion language models. The public names are `n_ratio` and `load`."""
 
 import importlib
+from pathlib import Path
 from typing import Any
+
+# A wheel puts `configs`, `data_pipeline` and `launchers` inside this package. In a checkout they lie beside it.
+if not Path(__file__).with_name("configs").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 __all__ = ["load", "n_ratio"]
 

@@ -5,7 +5,7 @@ import re
 import sys
 from datetime import timedelta
 
-from data_pipeline.errors import InputError, OutageError, describe
+from did_megatron.errors import InputError, OutageError, describe
 
 INPUT_ERROR_STATUS = 2
 # A job's script requeues an outage and not a mistake, so there the two end differently.

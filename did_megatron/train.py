@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from data_pipeline.errors import InputError
 from did_megatron.console import status_after
+from did_megatron.errors import InputError
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.signals import stop_requests
 from did_megatron.training.origins import resolve_recipe

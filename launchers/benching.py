@@ -5,12 +5,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from data_pipeline.errors import InputError
+from did_megatron.launchers.columns import aligned
+
 from did_megatron.bench.benchmark import Request, run_benchmark
 from did_megatron.bench.race import BASELINE, OURS
 from did_megatron.bench.training import BARE, MASKED
+from did_megatron.errors import InputError
 from did_megatron.generation.sampler import SamplerSettings
-from launchers.columns import aligned
 
 MAX_ROUNDS = 1000
 _TITLES = {"n-ratio": "the N-ratio of a batch", "train": "a training step", "sample": "a batch of samples"}

@@ -4,14 +4,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from data_pipeline.errors import InputError
+from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.launchers.slurm.cluster import Cluster
+
+from did_megatron.errors import InputError
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
-from launchers.local import Node, run_local_ranks
-from launchers.slurm.cluster import Cluster
 
 FOLDER = Path("runs/doctor")
-_RANK_MODULE = "launchers.distributed_doctor"
+_RANK_MODULE = "did_megatron.launchers.distributed_doctor"
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps.
 _SMALL_RUN = [
     *("run.dir=.", "data.train=none", "data.seq_len=48", "train.micro_batch_tokens=64"),
@@ -32,7 +33,7 @@ def checkup_recipe(overrides: Sequence[str], ranks: int) -> Recipe:
 
 def check_here(overrides: Sequence[str]) -> int:
     if "WORLD_SIZE" in os.environ:
-        from launchers.distributed_doctor import examine_ranks
+        from did_megatron.launchers.distributed_doctor import examine_ranks
 
         return examine_ranks(overrides)
     import torch
@@ -42,9 +43,9 @@ def check_here(overrides: Sequence[str]) -> int:
 
 
 def submit_check(cluster: Cluster, overrides: Sequence[str]) -> None:
-    from launchers.slurm.batch import Batch, Task, require_slurm
-    from launchers.slurm.jobs import refuse_if_queued
-    from launchers.slurm.submit import fitted_to
+    from did_megatron.launchers.slurm.batch import Batch, Task, require_slurm
+    from did_megatron.launchers.slurm.jobs import refuse_if_queued
+    from did_megatron.launchers.slurm.submit import fitted_to
 
     recipe, folder = fitted_to(cluster, checkup_recipe(overrides, 1)), FOLDER.absolute()
     require_slurm()

@@ -6,11 +6,12 @@ import signal
 import sys
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.sources import FORMATS, TEXT_UNITS
+from did_megatron.data_pipeline.sources import FORMATS, TEXT_UNITS
+from did_megatron.launchers import commands
+from did_megatron.launchers.options import add_eval_options, add_model, add_sample_options
+
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
-from launchers import commands
-from launchers.options import add_eval_options, add_model, add_sample_options
+from did_megatron.errors import InputError
 
 _RECIPES = (
     "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, gsm8k, "

@@ -4,16 +4,16 @@ import os
 import re
 from argparse import Namespace
 
-from data_pipeline.errors import InputError
 from did_megatron.console import printable, say
+from did_megatron.errors import InputError
 
 
 def prepare(arguments: Namespace) -> int:
-    from data_pipeline.parts import Settings
-    from data_pipeline.prepare import Preparation
-    from data_pipeline.readers import ReadOptions
-    from data_pipeline.sources import FindOptions, find_sources
-    from launchers.preparing import find_tokenizer, prepare_here, submit_preparation
+    from did_megatron.data_pipeline.parts import Settings
+    from did_megatron.data_pipeline.prepare import Preparation
+    from did_megatron.data_pipeline.readers import ReadOptions
+    from did_megatron.data_pipeline.sources import FindOptions, find_sources
+    from did_megatron.launchers.preparing import find_tokenizer, prepare_here, submit_preparation
 
     fields: tuple[str, ...] = (arguments.prompt_field, arguments.response_field)
     if set(fields) == {None}:
@@ -39,9 +39,9 @@ def prepare(arguments: Namespace) -> int:
 
 
 def inspect(arguments: Namespace) -> int:
-    from data_pipeline.dataset import Dataset
-    from data_pipeline.remote import Access
-    from launchers import inspection
+    from did_megatron.data_pipeline.dataset import Dataset
+    from did_megatron.data_pipeline.remote import Access
+    from did_megatron.launchers import inspection
 
     dataset = Dataset(arguments.location, Access(retries=4, cache_gib=0, say=say))
     if arguments.dump:
@@ -54,9 +54,10 @@ def inspect(arguments: Namespace) -> int:
 def train(arguments: Namespace) -> int:
     # Under another launcher this process is already one of the ranks.
     if "WORLD_SIZE" not in os.environ:
+        from did_megatron.launchers.local import Node, run_local_ranks
+
         from did_megatron.recipes.layouts import check_processes, check_ranks
         from did_megatron.training.origins import resolve_recipe
-        from launchers.local import Node, run_local_ranks
 
         recipe = resolve_recipe(arguments.recipe, arguments.overrides)
         check_ranks(recipe, processes := recipe.parallel.processes, "parallel.processes")
@@ -72,14 +73,14 @@ def train(arguments: Namespace) -> int:
 
 
 def sample(arguments: Namespace) -> int:
-    from launchers.sampling import sample
+    from did_megatron.launchers.sampling import sample
 
     sample(arguments)
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
-    from launchers.evaluating import evaluate
+    from did_megatron.launchers.evaluating import evaluate
 
     return evaluate(arguments)
 
@@ -94,7 +95,7 @@ def export(arguments: Namespace) -> int:
 
 
 def plan(arguments: Namespace) -> int:
-    from launchers.plan import Hardware, print_plan
+    from did_megatron.launchers.plan import Hardware, print_plan
 
     hardware = Hardware(arguments.gpus, arguments.gpu_memory, arguments.tflops, arguments.mfu)
     print_plan(arguments.recipe, arguments.overrides, hardware, arguments.json)
@@ -102,8 +103,8 @@ def plan(arguments: Namespace) -> int:
 
 
 def submit(arguments: Namespace) -> int:
-    from launchers.slurm.cluster import take_cluster
-    from launchers.slurm.submit import submit
+    from did_megatron.launchers.slurm.cluster import take_cluster
+    from did_megatron.launchers.slurm.submit import submit
 
     cluster, overrides = take_cluster(arguments.cluster, arguments.overrides)
     submit(arguments.recipe, overrides, cluster, arguments.sweep, arguments.eval, arguments.dry_run)
@@ -111,13 +112,13 @@ def submit(arguments: Namespace) -> int:
 
 
 def study(arguments: Namespace) -> int:
-    from launchers.studies.running import run_study
+    from did_megatron.launchers.studies.running import run_study
 
     return run_study(arguments.study, arguments.overrides, arguments.cluster, arguments.jobs, arguments.dry_run)
 
 
 def compare(arguments: Namespace) -> int:
-    from launchers.comparing import compare
+    from did_megatron.launchers.comparing import compare
 
     compare(arguments.runs, arguments.out, arguments.json)
     return 0
@@ -125,28 +126,28 @@ def compare(arguments: Namespace) -> int:
 
 def bench(arguments: Namespace) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the memory profiler warns of tensors older than itself
-    from launchers.benching import bench
+    from did_megatron.launchers.benching import bench
 
     bench(arguments)
     return 0
 
 
 def status(arguments: Namespace) -> int:
-    from launchers.slurm.watch import status
+    from did_megatron.launchers.slurm.watch import status
 
     status(arguments.folder)
     return 0
 
 
 def logs(arguments: Namespace) -> int:
-    from launchers.slurm.watch import logs
+    from did_megatron.launchers.slurm.watch import logs
 
     logs(arguments.folder, arguments.follow)
     return 0
 
 
 def cancel(arguments: Namespace) -> int:
-    from launchers.slurm.watch import cancel
+    from did_megatron.launchers.slurm.watch import cancel
 
     cancel(arguments.folder)
     return 0
@@ -158,18 +159,18 @@ def doctor(arguments: Namespace) -> int:
     if arguments.full:
         if arguments.distributed or arguments.cluster:
             raise InputError("--full tests this machine alone, so it takes neither --distributed nor --cluster")
-        from launchers.acceptance.running import accept
+        from did_megatron.launchers.acceptance.running import accept
 
         return accept(arguments.out, arguments.overrides)
     if not (arguments.distributed or arguments.cluster or arguments.overrides):
-        from launchers.doctor import examine
+        from did_megatron.launchers.doctor import examine
 
         return examine()
     if not arguments.distributed:
         raise InputError("--cluster goes with --distributed, and key=value with that or --full")
 
-    from launchers.checkup import check_here, submit_check
-    from launchers.slurm.cluster import take_cluster
+    from did_megatron.launchers.checkup import check_here, submit_check
+    from did_megatron.launchers.slurm.cluster import take_cluster
 
     if not arguments.cluster:
         return check_here(arguments.overrides)

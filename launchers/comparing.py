@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipeline.errors import InputError
+from did_megatron.launchers.columns import aligned
+
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.tables import Table, tables_of
 from did_megatron.console import printable, say
-from launchers.columns import aligned
+from did_megatron.errors import InputError
 
 
 def compare(folders: list[Path], page: Path, as_json: bool) -> None:

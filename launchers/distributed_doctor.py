@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from did_megatron.data_pipeline.files import exclusive
+from did_megatron.launchers.checkup import checkup_recipe
 
-from data_pipeline.errors import InputError, OutageError
-from data_pipeline.files import exclusive
+from did_megatron.errors import InputError, OutageError
 from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
@@ -24,7 +25,6 @@ from did_megatron.recipes.schema import Recipe
 from did_megatron.training.meter import timed_flops
 from did_megatron.training.parity import TOLERANCES, largest_error, train_alone
 from did_megatron.versions import versions
-from launchers.checkup import checkup_recipe
 
 _GRADIENT_BYTES_OF_1B = 4.6e9
 _LAYOUTS: list[dict[str, Any]] = [

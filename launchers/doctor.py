@@ -5,7 +5,7 @@ import subprocess
 
 import torch
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.ops.kernels import HOW_TO_GET, choose_device, choose_kernels, import_problem, precision_for
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.n_ratio_library import find_nvcc

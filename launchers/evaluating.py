@@ -6,9 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from data_pipeline.errors import InputError, describe
+from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.launchers.options import DEFAULT_JUDGE, sampling_of
+
 from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.console import printable, say
+from did_megatron.errors import InputError, describe
 from did_megatron.evaluation.evaluation import Evaluation, Request
 from did_megatron.evaluation.reports import FOLDER, Report, write_report
 from did_megatron.evaluation.spreading import spread_over
@@ -16,8 +19,6 @@ from did_megatron.evaluation.task_names import parse_tasks
 from did_megatron.generation.loaded import Loaded
 from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
 from did_megatron.training.mlflow_store import send_evaluations_now
-from launchers.local import Node, run_local_ranks
-from launchers.options import DEFAULT_JUDGE, sampling_of
 
 MAX_PROCESSES = 64
 _HANG_SECONDS = 86_400  # a download may take hours
@@ -45,7 +46,7 @@ def request_of(arguments: Namespace) -> Request:
 def evaluate(arguments: Namespace) -> int:
     if arguments.processes > 1 and "WORLD_SIZE" not in os.environ:
         request_of(arguments)
-        return run_local_ranks(arguments.processes, ["launchers.cli", *arguments.words], Node.only())
+        return run_local_ranks(arguments.processes, ["did_megatron.launchers.cli", *arguments.words], Node.only())
 
     return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], arguments))
 

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.shards import LONGEST_COUNTED, Block, Manifest
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from tqdm import tqdm
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
-from data_pipeline.shards import LONGEST_COUNTED, Block, Manifest
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import printable
+from did_megatron.errors import InputError
 
 ALWAYS_CHECKED_BYTES = 2**30
 _BAR_WIDTH, _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _CORRUPTED_TOKENS, _PINNED_TOKENS = 40, 3, 200, 16, 8

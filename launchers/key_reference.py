@@ -1,13 +1,13 @@
-"""Prints the page of recipe and cluster keys: `python -m launchers.key_reference`."""
+"""Prints the page of recipe and cluster keys: `python -m did_megatron.launchers.key_reference`."""
 
 import json
 from typing import Literal, get_args, get_origin
 
+from did_megatron.launchers.slurm.cluster import CLUSTER_KEYS
+from did_megatron.launchers.studies.reading import STUDY_KEYS
 from pydantic.fields import FieldInfo
 
 from did_megatron.recipes.schema import KEYS, Recipe
-from launchers.slurm.cluster import CLUSTER_KEYS
-from launchers.studies.reading import STUDY_KEYS
 
 _INTRODUCTION = """# Recipe keys
 

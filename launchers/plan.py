@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.errors import InputError
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.layouts import check_ranks, describe_layout, divisors, tensor_parallel_sizes
 from did_megatron.recipes.schema import Recipe

@@ -5,19 +5,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.locations import is_url
+from did_megatron.data_pipeline.prepare import Preparation
+from did_megatron.data_pipeline.remote import Access
+from did_megatron.data_pipeline.shards import Manifest
+from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer
+from did_megatron.data_pipeline.workers import run_parts, usable_cores
+from did_megatron.launchers.inspection import count_empty, describe_empty
+from did_megatron.launchers.slurm.jobs import refuse_if_queued
 from filelock import FileLock
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
-from data_pipeline.locations import is_url
-from data_pipeline.prepare import Preparation
-from data_pipeline.remote import Access
-from data_pipeline.shards import Manifest
-from data_pipeline.tokenizer import FILE, Tokenizer
-from data_pipeline.workers import run_parts, usable_cores
 from did_megatron.console import print_error, printable, say, status_for
-from launchers.inspection import count_empty, describe_empty
-from launchers.slurm.jobs import refuse_if_queued
+from did_megatron.errors import InputError
 
 
 def find_tokenizer(name: str) -> Tokenizer:
@@ -45,8 +45,8 @@ def prepare_here(preparation: Preparation, workers: int | None) -> None:
 
 
 def submit_preparation(preparation: Preparation, profile: str, overrides: Sequence[str], workers: int | None) -> None:
-    from launchers.slurm.batch import Batch, Task, require_slurm
-    from launchers.slurm.cluster import take_cluster
+    from did_megatron.launchers.slurm.batch import Batch, Task, require_slurm
+    from did_megatron.launchers.slurm.cluster import take_cluster
 
     cluster, _ = take_cluster(profile, overrides)
     folder, parts = _job_folder(preparation), len(preparation.parts())

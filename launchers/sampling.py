@@ -4,18 +4,19 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from data_pipeline.documents import Documents
-from data_pipeline.errors import InputError
-from data_pipeline.files import replace_text
-from data_pipeline.readers import ReadOptions
-from data_pipeline.sources import FindOptions, find_sources
+from did_megatron.data_pipeline.documents import Documents
+from did_megatron.data_pipeline.files import replace_text
+from did_megatron.data_pipeline.readers import ReadOptions
+from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.launchers.options import sampling_of
+
 from did_megatron.checkpoints.weights import find_weights
 from did_megatron.console import printable, say
+from did_megatron.errors import InputError
 from did_megatron.generation import trace
 from did_megatron.generation.loaded import Loaded, resolve_device
 from did_megatron.generation.pretrained import Model
 from did_megatron.generation.sampler import MAX_SAMPLES, SamplerSettings
-from launchers.options import sampling_of
 
 
 def sample(arguments: Namespace) -> None:

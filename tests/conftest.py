@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.demo_text import sentences
 
 from helpers import ROOT, prepared, train
-from launchers.cli import main
-from launchers.demo_text import sentences
 
 # Tests reach no hub and no tracking server but their own.
 os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}

@@ -18,14 +18,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.parts import Settings
+from did_megatron.data_pipeline.prepare import Preparation
+from did_megatron.data_pipeline.readers import ReadOptions
+from did_megatron.data_pipeline.sequences import Batch, Body
+from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.launchers.cli import main
 from safetensors.torch import load_file
 
-from data_pipeline.parts import Settings
-from data_pipeline.prepare import Preparation
-from data_pipeline.readers import ReadOptions
-from data_pipeline.sequences import Batch, Body
-from data_pipeline.sources import FindOptions, find_sources
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
@@ -35,7 +36,6 @@ from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
 from did_megatron.training.planning import corrupt_for_training
 from did_megatron.training.start import expected_start
-from launchers.cli import main
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

@@ -3,12 +3,12 @@
 import contextlib
 import gc
 
+import did_megatron.launchers.evaluating
 import pytest  # noqa: F401
 import torch
 
 import did_megatron.training.loop  # noqa: F401
 import helpers  # noqa: F401
-import launchers.evaluating  # noqa: F401
 from did_megatron.parallel.engine import _import_deepspeed
 
 with contextlib.suppress(ImportError):  # the wheelhouse has none

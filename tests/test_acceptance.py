@@ -8,6 +8,9 @@ import tomllib
 
 import pytest
 import torch
+from did_megatron.launchers.acceptance import kernels, parts, running
+from did_megatron.launchers.acceptance.findings import Assignment
+from did_megatron.launchers.acceptance.parts import Part
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -17,9 +20,6 @@ from did_megatron.objectives import did as did_objective
 from did_megatron.ops import head, sdpa
 from did_megatron.ops.segments import Segments
 from helpers import ROOT, needs_gpu, slow
-from launchers.acceptance import kernels, parts, running
-from launchers.acceptance.findings import Assignment
-from launchers.acceptance.parts import Part
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.sequences import Batch, Body, Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 
 import did_megatron
-from data_pipeline.sequences import Batch, Body, Sequences
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.pretrained import Model
 from did_megatron.model.architecture import Architecture

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from did_megatron.launchers.cli import main
 
 from did_megatron.bench import baseline
 from did_megatron.bench.race import Record, Work
@@ -12,7 +13,6 @@ from did_megatron.objectives import did as did_objective
 from did_megatron.ops.kernels import Kernels
 from exact import ratios_by_full_table
 from helpers import CPU, forked, needs_gpu, prepared_pairs, random_corrupted, slow, small_recipe
-from launchers.cli import main
 
 SMALL = ["model.layers=1", "model.width=16", "data.seq_len=32", "data.assumed_vocab_size=500", "train.batch_size=4"]
 

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import yaml
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
 
-from data_pipeline.errors import InputError
-from data_pipeline.examples import Cutting
-from data_pipeline.stream import Stream
+from did_megatron.errors import InputError
 from did_megatron.seeds import derive_seed
 from did_megatron.training import loop
 from helpers import (

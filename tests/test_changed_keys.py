@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.recipes.schema import KEYS
 from helpers import contents, metrics, prepared, saved_steps, start_of, train, train_each
 

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.store import Progress
+from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training.learning_rate import learning_rate

@@ -10,9 +10,9 @@ import time
 
 import pytest
 import torch
+from did_megatron.data_pipeline.dataset import Dataset
 from mlflow import MlflowClient
 
-from data_pipeline.dataset import Dataset
 from did_megatron.checkpoints import saver
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from did_megatron.launchers.cli import main
 
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import layers
 from did_megatron.training import run
 from fake_flash import give_flash_attention_a_cpu_kernel
 from helpers import assert_near, compile_once, curve, forked, saved, slow, train
-from launchers.cli import main
 from test_layouts import ALL, BASE, MODELS
 
 pytestmark = pytest.mark.rehearsal

@@ -8,14 +8,14 @@ import subprocess
 import sys
 
 import pytest
+from did_megatron.launchers.checkup import checkup_recipe
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.distributed_doctor import locks
 
 from did_megatron.parallel.layers import TensorParallel
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.versions import commit
 from helpers import forked
-from launchers.checkup import checkup_recipe
-from launchers.cli import main
-from launchers.distributed_doctor import locks
 
 
 def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from did_megatron.data_pipeline.sequences import Batch, Body
 
-from data_pipeline.sequences import Batch, Body
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.ops import head

@@ -21,15 +21,15 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import tokenizers
+from did_megatron.data_pipeline import hub, workers
+from did_megatron.data_pipeline.parts import Settings
+from did_megatron.data_pipeline.prepare import Preparation
+from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.launchers import preparing
 
-from data_pipeline import hub, workers
-from data_pipeline.errors import OutageError
-from data_pipeline.parts import Settings
-from data_pipeline.prepare import Preparation
-from data_pipeline.sources import FindOptions, find_sources
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import IN_JOB
-from launchers import preparing
+from did_megatron.errors import OutageError
 
 COMMIT = "c0" * 20
 TEXTS = [f"document {number} {number**9}" for number in range(300)]
@@ -262,7 +262,7 @@ def test_an_array_task_asks_for_no_listing_and_is_requeued_after_an_outage(dumpe
     (tmp_path / ".out.partial").mkdir()
     server.requests.clear()
     server.fault, server.headers = lambda request: "429", {"Retry-After": "3600"}
-    command = [sys.executable, "-m", "launchers.preparing", str(tmp_path), "0", "1", "1"]
+    command = [sys.executable, "-m", "did_megatron.launchers.preparing", str(tmp_path), "0", "1", "1"]
     failed = subprocess.run(command, env=os.environ | {IN_JOB: "1"}, capture_output=True, text=True)
     assert failed.returncode == os.EX_TEMPFAIL
     assert re.fullmatch("error: the Hub could not be reached .* asks to wait 3,600 s.*\n", failed.stderr)

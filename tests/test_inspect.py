@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.launchers import inspection
 
-from data_pipeline.sequences import Sequences
 from did_megatron.objectives.interface import Corrupted
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.kernels import Kernels
 from helpers import CPU, objective_of, prepared, prepared_pairs, small_recipe
-from launchers import inspection
 
 
 def test_the_report(did, tmp_path):

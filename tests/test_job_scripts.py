@@ -8,11 +8,11 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from did_megatron.launchers.slurm.jobs import Job
 
-from data_pipeline.errors import DamagedError, InputError, OutageError
 from did_megatron.console import IN_JOB, status_for
+from did_megatron.errors import DamagedError, InputError, OutageError
 from helpers import overrides, train
-from launchers.slurm.jobs import Job
 
 STAND_INS = {
     "sbatch": 'env | grep ^SBATCH_ >> "$BIN/sbatch.variables"; echo Submitted batch job 7',

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from did_megatron.data_pipeline.sequences import Sequences
 
-from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
+from did_megatron.errors import InputError
 from did_megatron.generation.sampler import SamplerSettings, sample
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops import head

@@ -13,7 +13,7 @@ import pytest
 from helpers import curve, free_port, overrides, slow, wait_until
 
 BIN = Path(sys.executable).parent
-DID = [sys.executable, "-c", "import sys; from launchers.cli import main; sys.exit(main())"]
+DID = [sys.executable, "-c", "import sys; from did_megatron.launchers.cli import main; sys.exit(main())"]
 
 
 def command(launcher, settings):
@@ -105,6 +105,6 @@ def test_a_terminal_gets_a_progress_bar(data, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys; from launchers.cli import build_parser; build_parser().format_help(); print(*sys.modules)"
+    program = "import sys; from did_megatron.launchers.cli import build_parser; build_parser().format_help(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "pydantic", "mlflow"} & set(modules)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import did_megatron
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.store import Checkpoint
+from did_megatron.errors import InputError
 from did_megatron.recipes import migrations
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import KEYS

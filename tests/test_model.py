@@ -5,10 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.sequences import Sequences
 from torch.utils.flop_counter import FlopCounterMode
 
 import plain_torch
-from data_pipeline.sequences import Sequences
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import Corrupted

@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.stream import Stream
 
-from data_pipeline.examples import Cutting
-from data_pipeline.sequences import Sequences
-from data_pipeline.stream import Stream
 from did_megatron.objectives.pinning import Marked, pin_spans
 from helpers import metrics, prepared_pairs, saved, train
 

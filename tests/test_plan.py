@@ -7,6 +7,8 @@ from functools import partial
 
 import pytest
 import torch
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.demo_text import sentences
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,8 +18,6 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe, shipped_names
 from did_megatron.training import loop
 from helpers import forked, metrics, needs_gpu, overrides, prepared, slow, train
-from launchers.cli import main
-from launchers.demo_text import sentences
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.sequences import Batch
 
-from data_pipeline.sequences import Batch
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.loading import load_recipe, shipped_names
 from did_megatron.recipes.schema import OptimizerSettings

@@ -14,14 +14,14 @@ import numpy as np
 import psutil
 import pytest
 import webdataset
+from did_megatron.data_pipeline import parts
+from did_megatron.data_pipeline.files import exclusive, flush, replace_text
+from did_megatron.data_pipeline.shards import Manifest
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.launchers.cli import main
 
-from data_pipeline import parts
-from data_pipeline.errors import describe
-from data_pipeline.files import exclusive, flush, replace_text
-from data_pipeline.shards import Manifest
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import describe
 from helpers import contents, forked, wait_until, write_corpus, write_jsonl
-from launchers.cli import main
 
 COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]
 
@@ -88,7 +88,7 @@ def test_a_prepare_that_is_killed_again_and_again_gives_the_same_bytes(unbroken,
 def test_workers_end_with_the_command(did, tmp_path, monkeypatch, number):
     monkeypatch.chdir(tmp_path)
     write_corpus(tmp_path / "corpus", files=2, documents=3000)
-    program = "import sys; from launchers.cli import main; sys.exit(main())"
+    program = "import sys; from did_megatron.launchers.cli import main; sys.exit(main())"
     arguments = [sys.executable, "-c", program, *COMMAND, "--out", "out", "--workers", "8"]
     hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as command:

@@ -1,9 +1,9 @@
 import pytest
+from did_megatron.launchers.key_reference import reference_page
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.recipes.loading import load_recipe, shipped_names
 from helpers import ROOT
-from launchers.key_reference import reference_page
 
 
 @pytest.mark.parametrize(

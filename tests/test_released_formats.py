@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 import yaml
+from did_megatron.launchers.cli import main
 
 import did_megatron
 from did_megatron.ops.packing import Packing
 from helpers import CPU, ROOT, forked, metrics
-from launchers.cli import main
 
 V1 = ROOT / "tests" / "released" / "v1"
 

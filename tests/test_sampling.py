@@ -7,9 +7,9 @@ import sys
 import pytest
 import tokenizers
 import torch
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 
 import did_megatron
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import printable
 from did_megatron.generation import sampler
 from did_megatron.generation.loaded import Loaded

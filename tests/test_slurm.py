@@ -9,6 +9,7 @@ import subprocess
 import psutil
 import pytest
 import yaml
+from did_megatron.launchers.slurm.jobs import Job
 
 from helpers import (
     assert_identical_runs,
@@ -22,7 +23,6 @@ from helpers import (
     wait_until,
     write_corpus,
 )
-from launchers.slurm.jobs import Job
 
 pytestmark = [
     pytest.mark.slurm,

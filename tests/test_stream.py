@@ -6,13 +6,13 @@ import threading
 from collections import Counter
 
 import pytest
+from did_megatron.data_pipeline import examples
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
+from did_megatron.data_pipeline.stream import POOL_GROUPS, Stream
 
-from data_pipeline import examples
-from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
-from data_pipeline.examples import Cutting
-from data_pipeline.locations import absolute_mix, parse_mix
-from data_pipeline.stream import POOL_GROUPS, Stream
+from did_megatron.errors import InputError
 from helpers import prepared, wait_until, write_index
 
 BOS, GROUP = 256, 150

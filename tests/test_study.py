@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.studies.members import members_of
+from did_megatron.launchers.studies.reading import load_study, shipped_studies
+from did_megatron.launchers.studies.running import _slots
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.recipes.loading import load_recipe
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
-from launchers.cli import main
-from launchers.studies.members import members_of
-from launchers.studies.reading import load_study, shipped_studies
-from launchers.studies.running import _slots
 
 TWO_RUNS = """
 study: {samples: 3, sample_steps: [2, 5], judge: none}

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 import pytest
+from did_megatron.launchers.slurm.cluster import shipped_clusters, take_cluster
 
 from did_megatron.training.run_folder import sole_writer
 from helpers import as_version_1, metrics, overrides
-from launchers.slurm.cluster import shipped_clusters, take_cluster
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import json
 from html.parser import HTMLParser
 
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+
 from did_megatron.generation import trace
 from did_megatron.generation.loaded import Sample
 

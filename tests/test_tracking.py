@@ -9,13 +9,13 @@ import time
 
 import pytest
 import yaml
+from did_megatron.launchers.cli import main
 from filelock import FileLock
 
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training import mlflow_mirror, mlflow_store
 from did_megatron.training.origins import resolve_recipe
 from helpers import as_version_1, contents, evaluate, forked, metrics, train
-from launchers.cli import main
 
 TRACKED = {"log.mlflow": "true"}
 

@@ -7,18 +7,18 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
+from did_megatron.launchers.demo_text import sentences
 
 import did_megatron
 import plain_torch
-from data_pipeline.examples import Cutting
-from data_pipeline.stream import Stream
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
 from did_megatron.training.planning import corrupt_for_training
 from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
-from launchers.demo_text import sentences
 
 
 def plain_training(recipe, data):

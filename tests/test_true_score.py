@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 
-from data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.pretrained import Model
 from did_megatron.model.architecture import Architecture

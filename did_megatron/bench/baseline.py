@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.generation.sampler import SamplerSettings, draw_tokens
 from did_megatron.model.network import Network
 from did_megatron.objectives import insertion

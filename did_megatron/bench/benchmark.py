@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from data_pipeline.errors import InputError
 from did_megatron.bench import n_ratio, sampling, training
 from did_megatron.bench.race import BASELINE, OURS, Record, race
 from did_megatron.bench.setting import bench_recipe
+from did_megatron.errors import InputError
 from did_megatron.ops.kernels import choose_kernels
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.training.inputs import Inputs

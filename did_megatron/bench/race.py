@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from data_pipeline.errors import InputError
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.training.profiling import silence_profiler, wait_for
 
 OURS, BASELINE = "ours", "baseline"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_pipeline.sequences import Sequences
 from did_megatron.bench.baseline import PaperAlgorithm, check_fits
 from did_megatron.bench.race import BASELINE, OURS, Contest, Work
+from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.generation.sampler import SamplerSettings, sample, token_drawer
 from did_megatron.model.network import Network
 from did_megatron.objectives.did import DeletionInsertion

@@ -4,11 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import partial_name, publish
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.tensors import load_weights, write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights, is_hub_name
+from did_megatron.data_pipeline.files import partial_name, publish
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.ops.kernels import Kernels

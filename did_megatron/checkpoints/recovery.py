@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from data_pipeline.errors import DamagedError, InputError
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders, remove_leftovers, set_aside
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import DamagedError, InputError
 from did_megatron.parallel.world import World
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from data_pipeline.errors import OutageError, describe
-from data_pipeline.files import StoredFile, partial_name, publish
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.staging import host_buffers
 from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
 from did_megatron.checkpoints.tensors import write_pieces
+from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import OutageError, describe
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.world import World
 

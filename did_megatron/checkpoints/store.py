@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from data_pipeline.errors import DamagedError, InputError
-from data_pipeline.files import PARTIAL_PATTERN, Index, StoredFile, partial_name
-from data_pipeline.stream import Bookmark
-from data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.data_pipeline.files import PARTIAL_PATTERN, Index, StoredFile, partial_name
+from did_megatron.data_pipeline.stream import Bookmark
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import DamagedError, InputError
 from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import Recipe
 

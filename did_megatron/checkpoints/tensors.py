@@ -9,10 +9,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from data_pipeline.errors import DamagedError
-from data_pipeline.files import StoredFile, flush
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.checkpoints.weights import Weights
+from did_megatron.data_pipeline.files import StoredFile, flush
+from did_megatron.errors import DamagedError
 from did_megatron.model.network import Network
 from did_megatron.parallel.engine import EMA, WEIGHTS, Engine
 from did_megatron.parallel.pieces import Piece

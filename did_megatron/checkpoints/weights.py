@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from data_pipeline.errors import InputError, first_line
-from data_pipeline.files import Index, StoredFile
-from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
+from did_megatron.data_pipeline.files import Index, StoredFile
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 

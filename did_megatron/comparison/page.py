@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from string import Template
 
-from data_pipeline.files import replace_text
 from did_megatron.comparison import plots
 from did_megatron.comparison.arms import Arm
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.tables import Column, Table, speed_of, tables_of
 from did_megatron.console import printable
+from did_megatron.data_pipeline.files import replace_text
 from did_megatron.evaluation.reports import attachment_path
 
 _PAGE = Path(__file__).with_name("page.html")

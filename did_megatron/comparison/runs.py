@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.evaluation.reports import FOLDER, Report, attachment_path, read_report
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.epochs import Epochs
-from data_pipeline.errors import InputError, Say
-from data_pipeline.examples import Cutting, Examples
-from data_pipeline.remote import Access
-from data_pipeline.sequences import Sequences
-from data_pipeline.stream import POOL_GROUPS
-from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.weights import Weights
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.epochs import Epochs
+from did_megatron.data_pipeline.examples import Cutting, Examples
+from did_megatron.data_pipeline.remote import Access
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.stream import POOL_GROUPS
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import InputError, Say
 from did_megatron.evaluation.judge import Judge, check_judge
 from did_megatron.evaluation.lengths import length_distance, plot_lengths
 from did_megatron.evaluation.likelihood import Likelihood, examples_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from data_pipeline.errors import InputError, first_line
+from did_megatron.errors import InputError, first_line
 
 _LONGEST_WINDOW = 2048  # its logits are held whole
 

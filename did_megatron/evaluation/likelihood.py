@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
-from data_pipeline.examples import Cutting, Examples, Group, cut
-from data_pipeline.sequences import Batch
-from data_pipeline.shards import Block
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.data_pipeline.examples import Cutting, Examples, Group, cut
+from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.data_pipeline.shards import Block
+from did_megatron.errors import InputError
 from did_megatron.generation.loaded import Loaded
 from did_megatron.objectives.bound import Bound, Scorer, Spread
 from did_megatron.objectives.pinning import Marked

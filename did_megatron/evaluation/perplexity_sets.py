@@ -8,11 +8,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from data_pipeline.documents import Documents
-from data_pipeline.errors import InputError, first_line
-from data_pipeline.readers import ReadOptions
-from data_pipeline.sources import FindOptions, find_sources
 from did_megatron.console import say
+from did_megatron.data_pipeline.documents import Documents
+from did_megatron.data_pipeline.readers import ReadOptions
+from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.errors import InputError, first_line
 
 Rules = list[tuple[str, str]]
 

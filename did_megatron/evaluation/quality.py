@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from data_pipeline.sequences import Sequences
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.evaluation.judge import Judge
 from did_megatron.evaluation.likelihood import Figures
 from did_megatron.objectives.bound import Spread

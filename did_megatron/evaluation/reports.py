@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.files import replace_bytes
+from did_megatron.data_pipeline.files import replace_bytes
 
 FOLDER = "evaluations"
 RESULT_KEYS = ("nats_per_token", "stderr", "perplexity", "bits_per_byte", "samples", "data", "tasks")

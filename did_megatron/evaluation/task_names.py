@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 
 GSM8K = "paper-gsm8k"

@@ -15,8 +15,8 @@ from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from data_pipeline.documents import json_rows
-from data_pipeline.errors import InputError, first_line
+from did_megatron.data_pipeline.documents import json_rows
+from did_megatron.errors import InputError, first_line
 from did_megatron.evaluation.harness import HarnessModel
 from did_megatron.evaluation.likelihood import Figures
 from did_megatron.evaluation.task_names import GSM8K

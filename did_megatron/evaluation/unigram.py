@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_pipeline.stream import Stream
+from did_megatron.data_pipeline.stream import Stream
 
 
 def unigram_nats(train: Stream, valid: Stream) -> float:

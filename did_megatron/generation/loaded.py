@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.checkpoints.tensors import load_weights
 from did_megatron.checkpoints.weights import Weights
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import InputError
 from did_megatron.generation.sampler import SamplerSettings, decodes_greedily, sample
 from did_megatron.generation.templates import Template, marked
 from did_megatron.model.architecture import Architecture

@@ -9,8 +9,8 @@ from typing import TypedDict, Unpack, overload
 
 import torch
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.errors import InputError
 from did_megatron.generation.loaded import Loaded, Sample, resolve_device
 from did_megatron.generation.sampler import SamplerSettings, check_sample_count
 from did_megatron.generation.templates import BLANK, Template, checked_text

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.model.roles import FREE
 from did_megatron.objectives.drafts import Drafts

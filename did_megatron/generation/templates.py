@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.errors import InputError
-from data_pipeline.sequences import Sequences
-from data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import InputError
 from did_megatron.model.roles import CLOSED, FREE, OPEN
 from did_megatron.objectives.pinning import Marked
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from data_pipeline.tokenizer import Tokenizer
 from did_megatron.console import printable
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.loaded import Sample
 
 PLAY_SECONDS, LONGEST_FRAME_SECONDS = 6.0, 0.2

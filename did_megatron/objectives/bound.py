@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import Objective
 from did_megatron.objectives.pinning import Marked

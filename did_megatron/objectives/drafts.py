@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.model.network import Network, Outputs
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.head import chunk_rows, token_log_probs

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
-from data_pipeline.sequences import offsets_of
+from did_megatron.data_pipeline.sequences import offsets_of
+from did_megatron.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.model.roles import FREE, OPEN
 from did_megatron.objectives.drafts import Drafts, best_of_each, likeliest_tokens, refresh_outputs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.sequences import Sequences, offsets_of
+from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.model.roles import CLOSED, FREE, OPEN
 
 # Of the examples with pinned spans, this share are prompts. In the others, each further blank has this chance.

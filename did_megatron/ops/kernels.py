@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from data_pipeline.errors import InputError, OutageError
+from did_megatron.errors import InputError, OutageError
 from did_megatron.ops.n_ratio_library import find_nvcc
 from did_megatron.recipes.layouts import host_bytes
 from did_megatron.recipes.schema import KernelSettings

@@ -14,8 +14,8 @@ from typing import Literal
 import torch
 from filelock import FileLock
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import cache_folder
+from did_megatron.data_pipeline.files import cache_folder
+from did_megatron.errors import InputError
 
 SOURCES = Path(__file__).parent / "csrc"
 

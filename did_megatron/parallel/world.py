@@ -12,8 +12,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from data_pipeline.errors import InputError, OutageError, describe
 from did_megatron.console import print_error, status_for
+from did_megatron.errors import InputError, OutageError, describe
 from did_megatron.ops.kernels import choose_device
 from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 

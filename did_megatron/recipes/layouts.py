@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.recipes.schema import ModelSettings, ParallelSettings, Recipe
 
 _RANK_GIB = 0.2  # less than torch and Megatron take, once imported

@@ -13,13 +13,13 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from data_pipeline.errors import InputError
+from did_megatron import configs
+from did_megatron.errors import InputError
 from did_megatron.recipes.layouts import check_layout
 from did_megatron.recipes.migrations import todays_name
 from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
 
-# Found by path: a user's own module called `configs` would shadow an import.
-SHIPPED = Path(__file__).parents[2] / "configs"
+SHIPPED = Path(configs.__file__).parent
 MAX_YAML_BYTES = 2**16
 
 Entries = list[tuple[yaml.Node, yaml.Node]]

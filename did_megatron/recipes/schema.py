@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
-from data_pipeline.errors import InputError
-from data_pipeline.locations import parse_mix
+from did_megatron.data_pipeline.locations import parse_mix
+from did_megatron.errors import InputError
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted

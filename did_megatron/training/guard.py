@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.store import Health
+from did_megatron.errors import InputError
 from did_megatron.parallel.engine import Update
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.planning import Plan

@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from data_pipeline.sequences import Batch
+from did_megatron.data_pipeline.sequences import Batch
 from did_megatron.training.inputs import Inputs, open_stream
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.examples import Cutting
-from data_pipeline.remote import Access
-from data_pipeline.stream import Stream
 from did_megatron.checkpoints.store import Amount
 from did_megatron.console import say
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.remote import Access
+from did_megatron.data_pipeline.stream import Stream
+from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError, OutageError
+from did_megatron.errors import InputError, OutageError
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import MicroBatch
 from did_megatron.seeds import derive_seed

@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from data_pipeline.errors import Say
-from data_pipeline.files import partial_name, replace_text
+from did_megatron.data_pipeline.files import partial_name, replace_text
+from did_megatron.errors import Say
 from did_megatron.evaluation.reports import FOLDER, Report, figures_in, read_report
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.run_folder import holds_run

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from data_pipeline.errors import InputError, Say
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import Weights, find_weights
+from did_megatron.errors import InputError, Say
 from did_megatron.recipes.loading import RecipeText, as_typed, build_recipe, or_null, read_recipe
 from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.run_folder import home_of

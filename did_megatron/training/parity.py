@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.sequences import Batch, Body
+from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from data_pipeline.sequences import Batch
-from data_pipeline.stream import Stream
 from did_megatron.checkpoints.store import Progress
+from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.data_pipeline.stream import Stream
 from did_megatron.model.network import Network
 from did_megatron.objectives.interface import Corrupted, MicroBatch, Objective
 from did_megatron.objectives.noise import stratified_times

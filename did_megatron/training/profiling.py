@@ -12,7 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from data_pipeline.errors import describe
+from did_megatron.errors import describe
 from did_megatron.training.run import Run
 
 FOLDER = "profiles"

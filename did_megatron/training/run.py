@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.recovery import damage_in, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
 from did_megatron.checkpoints.tensors import load_for_training, load_weights
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.model.network import Network
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.interface import Objective

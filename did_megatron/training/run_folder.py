@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from data_pipeline.files import exclusive, replace_text
-from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.store import newest_readable
+from did_megatron.data_pipeline.files import exclusive, replace_text
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.recipes.schema import Recipe
 
 RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"

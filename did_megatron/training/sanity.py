@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.store import Progress
+from did_megatron.errors import InputError
 from did_megatron.training.estimates import Work, checkpoint_bytes, peak_memory
 from did_megatron.training.start import Start
 

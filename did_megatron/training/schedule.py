@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from data_pipeline.errors import InputError
 from did_megatron.checkpoints.store import Amount, Progress, Stage
+from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.learning_rate import learning_rate

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.locations import absolute_mix, parse_mix
-from data_pipeline.stream import Stream
-from data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, newest_readable
 from did_megatron.checkpoints.weights import Weights
+from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
+from did_megatron.data_pipeline.stream import Stream
+from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import InputError
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs, open_stream, step_on
 from did_megatron.training.origins import (

@@ -10,8 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from data_pipeline.files import naming, replace_text
 from did_megatron.console import printable, time_left
+from did_megatron.data_pipeline.files import naming, replace_text
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.mlflow_mirror import MlflowMirror
 from did_megatron.training.run_folder import LOG_FILE, METRICS_FILE

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_pipeline.errors import InputError, first_line
-from data_pipeline.sequences import Batch
 from did_megatron.console import say
+from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.errors import InputError, first_line
 from did_megatron.generation.loaded import Loaded
 from did_megatron.generation.sampler import SamplerSettings, check_sample_count
 from did_megatron.generation.templates import Template

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from data_pipeline.errors import first_line
+from did_megatron.errors import first_line
 
 
 class Finding(BaseModel):

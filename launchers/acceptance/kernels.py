@@ -5,8 +5,11 @@ import time
 
 import numpy as np
 import torch
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.launchers.acceptance.findings import Assignment
+from did_megatron.launchers.checkup import checkup_recipe
+from did_megatron.launchers.demo_text import sentences
 
-from data_pipeline.sequences import Sequences
 from did_megatron.diagnostics import kernels as errors
 from did_megatron.objectives.pinning import Marked
 from did_megatron.ops.kernels import Kernels, choose_device, choose_kernels, import_problem, precision_for
@@ -15,9 +18,6 @@ from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.parity import TOLERANCES, largest_error, train_alone
-from launchers.acceptance.findings import Assignment
-from launchers.checkup import checkup_recipe
-from launchers.demo_text import sentences
 
 
 def _setting(overrides: list[str]) -> tuple[Recipe, torch.device, torch.dtype]:

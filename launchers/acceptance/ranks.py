@@ -6,11 +6,11 @@ import sys
 
 import torch
 import torch.distributed as dist
+from did_megatron.launchers.acceptance.findings import Assignment
+from did_megatron.launchers.checkup import checkup_recipe
+from did_megatron.launchers.local import Node, run_local_ranks
 
 from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
-from launchers.acceptance.findings import Assignment
-from launchers.checkup import checkup_recipe
-from launchers.local import Node, run_local_ranks
 
 _MEETING_SECONDS = 60
 _LAYOUTS: list[dict[str, int]] = [{}, {"tp": 2, "sequence": True}, {"zero": 3}, {"pp": 2}]
@@ -29,7 +29,7 @@ def two_ranks(assignment: Assignment) -> None:
 
 
 def _work(assignment: Assignment, ranks: Rendezvous) -> int:
-    from launchers.distributed_doctor import compare_layouts
+    from did_megatron.launchers.distributed_doctor import compare_layouts
 
     recipe = checkup_recipe(assignment.overrides, ranks.size)
     with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:

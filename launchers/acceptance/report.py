@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from did_megatron.data_pipeline.files import replace_text
+from did_megatron.launchers.acceptance.findings import Finding
 from pydantic import BaseModel
 
-from data_pipeline.files import replace_text
 from did_megatron.console import printable
-from launchers.acceptance.findings import Finding
 
 JSON_FILE, MARKDOWN_FILE, LOG_FILE = "report.json", "report.md", "parts.log"
 _LISTED_KERNELS = 8

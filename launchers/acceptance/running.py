@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from did_megatron.data_pipeline.workers import usable_cores
+from did_megatron.launchers.acceptance import parts
+from did_megatron.launchers.acceptance.findings import Assignment, Finding
+from did_megatron.launchers.acceptance.parts import Part
+from did_megatron.launchers.acceptance.report import LOG_FILE, MARKDOWN_FILE, Outcome, Report
+from did_megatron.launchers.checkup import checkup_recipe
+from did_megatron.launchers.doctor import describe_gpus, describe_nvcc
+from did_megatron.launchers.local import start
 
-from data_pipeline.errors import InputError
-from data_pipeline.workers import usable_cores
 from did_megatron.console import printable, say
+from did_megatron.errors import InputError
 from did_megatron.ops.kernels import attention_kernels, choose_device, choose_kernels, precision_for
 from did_megatron.versions import versions
-from launchers.acceptance import parts
-from launchers.acceptance.findings import Assignment, Finding
-from launchers.acceptance.parts import Part
-from launchers.acceptance.report import LOG_FILE, MARKDOWN_FILE, Outcome, Report
-from launchers.checkup import checkup_recipe
-from launchers.doctor import describe_gpus, describe_nvcc
-from launchers.local import start
 
 GPU_SECONDS = 520  # with the start and the end, under nine minutes
 CPU_SECONDS_A_PART = 900
@@ -135,7 +135,9 @@ class _Runner:
             out=self._out,
         )
         with (log := work.with_suffix(".log")).open("wb") as output:
-            process = start(["launchers.acceptance.worker", assignment.model_dump_json()], variables, output)
+            process = start(
+                ["did_megatron.launchers.acceptance.worker", assignment.model_dump_json()], variables, output
+            )
         outcome.status = "running"
         self.write()
         limit = min(part.seconds, left) if self._report.on_gpu else CPU_SECONDS_A_PART

@@ -7,15 +7,16 @@ import subprocess
 import time
 from pathlib import Path
 
+from did_megatron.launchers.acceptance.findings import Assignment
+from did_megatron.launchers.demo_text import write_demo_text
+from did_megatron.launchers.local import start
+
 from did_megatron.checkpoints.store import checkpoint_folders, step_of
 from did_megatron.evaluation.unigram import unigram_nats
 from did_megatron.ops.kernels import choose_device, precision_for
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE, read_metrics
-from launchers.acceptance.findings import Assignment
-from launchers.demo_text import write_demo_text
-from launchers.local import start
 
 _EVERYWHERE = "train.steps=300 optimizer.warmup_steps=20 log.every=1 log.mlflow=false eval.samples=0"
 _ON_A_GPU = "model.width=256 model.dropout=0.1 data.seq_len=256 optimizer.lr=1e-3"
@@ -35,7 +36,7 @@ class _Commands:
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
         self._logs.append(self._assignment.work / f"{len(self._logs)}-{arguments[0]}.log")
         with self._logs[-1].open("wb") as log:
-            return start(["launchers.cli", *arguments], {"TORCH_LOGS": "recompiles,graph_breaks"}, log)
+            return start(["did_megatron.launchers.cli", *arguments], {"TORCH_LOGS": "recompiles,graph_breaks"}, log)
 
     def start_training(self, *keys: str) -> subprocess.Popen[bytes]:
         on_gpu = self._assignment.on_gpu

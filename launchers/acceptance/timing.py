@@ -1,10 +1,10 @@
 """The part that times and profiles one row of the GPU table."""
 
 import torch
+from did_megatron.launchers.acceptance.findings import Assignment
 
 from did_megatron.bench.benchmark import Request, run_benchmark
 from did_megatron.ops.kernels import memory_of
-from launchers.acceptance.findings import Assignment
 
 _ON_A_CPU = (
     "model.layers=2 model.width=64 model.heads=2 model.mlp_width=128 data.seq_len=128 data.assumed_vocab_size=1000 "

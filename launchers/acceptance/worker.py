@@ -1,11 +1,11 @@
-"""The process of one part: `python -m launchers.acceptance.worker ASSIGNMENT_AS_JSON`."""
+"""The process of one part: `python -m did_megatron.launchers.acceptance.worker ASSIGNMENT_AS_JSON`."""
 
 import faulthandler
 import pkgutil
 import signal
 import sys
 
-from launchers.acceptance.findings import Assignment
+from did_megatron.launchers.acceptance.findings import Assignment
 
 if __name__ == "__main__":
     faulthandler.enable()

@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
+from did_megatron.launchers.slurm.node import FIRST_NODE, run_node
+from did_megatron.launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 from submitit.helpers import clean_env
 
-from data_pipeline.errors import InputError
-from launchers.slurm.cluster import Cluster
-from launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
-from launchers.slurm.node import FIRST_NODE, run_node
-from launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
+from did_megatron.errors import InputError
 
 QUEUE_EVALUATIONS = f"{FOLDER}/queue-evaluations.sh"
 _QUEUE_SECONDS = 30

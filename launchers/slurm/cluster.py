@@ -10,8 +10,8 @@ from typing import Any, Self
 import yaml
 from pydantic import ValidationError, field_validator, model_validator
 
-from data_pipeline.errors import InputError
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.recipes.loading import SHIPPED, compose_yaml, explain, known_key, split_override
 from did_megatron.recipes.schema import NULLS, Section, key
 

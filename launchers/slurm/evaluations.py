@@ -5,14 +5,15 @@ import shlex
 from pathlib import Path
 from typing import NoReturn
 
-from data_pipeline.errors import InputError
+from did_megatron.launchers.options import add_eval_options
+from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, Batch
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.jobs import FOLDER
+
 from did_megatron.checkpoints.store import folder_for
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.training.inputs import Inputs
-from launchers.options import add_eval_options
-from launchers.slurm.batch import QUEUE_EVALUATIONS, Batch
-from launchers.slurm.cluster import Cluster
-from launchers.slurm.jobs import FOLDER
 
 _JOB_SCRIPT, _QUEUED = f"{FOLDER}/evaluate.sh", f"{FOLDER}/evaluations"
 # The training job's script runs this now and then, outside any container. A refused job is tried again the next time.
@@ -40,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
 
 def evaluation_scripts(options: str, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
     """By path. The options are checked now, and not first in a job a week from now."""
-    from launchers.evaluating import request_of
+    from did_megatron.launchers.evaluating import request_of
 
     parser, files = _Parser(add_help=False, allow_abbrev=False), dict[Path, str]()
     add_eval_options(parser)
@@ -54,7 +55,7 @@ def evaluation_scripts(options: str, runs: list[Inputs], cluster: Cluster, dry_r
         recipe = inputs.recipe
         request.open_data(recipe, inputs.train.tokenizer.info, say)
         words = [f"--processes={recipe.parallel.processes}", f"--device={recipe.run.device}", *given]
-        arguments = f'-m launchers.cli eval "$1" {shlex.join(words)}'
+        arguments = f'-m did_megatron.launchers.cli eval "$1" {shlex.join(words)}'
         files |= scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
     request.fetch(with_weights=not dry_run)
     return files

@@ -8,11 +8,16 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import replace_text
-from data_pipeline.locations import absolute_mix
+from did_megatron.data_pipeline.files import replace_text
+from did_megatron.data_pipeline.locations import absolute_mix
+from did_megatron.launchers.slurm.batch import Batch, Task, require_slurm
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.evaluations import evaluation_scripts
+from did_megatron.launchers.slurm.jobs import refuse_if_queued
+
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
+from did_megatron.errors import InputError
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.recipes.loading import as_typed, known_key, split_override
 from did_megatron.recipes.schema import KEYS, Recipe
@@ -21,10 +26,6 @@ from did_megatron.training.origins import read_in_place, resolve_recipe
 from did_megatron.training.run_folder import FROZEN_RECIPE_FILE, sole_writer
 from did_megatron.training.sanity import Machines, check_sense
 from did_megatron.training.start import Start, expected_start
-from launchers.slurm.batch import Batch, Task, require_slurm
-from launchers.slurm.cluster import Cluster
-from launchers.slurm.evaluations import evaluation_scripts
-from launchers.slurm.jobs import refuse_if_queued
 
 MAX_SWEEP = 1000  # Slurm's default limit for an array
 _PATH_KEYS = ("run.dir", "run.init_from", "run.branch_from", "data.cache_dir")

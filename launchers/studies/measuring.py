@@ -5,6 +5,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from did_megatron.launchers.evaluating import measure
+from did_megatron.launchers.local import Node, run_local_ranks
 from filelock import FileLock
 from pydantic import BaseModel
 
@@ -13,10 +15,8 @@ from did_megatron.comparison.page import write_page
 from did_megatron.comparison.runs import has_metrics
 from did_megatron.evaluation.evaluation import Request
 from did_megatron.parallel.world import Rendezvous, as_rank
-from launchers.evaluating import measure
-from launchers.local import Node, run_local_ranks
 
-MODULE = "launchers.studies.measuring"
+MODULE = "did_megatron.launchers.studies.measuring"
 ORDER_FILE = "study-evaluations.json"
 
 

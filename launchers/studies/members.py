@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_pipeline.errors import InputError
-from data_pipeline.locations import parse_mix
+from did_megatron.data_pipeline.locations import parse_mix
+from did_megatron.launchers.studies.reading import Study, StudySettings, run_folder
+
 from did_megatron.checkpoints.store import checkpoint_folders
 from did_megatron.console import say
+from did_megatron.errors import InputError
 from did_megatron.evaluation.evaluation import Request
 from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
@@ -16,7 +18,6 @@ from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE
 from did_megatron.training.start import Start, changed_keys, expected_start
-from launchers.studies.reading import Study, StudySettings, run_folder
 
 _LEARNING_KEYS = (
     "model.",

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import yaml
+from did_megatron.launchers.options import DEFAULT_JUDGE
+from did_megatron.launchers.slurm.submit import MAX_SWEEP
 from pydantic import PositiveInt, ValidationError, field_validator
 
-from data_pipeline.errors import InputError
+from did_megatron.errors import InputError
 from did_megatron.recipes.loading import (
     SHIPPED,
     compose_yaml,
@@ -22,8 +24,6 @@ from did_megatron.recipes.loading import (
 )
 from did_megatron.recipes.schema import FROM_COMMAS, KEYS, NULLS, Recipe, Section, key
 from did_megatron.training.origins import resolve_recipe
-from launchers.options import DEFAULT_JUDGE
-from launchers.slurm.submit import MAX_SWEEP
 
 PREFIX = "study."
 _RUN_NAME = re.compile(r"\w[\w.+=-]{0,59}")

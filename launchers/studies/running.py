@@ -10,23 +10,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+from did_megatron.data_pipeline.files import exclusive, replace_text
+from did_megatron.launchers.comparing import compare
+from did_megatron.launchers.local import pass_on, start
+from did_megatron.launchers.slurm.cluster import Cluster, take_cluster
+from did_megatron.launchers.slurm.evaluations import allow_again, scripts_for
+from did_megatron.launchers.slurm.jobs import refuse_if_queued
+from did_megatron.launchers.slurm.submit import MAX_SWEEP, fitted_to, queue, review
+from did_megatron.launchers.studies.measuring import MODULE, ORDER_FILE, Order
+from did_megatron.launchers.studies.members import Member, members_of
+from did_megatron.launchers.studies.reading import load_study
 
-from data_pipeline.errors import InputError
-from data_pipeline.files import exclusive, replace_text
 from did_megatron.comparison.runs import has_metrics
 from did_megatron.console import say, status_after
+from did_megatron.errors import InputError
 from did_megatron.recipes.layouts import check_ranks
 from did_megatron.signals import stop_requests
 from did_megatron.training.run_folder import sole_writer
-from launchers.comparing import compare
-from launchers.local import pass_on, start
-from launchers.slurm.cluster import Cluster, take_cluster
-from launchers.slurm.evaluations import allow_again, scripts_for
-from launchers.slurm.jobs import refuse_if_queued
-from launchers.slurm.submit import MAX_SWEEP, fitted_to, queue, review
-from launchers.studies.measuring import MODULE, ORDER_FILE, Order
-from launchers.studies.members import Member, members_of
-from launchers.studies.reading import load_study
 
 PAGE = "comparison.html"
 _RECIPE_FILE, _OUTPUT_FILE = "study-recipe.yaml", "study.log"
@@ -123,7 +123,7 @@ def _work(waiting: Iterator[Member], variables: dict[str, str], failures: list[i
     for member in waiting:
         log, stages = member.folder / _OUTPUT_FILE, {}
         if member.needs_training:
-            stages["training"] = ["launchers.cli", "train", str((member.folder / _RECIPE_FILE).absolute())]
+            stages["training"] = ["did_megatron.launchers.cli", "train", str((member.folder / _RECIPE_FILE).absolute())]
         if member.requests:
             stages["evaluating"] = [MODULE, str(member.folder)]
         for stage, command in stages.items():
