@@ -1,46 +1,47 @@
 """A model, not a measurement, of a data-parallel step on many GPUs: `python benchmarks/scaling.py RECIPE [key=value]`.
 
-docs/performance.md states the model. The batches are drawn and dealt by the trainer's own code.
+docs/performance.md states the model. The batches are drawn and balanced by the trainer's own code.
 """
 
 import argparse
 
 import numpy as np
-from did_megatron.data_pipeline.sequences import Batch
 
-from did_megatron.model.architecture import Architecture
+from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.estimates.compute import TokenCost
 from did_megatron.objectives import objective_for
+from did_megatron.objectives.base import Objective
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.dealing import deal
-from did_megatron.training.estimates import Work
-from did_megatron.training.planning import corrupt_for_training
+from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.load_balancing import balance
 
 STEPS, GPUS_A_NODE = 20, 8
 
 
-def pack_flops(recipe: Recipe, architecture: Architecture, gpus: int, seed: int) -> np.ndarray:
+def pack_flops(recipe: Recipe, objective: Objective, gpus: int, seed: int) -> np.ndarray:
     """By rank and micro-batch, for one step of full-length sequences."""
     length = recipe.data.seq_len
     count = recipe.train.batch_size or max(1, (recipe.train.batch_tokens or 0) // length)
     clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
-    objective = objective_for(recipe, architecture.vocab_size, 0)
-    kept = corrupt_for_training(objective, recipe.objective, clean, np.random.default_rng(seed)).noisy.lengths
-    costs, work = architecture.layer_flops(kept), Work.of(recipe, architecture, clean.lengths)
-    hands = deal(kept, costs, gpus, recipe.train.micro_batch_tokens)
+    architecture = objective.architecture
+    kept = corrupt_for_training(objective, clean, np.random.default_rng(seed)).noisy.lengths
+    costs, work = architecture.layer_flops(kept), TokenCost.of(objective, clean.lengths)
+    assignments = balance(kept, costs, gpus, recipe.train.micro_batch_tokens)
     flops = costs + architecture.head_flops(work.head_rows / work.kept) * kept
-    return np.array([[flops[members].sum() for members in hand] for hand in hands])
+    return np.array([[flops[members].sum() for members in micro_batches] for micro_batches in assignments])
 
 
 def milliseconds(recipe: Recipe, gpus: int, assumed: argparse.Namespace, seed: int) -> list[float]:
     """The mean rank's compute, its wait for the busiest, the reduction that is not hidden, and sharing the weights."""
-    architecture = Architecture.of(recipe, recipe.data.assumed_vocab_size)
-    packs = pack_flops(recipe, architecture, gpus, seed) / (assumed.tflops * 1e12)
+    objective = objective_for(recipe, recipe.data.assumed_vocab_size, 0)
+    architecture = objective.architecture
+    packs = pack_flops(recipe, objective, gpus, seed) / (assumed.tflops * 1e12)
     compute = packs.sum(1)
     bandwidth = 1e9 * (assumed.within_node if gpus <= GPUS_A_NODE else assumed.between_nodes)
     ring = (gpus - 1) / gpus * architecture.parameters / bandwidth  # one trip, with a byte for each weight
     reduction = 2 * ring * (2 if recipe.parallel.reduce_precision == "bf16" else 4)
-    embedding_share = architecture.input_ids * recipe.model.width / architecture.parameters  # it is ready last
+    embedding_share = architecture.input_vocab_size * recipe.model.width / architecture.parameters  # it is ready last
     hidden = min(2 / 3 * packs[compute.argmax(), -1], (1 - embedding_share) * reduction)
     return [1000 * part for part in (compute.mean(), compute.max() - compute.mean(), reduction - hidden, 2 * ring)]
 

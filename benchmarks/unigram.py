@@ -7,7 +7,6 @@ import argparse
 
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
-
 from did_megatron.evaluation.unigram import unigram_nats
 
 

@@ -6,7 +6,6 @@ from typing import IO, Any
 from did_megatron.data_pipeline.fields import names_in, path_to
 from did_megatron.data_pipeline.readers import ReadOptions, Records, damaged, missing_field
 from did_megatron.data_pipeline.sources import Source
-
 from did_megatron.errors import InputError
 
 _ARROW_ROWS = 128

@@ -1,6 +1,8 @@
 """A folder written by `did prepare`, on disk or at a URL. Whatever is read from it is checked first."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from did_megatron.data_pipeline.files import StoredFile
@@ -8,7 +10,6 @@ from did_megatron.data_pipeline.locations import is_url
 from did_megatron.data_pipeline.remote import Access, Remote
 from did_megatron.data_pipeline.shards import Block, Manifest, Shard, parse_shard
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-
 from did_megatron.errors import InputError
 
 
@@ -42,3 +43,17 @@ class Dataset:
 
     def _read(self, file: StoredFile) -> bytes:
         return self._remote.read(file) if self._remote else file.read_from(self._folder)
+
+
+def count_empty(manifest: Manifest, blocks: Iterable[Block] | None) -> dict[str, int]:
+    """Counts the documents with no tokens, and given the blocks, the empty prompts and responses."""
+    counts = Counter({"document": manifest.lengths.get(0, 0)})
+    for block in blocks or ():
+        if (prompts := block.prompt_lengths) is not None:
+            counts.update(prompt=int((prompts == 0).sum()), response=int((prompts == block.documents.lengths).sum()))
+    return counts
+
+
+def describe_empty(counts: Mapping[str, int]) -> str:
+    words = [f"{count:,} empty {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count]
+    return f"; includes {', '.join(words)}" if words else ""

@@ -33,7 +33,6 @@ from did_megatron.data_pipeline.readers import (
 )
 from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
 from did_megatron.data_pipeline.tars import read_webdataset
-
 from did_megatron.errors import InputError, OutageError
 
 SHOWN_SKIPS = 3

@@ -6,9 +6,9 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import numpy as np
+
 from did_megatron.data_pipeline.examples import Examples, Group
 from did_megatron.data_pipeline.sequences import Body, offsets_of
-
 from did_megatron.errors import OutageError
 
 _LOOK_SECONDS = 0.25

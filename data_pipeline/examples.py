@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.sequences import Body, offsets_of
 from did_megatron.data_pipeline.shards import Block, Shard, count_splits, pieces_of
-
 from did_megatron.errors import InputError
 
 # Short shards are taken together until they have this many tokens. A window may cross their ends.

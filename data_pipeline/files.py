@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
+from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import DamagedError, InputError, OutageError
 
 PARTIAL_PATTERN = ".*.partial"

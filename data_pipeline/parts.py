@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
 from did_megatron.data_pipeline.documents import Document, Documents
 from did_megatron.data_pipeline.files import flush, replace_text
 from did_megatron.data_pipeline.readers import ReadOptions
@@ -18,8 +20,6 @@ from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.shards import LONGEST_COUNTED, Block, Manifest, Shard, write_shard
 from did_megatron.data_pipeline.sources import Source
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from pydantic import BaseModel, Field, ValidationError
-
 from did_megatron.errors import InputError
 
 TRAIN, VALID = "", "valid"  # each split's folder in the output

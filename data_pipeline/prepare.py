@@ -17,7 +17,6 @@ from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.sources import Source, listed
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.data_pipeline.workers import run_parts
-
 from did_megatron.errors import InputError, Say
 
 # Bytes of input in a part, for each token of a shard. Every part ends in one short shard.

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from did_megatron.data_pipeline.sources import Source
-
 from did_megatron.errors import InputError, first_line
 
 if sys.version_info >= (3, 14):

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from did_megatron.data_pipeline.files import StoredFile, cache_folder, replace_text
 from filelock import FileLock
 
+from did_megatron.data_pipeline.files import StoredFile, cache_folder, replace_text
 from did_megatron.errors import DamagedError, InputError, OutageError, Say, first_line
 
 T = TypeVar("T")

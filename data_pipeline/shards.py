@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
 from did_megatron.data_pipeline.files import Index, StoredFile, flush, naming
 from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.data_pipeline.tokenizer import TokenizerInfo
-from pydantic import NonNegativeInt, PositiveInt
-
 from did_megatron.errors import DamagedError
 
 # The manifest counts lengths exactly up to this, which no sequence exceeds.

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
-
 from did_megatron.errors import InputError, Say
 
 HUB_PREFIX = "hf:"

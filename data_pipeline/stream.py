@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 
+from pydantic import BaseModel
+
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.epochs import Epochs
 from did_megatron.data_pipeline.examples import Cutting, Examples
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.sequences import Batch, Body
-from pydantic import BaseModel
-
 from did_megatron.errors import InputError
 
 # Groups in memory at once, over all sources of a mix.

@@ -22,14 +22,13 @@ from did_megatron.data_pipeline.readers import (
     whole_text,
 )
 from did_megatron.data_pipeline.sources import Source
-
 from did_megatron.errors import InputError
 
 _Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that are not read are empty
 
 
 @dataclass(frozen=True)
-class Member:
+class TarEntry:
     stem: str  # its path up to the first dot of its name
     ending: str  # what follows that dot
     info: tarfile.TarInfo
@@ -45,14 +44,14 @@ class Tar:
         self._file, self._fields, self.wanted = file, fields, (*fields, "json")
         self._archive: Any = tarfile.TarFile(fileobj=file)
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[TarEntry]:
         """A link counts only where it stands for a file that would be read."""
         return (one for one in _members(self._archive) if one.info.isfile() or self.name_of(one) in self.wanted)
 
-    def open(self, member: Member) -> IO[bytes]:
+    def open(self, member: TarEntry) -> IO[bytes]:
         return self._archive.extractfile(member.info)
 
-    def name_of(self, member: Member) -> str:
+    def name_of(self, member: TarEntry) -> str:
         """The field that it is, or `json`, or else its ending."""
         last = member.ending.rpartition(".")[2]
         if member.ending in self._fields:
@@ -75,7 +74,7 @@ class Tar:
         return keys
 
 
-def _members(archive: Any) -> Iterator[Member]:
+def _members(archive: Any) -> Iterator[TarEntry]:
     for info in iter(archive.next, None):
         archive.members.clear()  # or it would remember them all
         path = PurePosixPath(info.name)
@@ -83,7 +82,7 @@ def _members(archive: Any) -> Iterator[Member]:
         is_link = info.issym() or (info.islnk() and PurePosixPath(info.linkname) != path)
         if (info.isfile() or is_link) and not path.name.startswith("."):
             stem, _, ending = path.name.partition(".")
-            yield Member(str(path.parent / stem), ending.lower(), info)
+            yield TarEntry(str(path.parent / stem), ending.lower(), info)
     # tarfile takes a cut or a broken header for the end, and so does webdataset. A whole tar ends in zeros.
     rest = archive.fileobj.read(2**24)
     if not rest or rest.strip(b"\0"):
@@ -136,7 +135,7 @@ def _samples(tar: Tar, source: Source, options: ReadOptions) -> Iterator[tuple[s
             yield key, files
 
 
-def _member_text(tar: Tar, member: Member, source: Source, options: ReadOptions) -> str | BadRecord:
+def _member_text(tar: Tar, member: TarEntry, source: Source, options: ReadOptions) -> str | BadRecord:
     if not member.info.isfile():
         return BadRecord(f"it is a link to {member.info.linkname}: pack it with `tar --dereference --hard-dereference`")
     if member.info.size < POINTER_BYTES:

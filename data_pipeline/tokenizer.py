@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
+
 from did_megatron.data_pipeline.files import StoredFile, naming
 from did_megatron.data_pipeline.lfs import refuse_pointer
 from did_megatron.data_pipeline.sequences import Sequences, offsets_of
-from pydantic import BaseModel
-
 from did_megatron.errors import InputError, first_line
 
 FILE = "tokenizer.json"
@@ -138,8 +138,9 @@ def _find_definition(name: str) -> Path:
     if path.suffix.lower() == ".json":
         raise InputError(f"--tokenizer {name}: no such file")
 
-    from did_megatron.data_pipeline.hub import patiently
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    from did_megatron.data_pipeline.hub import patiently
 
     with contextlib.ExitStack() as stack:
         try:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from did_megatron.data_pipeline.parts import Part
 from tqdm import tqdm
 
+from did_megatron.data_pipeline.parts import Part
 from did_megatron.errors import InputError, Say
 
 # One Python process can read and parse for about this many tokenizing threads.

@@ -1,4 +1,4 @@
-"""Deletion-Insertion Diffusion language models. The public names are `n_ratio` and `load`."""
+"""Deletion-Insertion Diffusion language models. The public names are these three, and those in `extend`."""
 
 import importlib
 from pathlib import Path
@@ -8,10 +8,14 @@ from typing import Any
 if not Path(__file__).with_name("configs").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-__all__ = ["load", "n_ratio"]
+__all__ = ["fit", "load", "n_ratio"]
 
 # Imported on first use: torch and Megatron take seconds, and `did --help` needs neither.
-_HOMES = {"load": "did_megatron.generation.pretrained", "n_ratio": "did_megatron.ops.n_ratio"}
+_HOMES = {
+    "fit": "did_megatron.launchers.fit",
+    "load": "did_megatron.generation.pretrained",
+    "n_ratio": "did_megatron.ops.n_ratio",
+}
 
 
 def __getattr__(name: str) -> Any:

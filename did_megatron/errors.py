@@ -1,6 +1,7 @@
-"""The error for mistakes that a user can fix."""
+"""The errors for mistakes that a user can fix, and for outages."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 Say = Callable[[str], None]  # takes a warning, or a line of progress
 
@@ -15,6 +16,15 @@ class DamagedError(InputError):
 
 class OutageError(InputError):
     """A server, disk or node has failed, so the same command may work later."""
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, user: str) -> Iterator[None]:
+    """Turns a failed import of an optional package into the command that installs it."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{user} needs a package: pip install 'did-megatron[{extra}]' ({first_line(error)})") from None
 
 
 def describe(error: InputError | OSError) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -20,7 +21,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """A handler only takes note: a collective save from inside one would hang. A second Ctrl-C quits at once."""
+    """Notes signals for the loop to act on, as a save inside a handler would hang. A second Ctrl-C quits at once."""
     request, interrupted = StopRequest(), False
 
     def note(number: int, _: FrameType | None) -> None:
@@ -31,7 +32,8 @@ def stop_requests() -> Iterator[StopRequest]:
                 os._exit(status_after(number))
             interrupted = True
 
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if is_main}
     try:
         yield request
     finally:

@@ -1,4 +1,4 @@
-"""Writes the demo's text, from the language reference inside Python: `python -m did_megatron.launchers.demo_text DIR`."""
+"""Writes the demo's text, from Python's own language reference: `python -m did_megatron.launchers.demo_text DIR`."""
 
 import json
 import re

@@ -1,74 +1,53 @@
-"""`did eval`: its ranks, what it prints, and where its results go."""
+"""One rank of an evaluation, for `did eval` or a study: what it prints, and where its results go."""
 
 import json
-import os
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-
-from did_megatron.launchers.local import Node, run_local_ranks
-from did_megatron.launchers.options import DEFAULT_JUDGE, sampling_of
+from typing import NamedTuple
 
 from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.console import printable, say
-from did_megatron.errors import InputError, describe
-from did_megatron.evaluation.evaluation import Evaluation, Request
+from did_megatron.errors import describe
+from did_megatron.evaluation.evaluation import EvalRequest, Evaluation
+from did_megatron.evaluation.parallel_map import map_over_ranks
 from did_megatron.evaluation.reports import FOLDER, Report, write_report
-from did_megatron.evaluation.spreading import spread_over
-from did_megatron.evaluation.task_names import parse_tasks
-from did_megatron.generation.loaded import Loaded
-from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
-from did_megatron.training.mlflow_store import send_evaluations_now
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.training.trackers.mlflow_store import send_evaluations_now
 
-MAX_PROCESSES = 64
 _HANG_SECONDS = 86_400  # a download may take hours
 
 
-def request_of(arguments: Namespace) -> Request:
-    if arguments.judge and arguments.samples is None:
-        raise InputError("--judge goes with --samples")
-    if not 1 <= arguments.processes <= MAX_PROCESSES:
-        raise InputError(f"--processes must be from 1 to {MAX_PROCESSES}")
-    return Request(
-        data=arguments.data,
-        as_paper=arguments.convention == "paper",
-        samples=arguments.samples,
-        judge=None if arguments.judge == "none" or not arguments.samples else arguments.judge or DEFAULT_JUDGE,
-        tasks=parse_tasks(arguments.tasks),
-        limit=arguments.limit,
-        shots=arguments.shots,
-        draws=arguments.draws,
-        seed=arguments.seed,
-        sampling=sampling_of(arguments),
-    )
+class EvalOptions(NamedTuple):
+    """Which model to evaluate, on what, and how to report."""
+
+    model: str | Path
+    weights: str = "auto"
+    trust: bool = False
+    device: str = "auto"
+    compile: bool = False
+    json: bool = False
+    out: Path | None = None
 
 
-def evaluate(arguments: Namespace) -> int:
-    if arguments.processes > 1 and "WORLD_SIZE" not in os.environ:
-        request_of(arguments)
-        return run_local_ranks(arguments.processes, ["did_megatron.launchers.cli", *arguments.words], Node.only())
-
-    return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], arguments))
-
-
-def measure(ranks: Rendezvous, requests: list[Request], arguments: Namespace) -> int:
-    with joined_world(ranks, arguments.device, _HANG_SECONDS) as world:
+def measure(ranks: Rendezvous, requests: list[EvalRequest], options: EvalOptions) -> int:
+    with joined_world(ranks, options.device, _HANG_SECONDS) as world:
         world.watchdog.end_startup()
         with world.together():
-            weights = find_weights(arguments.model, arguments.weights)
+            weights = find_weights(options.model, options.weights, trust=options.trust)
         weights = world.share(weights)[0]  # a run may have saved again between two ranks' looks
         with world.together():
-            model = Loaded.of(weights, world.device, arguments.compile)
+            model = InferenceModel.of(weights, world.device, options.compile)
             report_line = say if world.is_main else lambda line: None
             report_line(f"{weights.folder}: step {weights.progress.step:,}, {weights.kind} weights")
         for request in requests:
             with world.together():
-                evaluation = Evaluation(request, weights, model, spread_over(world), report_line)
+                evaluation = Evaluation(request, weights, model, map_over_ranks(world), report_line)
             report = evaluation.run()
             with world.together():
                 if world.is_main:
-                    print(json.dumps(report) if arguments.json else printable("\n".join(_lines(report))), flush=True)
-                    _keep(report, evaluation.attachments, weights, arguments.out)
+                    print(json.dumps(report) if options.json else printable("\n".join(_lines(report))), flush=True)
+                    _keep(report, evaluation.attachments, weights, options.out)
     return 0
 
 
@@ -93,17 +72,17 @@ def _lines(report: Report) -> Iterator[str]:
         )
     judged = f", judged by {judge}" if (judge := report["settings"]["judge"]) else ""
     sections = {f"samples{judged}": report.get("samples"), "real text, for comparison": report.get("data")}
-    for title, figures in (sections | report.get("tasks", {})).items():
-        if figures:
+    for title, metrics in (sections | report.get("tasks", {})).items():
+        if metrics:
             yield title
-            yield from _table(figures)
+            yield from _table(metrics)
 
 
-def _table(figures: dict[str, float | None]) -> Iterator[str]:
-    for name, value in figures.items():
+def _table(metrics: dict[str, float | None]) -> Iterator[str]:
+    for name, value in metrics.items():
         if value is not None and not name.endswith("stderr"):
             form = (
                 "," if isinstance(value, int) else ".4f" if abs(value) < 10 else ",.1f" if abs(value) < 1e6 else ".3g"
             )
-            error = figures.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
+            error = metrics.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
             yield f"  {name:<24} {value:{form}}" + ("" if error is None else f" ± {error:{form}}")

@@ -3,11 +3,12 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from did_megatron.launchers.slurm.cluster import CLUSTER_KEYS
-from did_megatron.launchers.studies.reading import STUDY_KEYS
 from pydantic.fields import FieldInfo
 
-from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.launchers.slurm.cluster import CLUSTER_KEYS
+from did_megatron.launchers.studies.reading import STUDY_KEYS
+from did_megatron.recipes.loading import default_keys
+from did_megatron.recipes.schema import Recipe
 
 _INTRODUCTION = """# Recipe keys
 
@@ -16,7 +17,8 @@ _INTRODUCTION = """# Recipe keys
 Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
 The defaults below apply where the recipe is silent. The `cluster` keys belong to `did submit`, and in a
 [profile](cluster.md#2-describe-the-cluster) they are written without `cluster.`. The `study` keys belong to
-[`did study`](comparing.md#studies).
+[`did study`](comparing.md#studies). An objective, optimizer or callback [of your own](extending.md) brings keys
+of its own, in place of `objective.schedule`, `objective.weighting` and AdamW's betas and epsilon.
 """
 _TYPES: dict[object, str] = {
     int: "integer",
@@ -46,9 +48,9 @@ def _values(field: FieldInfo) -> str:
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
-    for section in [*Recipe.model_fields, "cluster", "study"]:
+    for section in [*(name for name in Recipe.model_fields if name != "callbacks"), "cluster", "study"]:
         lines += [f"## {section}\n", "| key | values | default | meaning |", "|---|---|---|---|"]
-        for key, field in (KEYS | CLUSTER_KEYS | STUDY_KEYS).items():
+        for key, field in (default_keys() | CLUSTER_KEYS | STUDY_KEYS).items():
             if key.startswith(f"{section}."):
                 default = "" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
                 lines.append(f"| `{key}` | {_values(field)} | {default} | {field.description} |")

@@ -65,9 +65,20 @@ def pass_on(request: StopRequest, processes: Iterable[subprocess.Popen[bytes]]) 
         process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
 
 
-def run_local_ranks(count: int, module_and_arguments: list[str], node: Node, patience: float = math.inf) -> int:
-    """Returns the exit status. Ranks that were asked to stop are killed after `patience` seconds."""
-    shared = {"MASTER_ADDR": node.address, "MASTER_PORT": node.port, "WORLD_SIZE": node.count * count}
+def run_local_ranks(
+    count: int,
+    module_and_arguments: list[str],
+    node: Node,
+    patience: float = math.inf,
+    variables: dict[str, str] | None = None,
+) -> int:
+    """Runs the ranks and returns their exit status. Once asked to stop, they are killed after `patience` seconds."""
+    shared = {
+        "MASTER_ADDR": node.address,
+        "MASTER_PORT": node.port,
+        "WORLD_SIZE": node.count * count,
+        **(variables or {}),
+    }
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     with stop_requests() as request:
         try:

@@ -5,23 +5,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from did_megatron.data_pipeline.dataset import Dataset
+from filelock import FileLock
+
+from did_megatron.console import print_error, printable, say, status_for
+from did_megatron.data_pipeline.dataset import Dataset, count_empty, describe_empty
 from did_megatron.data_pipeline.locations import is_url
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer
 from did_megatron.data_pipeline.workers import run_parts, usable_cores
-from did_megatron.launchers.inspection import count_empty, describe_empty
-from did_megatron.launchers.slurm.jobs import refuse_if_queued
-from filelock import FileLock
-
-from did_megatron.console import print_error, printable, say, status_for
 from did_megatron.errors import InputError
+from did_megatron.launchers.slurm.jobs import refuse_if_queued
 
 
 def find_tokenizer(name: str) -> Tokenizer:
-    """Also that of prepared data, a run, a checkpoint or an export. For bytes, these hold no file of it."""
+    """Finds a tokenizer by its name or file, or that of prepared data, a run, a checkpoint or an export."""
     folder = Path(name).expanduser()
     if not is_url(name) and (name == "bytes" or not folder.is_dir() or (folder / FILE).is_file()):
         return Tokenizer.named(name)
@@ -45,7 +44,7 @@ def prepare_here(preparation: Preparation, workers: int | None) -> None:
 
 
 def submit_preparation(preparation: Preparation, profile: str, overrides: Sequence[str], workers: int | None) -> None:
-    from did_megatron.launchers.slurm.batch import Batch, Task, require_slurm
+    from did_megatron.launchers.slurm.batch import BatchScript, Task, require_slurm
     from did_megatron.launchers.slurm.cluster import take_cluster
 
     cluster, _ = take_cluster(profile, overrides)
@@ -58,7 +57,7 @@ def submit_preparation(preparation: Preparation, profile: str, overrides: Sequen
     records = shlex.quote(str(preparation.work / "parts"))
     own_records = f"for part in $(seq ${{run##*-}} {count} {parts - 1}); do cat {records}/$part.json; done 2>/dev/null"
     saved = f"""echo $({own_records} | grep -o '"sha256"' | wc -l) shards"""
-    batch = Batch(folder, cluster.model_copy(update={"nodes": 1, "gpus": 0, "cpus": cpus}), 1, tasks, saved=saved)
+    batch = BatchScript(folder, cluster.model_copy(update={"nodes": 1, "gpus": 0, "cpus": cpus}), 1, tasks, saved=saved)
     require_slurm()
     _refuse_while_queued(preparation)
     with preparation.claimed():

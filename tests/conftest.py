@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.demo_text import sentences
-
 from helpers import ROOT, prepared, train
 
 # Tests reach no hub and no tracking server but their own.

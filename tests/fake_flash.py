@@ -7,20 +7,25 @@ import types
 import torch
 
 
-def plain_attention(query, key, value, offsets):
+def _probabilities(q, k, causal):
+    later = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool, device=q.device).triu(1) & causal
+    return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(later, -torch.inf).softmax(-1)
+
+
+def plain_attention(query, key, value, offsets, causal=False):
     outputs = []
     for start, end in itertools.pairwise(offsets.tolist()):
         q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
-        outputs.append(((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1))
+        outputs.append((_probabilities(q, k, causal) @ v).transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _plain_gradients(upstream, query, key, value, offsets):
+def _plain_gradients(upstream, query, key, value, offsets, causal):
     gradients = query.new_empty(3, *query.shape)
     for start, end in itertools.pairwise(offsets.tolist()):
         q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
         scale = q.shape[-1] ** -0.5
-        p, dp = (q @ k.mT * scale).softmax(-1), g @ v.mT
+        p, dp = _probabilities(q, k, causal), g @ v.mT
         ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
         gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
     return tuple(gradient.clone() for gradient in gradients)
@@ -29,14 +34,14 @@ def _plain_gradients(upstream, query, key, value, offsets):
 def stand_in_for_flash_attention_4():
     """With the arguments and results of flash-attn-4 4.0.0b43."""
 
-    def forward(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, return_lse):
+    def forward(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, return_lse):
         assert cu_seqlens_q.diff().max() <= max_seqlen_q
-        return plain_attention(q, k, v, cu_seqlens_q), torch.ones(q.shape[1], len(q)), None, None, None
+        return plain_attention(q, k, v, cu_seqlens_q, causal), torch.ones(q.shape[1], len(q)), None, None, None
 
-    def backward(q, k, v, out, dout, lse, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
-        torch.testing.assert_close(out, plain_attention(q, k, v, cu_seqlens_q))
+    def backward(q, k, v, out, dout, lse, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal):
+        torch.testing.assert_close(out, plain_attention(q, k, v, cu_seqlens_q, causal))
         assert (lse == 1).all()
-        return _plain_gradients(dout, q, k, v, cu_seqlens_q)
+        return _plain_gradients(dout, q, k, v, cu_seqlens_q, causal)
 
     sys.modules["flash_attn.cute.interface"] = types.SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
 
@@ -47,13 +52,12 @@ def give_flash_attention_a_cpu_kernel():
     def forward(query, key, value, offsets, _, max_length, *options, **named):
         assert offsets.dtype == torch.int32
         assert offsets.diff().max() <= max_length
-        assert not options[2], "attention must not be causal"
         unused = torch.zeros(2, dtype=torch.uint64)
         lse = torch.zeros(query.shape[1], len(query))
-        return plain_attention(query, key, value, offsets).contiguous(), lse, unused, unused, torch.empty(0)
+        return plain_attention(query, key, value, offsets, options[2]).contiguous(), lse, unused, unused, torch.empty(0)
 
     def backward(upstream, query, key, value, output, lse, offsets, *options, **named):
-        return _plain_gradients(upstream, query, key, value, offsets)
+        return _plain_gradients(upstream, query, key, value, offsets, options[4])
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")

@@ -18,6 +18,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.readers import ReadOptions
@@ -25,16 +27,14 @@ from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.launchers.cli import main
-from safetensors.torch import load_file
-
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.training.batch_planner import corrupt_for_training
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
-from did_megatron.training.planning import corrupt_for_training
 from did_megatron.training.start import expected_start
 
 ROOT = Path(__file__).parents[1]
@@ -95,11 +95,11 @@ def objective_of(recipe, vocab_size=257):
 
 def random_network(recipe, vocab_size, kernels=None, recompute=False):
     """With no weight left at zero or one, so that every path matters."""
-    network = Network(Architecture.of(recipe, vocab_size), kernels or Kernels(), recompute)
-    network.initialize(0)
+    network = Transformer(objective_of(recipe, vocab_size).architecture, kernels or Kernels(), recompute)
+    initialize_weights(network, 0)
     generator = torch.Generator().manual_seed(1)
-    for piece in network.pieces():
-        piece.values.add_(0.1 * torch.randn(piece.values.shape, generator=generator))
+    for shard in network.shards():
+        shard.values.add_(0.1 * torch.randn(shard.values.shape, generator=generator))
     return network
 
 
@@ -107,12 +107,12 @@ def random_corrupted(recipe, vocab_size, count=9, seed=0):
     rng, longest = np.random.default_rng(seed), recipe.data.seq_len
     lengths = [longest] * count if recipe.data.mode == "fixed" else [1, longest, *rng.integers(1, longest, count - 2)]
     batch = Batch.after(vocab_size - 1, [Body(rng.integers(0, vocab_size, length - 1), 0) for length in lengths])
-    return corrupt_for_training(objective_of(recipe, vocab_size), recipe.objective, batch, rng)
+    return corrupt_for_training(objective_of(recipe, vocab_size), batch, rng)
 
 
 def loss_and_gradients(network, recipe, corrupted, filler=3):
-    objective, device = objective_of(recipe, network.vocabulary.size), network.token_head.weight.device
-    loss = objective.loss(network, objective.micro_batch(network, corrupted, filler, device))
+    objective, device = objective_of(recipe, network.vocabulary.size), network.device
+    loss = objective.forward(network, objective.micro_batch(network, corrupted, filler, device))
     network.zero_grad()
     loss.total.backward()
     return loss, {name: p.grad.cpu().double() for name, p in network.named_parameters()}

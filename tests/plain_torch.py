@@ -84,7 +84,7 @@ def masked_loss_and_bound(weights, recipe, vocab_size, corrupted):
 
 def ilm_loss(weights, recipe, vocab_size, corrupted):
     """Twice, as it is also ILM's figure."""
-    loss, kept = 0, iter(corrupted.kept)
+    loss, kept = 0, iter(corrupted.aux)
     for index in range(len(corrupted.t)):
         y, roles = corrupted.noisy[index].tolist(), corrupted.noisy.roles_of(index).tolist()
         counts, gap = torch.zeros(len(y), vocab_size, dtype=torch.float64), -1

@@ -3,16 +3,17 @@
 import contextlib
 import gc
 
-import did_megatron.launchers.evaluating
 import pytest  # noqa: F401
 import torch
 
+import did_megatron.diagnostics.kernel_check
+import did_megatron.launchers.evaluating
 import did_megatron.training.loop  # noqa: F401
 import helpers  # noqa: F401
-from did_megatron.parallel.engine import _import_deepspeed
+from did_megatron.parallel.compat.deepspeed import import_deepspeed
 
 with contextlib.suppress(ImportError):  # the wheelhouse has none
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 if not torch.cuda.device_count():  # otherwise it is for each run to choose its accelerator
-    _import_deepspeed(torch.device("cpu"))
+    import_deepspeed(torch.device("cpu"))
 gc.freeze()  # or every rank's first collection would copy all of this memory

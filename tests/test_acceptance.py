@@ -8,13 +8,13 @@ import tomllib
 
 import pytest
 import torch
-from did_megatron.launchers.acceptance import kernels, parts, running
-from did_megatron.launchers.acceptance.findings import Assignment
-from did_megatron.launchers.acceptance.parts import Part
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 from did_megatron.diagnostics import kernels as diagnostics
+from did_megatron.launchers.doctor.acceptance import kernels, parts, running
+from did_megatron.launchers.doctor.acceptance.findings import Assignment
+from did_megatron.launchers.doctor.acceptance.parts import Check
 from did_megatron.model import layer
 from did_megatron.objectives import did as did_objective
 from did_megatron.ops import head, sdpa
@@ -28,7 +28,7 @@ def doctor(did, monkeypatch, tmp_path):
 
     def run(checks, benchmarks, status):
         for stage, names in (("checks", checks), ("benchmarks", benchmarks)):
-            monkeypatch.setattr(parts, stage, lambda _, names=names: [Part(n, f"toy_parts:{n}", 5) for n in names])
+            monkeypatch.setattr(parts, stage, lambda _, names=names: [Check(n, f"toy_parts:{n}", 5) for n in names])
         printed = did("doctor", "--full", "--out", tmp_path / "out", "run.device=cpu", status=status).out
         return printed, json.loads((tmp_path / "out/report.json").read_text())
 

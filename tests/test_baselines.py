@@ -9,18 +9,17 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from did_megatron.data_pipeline.sequences import Batch, Body, Sequences
-from did_megatron.data_pipeline.tokenizer import Tokenizer
 
 import did_megatron
-from did_megatron.generation.loaded import Loaded
+from did_megatron.data_pipeline.sequences import Batch, Body, Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Outputs
-from did_megatron.objectives import bound, ilm
-from did_megatron.objectives.interface import Corrupted
-from did_megatron.objectives.pinning import Marked
-from did_megatron.training.planning import corrupt_for_training
+from did_megatron.model.transformer import Outputs
+from did_megatron.objectives import elbo
+from did_megatron.objectives.batches import NoisyBatch
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.training.batch_planner import corrupt_for_training
 from exact import count, ratios_by_definition
 from helpers import CPU, evaluate, metrics, needs_gpu, objective_of, prepared, random_network, small_recipe, train
 from test_true_score import DELETED, LANGUAGES, LETTERS, Oracle, fillings, ids
@@ -62,7 +61,7 @@ def ilm_rows(mode, y):
 class Conditionals(Oracle):
     def __init__(self, recipe, rows_of):
         super().__init__(recipe.data.mode)
-        self.architecture, self.rows_of = Architecture.of(recipe, 3), rows_of
+        self.architecture, self.rows_of = objective_of(recipe, 3).architecture, rows_of
 
     def __call__(self, tokens, roles, packing, deleted):
         self.sequences_seen += len(deleted)
@@ -74,7 +73,9 @@ class Conditionals(Oracle):
 def perfect(name, mode, schedule="log-linear"):
     keys = {"objective.name": name, "data.mode": mode, "data.seq_len": LENGTH, "objective.schedule": schedule}
     recipe = small_recipe(keys)
-    return Loaded(Conditionals(recipe, masked_rows if name == "masked" else ilm_rows), objective_of(recipe, 3), LETTERS)
+    return InferenceModel(
+        Conditionals(recipe, masked_rows if name == "masked" else ilm_rows), objective_of(recipe, 3), LETTERS
+    )
 
 
 @both_modes
@@ -91,11 +92,11 @@ def test_the_masked_bound_equals_minus_log_p(mode, schedule, prompt):
                 times.append(t)
                 weights.append(width * math.prod(hidden if token == MASK else 1 - hidden for token in y))
         rows = [ids(f"^{prompt}{fill}")] * len(noisy), noisy
-        corrupted = Corrupted(
-            *(Marked.after_prompts(Sequences.of(part), len(prompt)) for part in rows), np.array(times)
+        corrupted = NoisyBatch(
+            *(PinnedSequences.after_prompts(Sequences.of(part), len(prompt)) for part in rows), np.array(times)
         )
-        nats = model.objective.loss(model.network, model.objective.micro_batch(model.network, corrupted, 1, CPU))
-        assert nats.figures.numpy() @ weights == pytest.approx(-math.log(chance), abs=1e-6)
+        nats = model.objective.forward(model.network, model.objective.micro_batch(model.network, corrupted, 1, CPU))
+        assert nats.nats.numpy() @ weights == pytest.approx(-math.log(chance), abs=1e-6)
 
 
 def test_random_masks_estimate_the_chance_of_a_text_and_its_end():
@@ -107,9 +108,12 @@ def test_random_masks_estimate_the_chance_of_a_text_and_its_end():
 
 
 def test_padding_counts_towards_the_size_of_a_pass(monkeypatch):
-    monkeypatch.setattr(bound, "PASS_TOKENS", 100)
+    monkeypatch.setattr(elbo, "PASS_TOKENS", 100)
     sizes, model = [], perfect("masked", "variable")
-    scorer, short = bound.Scorer(model.network, model.objective, 200), Marked.after_prompts(Sequences.of([ids("^")]))
+    scorer, short = (
+        elbo.ElboEstimator(model.network, model.objective, 200),
+        PinnedSequences.after_prompts(Sequences.of([ids("^")])),
+    )
     scorer.bound(short, 0, lambda work, spans: [sizes.append(span[1] - span[0]) or work(span) for span in spans])
     assert sizes == [100 // LENGTH] * 10
 
@@ -159,10 +163,12 @@ def test_the_true_conditionals_minimise_ilms_loss():
     def slope(language):
         table.clear()
         for text, chance in language.items():
-            clean = Marked.after_prompts(Sequences.of([ids(f"^{text}")]))
+            clean = PinnedSequences.after_prompts(Sequences.of([ids(f"^{text}")]))
             for kept in itertools.product([True], *[(True, False)] * len(text)):
-                dropped = ilm._Dropped(clean, clean.keep(np.array(kept)), np.zeros(1), np.array(kept))
-                loss = model.objective.loss(model.network, model.objective.micro_batch(model.network, dropped, 1, CPU))
+                dropped = NoisyBatch(clean, clean.keep(np.array(kept)), np.zeros(1), np.array(kept))
+                loss = model.objective.forward(
+                    model.network, model.objective.micro_batch(model.network, dropped, 1, CPU)
+                )
                 (loss.total * chance / (len(text) + 1) / math.comb(len(text), sum(kept) - 1)).backward()
         return max(rows.grad.abs().max() for rows in table.values())
 
@@ -173,7 +179,7 @@ def test_the_true_conditionals_minimise_ilms_loss():
 def test_ilm_drops_any_number_equally_often_and_any_tokens_but_the_pinned():
     recipe = small_recipe({"objective.name": "ilm", "objective.min_t": 0.5, "objective.pinned_fraction": 0})
     batch = Batch.after(9, [Body(np.array([8, 1, 2, 3]), 1)] * 6000)
-    noisy = corrupt_for_training(objective_of(recipe), recipe.objective, batch, np.random.default_rng(0)).noisy
+    noisy = corrupt_for_training(objective_of(recipe), batch, np.random.default_rng(0)).noisy
     seen = Counter(tuple(noisy[index]) for index in range(6000))
     wanted = {(9, 8, *y): 1500 / math.comb(3, m) for m in range(4) for y in itertools.combinations((1, 2, 3), m)}
     assert dict(seen) == pytest.approx(wanted, rel=0.1)
@@ -181,7 +187,7 @@ def test_ilm_drops_any_number_equally_often_and_any_tokens_but_the_pinned():
 
 def random_model(name, mode):
     recipe = small_recipe({"objective.name": name, "data.mode": mode})
-    return Model(Loaded(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes")))
+    return Model(InferenceModel(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes")))
 
 
 @both_baselines
@@ -254,8 +260,8 @@ def test_tiny_learns_five_strings(name, share, tmp_path):
 @both_baselines
 def test_on_a_gpu_as_on_the_cpu(name, mode):
     cpu, gpu = random_model(name, mode), random_model(name, mode)
-    gpu._loaded.network.cuda()
+    gpu._inference.network.cuda()
     pairs = [([1, 2], [token]) for token in range(257)]
-    assert gpu._loaded.are_greedy(pairs) == cpu._loaded.are_greedy(pairs)
+    assert gpu._inference.are_greedy(pairs) == cpu._inference.are_greedy(pairs)
     lengths = [sum(len(sample.tokens) for sample in model.generate(2000, steps=8, seed=0)) for model in (gpu, cpu)]
     assert lengths[0] == pytest.approx(lengths[1], rel=0.15)

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from did_megatron.launchers.cli import main
 
-from did_megatron.bench import baseline
-from did_megatron.bench.race import Record, Work
+from did_megatron.bench.timing import Timings, WorkDone
+from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
+from did_megatron.launchers.cli import main
 from did_megatron.objectives import did as did_objective
 from did_megatron.ops.kernels import Kernels
 from exact import ratios_by_full_table
@@ -35,7 +35,7 @@ def bench(what, *arguments, status=0, prelude=None, device="cpu"):
 def test_the_baselines_table_is_exact(mode, vocab_size):
     recipe = small_recipe({"data.mode": mode, "objective.pinned_fraction": 0})
     batch = random_corrupted(recipe, vocab_size, count=20)
-    entries = baseline.PaperAlgorithm(recipe.objective, mode == "fixed").n_ratios(batch, Kernels(), CPU)
+    entries = PaperAlgorithm.of(recipe, vocab_size, 0).n_ratios(batch, Kernels(), CPU)
     actual, expected = torch.zeros(2, len(batch.noisy.tokens), vocab_size)
     actual[entries[:2]] = entries[2]
     for index, first in enumerate(batch.noisy.offsets[:-1]):
@@ -47,7 +47,9 @@ def test_the_baselines_table_is_exact(mode, vocab_size):
 
 
 def test_figures_are_for_one_step():
-    record = Record(2**29, [(6.0, Work(600, 120.0, 3)), (3.0, Work(600, 120.0, 3)), (12.0, Work(600, 120.0, 3))])
+    record = Timings(
+        2**29, [(6.0, WorkDone(600, 120.0, 3)), (3.0, WorkDone(600, 120.0, 3)), (12.0, WorkDone(600, 120.0, 3))]
+    )
     assert record.figures(peak_flops=100) == {
         "seconds": 2,
         "fastest_seconds": 1,
@@ -73,16 +75,20 @@ def test_figures_are_for_one_step():
 )
 def test_each_benchmark_agrees_and_reports(arguments, more, device):
     report = json.loads(bench(*arguments, "--json", device=device).stdout)
-    sides = report["sides"]
-    assert list(sides) == ["ours", "baseline", *more]
-    assert report["speedup"] == sides["baseline"]["seconds"] / sides["ours"]["seconds"]
+    variants = report["sides"]
+    assert list(variants) == ["ours", "baseline", *more]
+    assert report["speedup"] == variants["baseline"]["seconds"] / variants["ours"]["seconds"]
     assert report["vocab_size"] == 500
-    for side in sides.values():
-        assert 0 < side["fastest_seconds"] <= side["seconds"] <= side["slowest_seconds"]
-        assert 4 * 32 / side["slowest_seconds"] < side["clean_tokens_per_second"] < 4 * 32 / side["fastest_seconds"]
-        assert side["peak_memory_gib"] * 2**30 > (1000 if arguments == ["n-ratio"] else 2 * report["parameters"])
+    for variant in variants.values():
+        assert 0 < variant["fastest_seconds"] <= variant["seconds"] <= variant["slowest_seconds"]
+        assert (
+            4 * 32 / variant["slowest_seconds"]
+            < variant["clean_tokens_per_second"]
+            < 4 * 32 / variant["fastest_seconds"]
+        )
+        assert variant["peak_memory_gib"] * 2**30 > (1000 if arguments == ["n-ratio"] else 2 * report["parameters"])
     if arguments[0] == "train":  # logits that our head skips are not useful work
-        flops = {name: side["mfu"] / side["clean_tokens_per_second"] for name, side in sides.items()}
+        flops = {name: variant["mfu"] / variant["clean_tokens_per_second"] for name, variant in variants.items()}
         assert flops["baseline"] == pytest.approx(flops["ours"], rel=0.25)
 
 
@@ -95,7 +101,7 @@ def test_the_table_on_text_of_ones_own(data):
 
 def _spoil(what):
     if what == "sample":
-        from did_megatron.generation import sampler
+        from did_megatron.objectives import sampler_state as sampler
 
         log_probs = sampler.token_log_probs
         sampler.token_log_probs = lambda hidden, *rest: log_probs(hidden.roll(1, 0), *rest)

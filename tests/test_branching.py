@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 import yaml
+
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
-
 from did_megatron.errors import InputError
 from did_megatron.seeds import derive_seed
 from did_megatron.training import loop

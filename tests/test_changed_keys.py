@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.schema import KEYS
+from did_megatron.recipes.loading import default_keys
 from helpers import contents, metrics, prepared, saved_steps, start_of, train, train_each
 
 BASE = {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 0.5, "train.ema_decay": 0.1, "checkpoint.every": 2}
@@ -24,6 +24,7 @@ REFUSED = {
     "model.mlp_width": 8,
     "model.time_width": 4,
     "objective.name": "masked",
+    "optimizer.name": "examples.lion:Lion",
 }
 # A checkpoint holds the state that these act on, so each is run: the rest of the run must come out otherwise.
 CHANGE_THE_RESULT = {
@@ -73,6 +74,7 @@ READ_AT_EACH_START = {
     "train.micro_batch_tokens": 30,
     "train.activation_checkpointing": True,
     "train.max_bad_steps": 2,
+    "train.callbacks": "examples.keep_best:KeepBest",
     "optimizer.spike_ratio": 3,
     "parallel.processes": 2,
     "parallel.tp": 2,
@@ -113,7 +115,7 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START]) == sorted(KEYS)
+    assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START]) == sorted(default_keys())
 
 
 @pytest.mark.parametrize("key", REFUSED)
@@ -127,7 +129,7 @@ def test_announced_and_handed_on(key, at_step_2, data, tmp_path):
     value = shutil.copytree(at_step_2, tmp_path / "elsewhere") if key == "run.dir" else READ_AT_EACH_START[key]
     start = start_of(at_step_2, data, BASE | {"data.valid": data, key: value})
     assert start.notes[0] == "resuming from step 2"
-    assert [note.split()[0] for note in start.notes[1:]] == [key]
+    assert [note.split()[0] for note in start.notes[1:] if not note.startswith("callbacks.")] == [key]
     assert start.inputs.recipe.flat()[key] in (value, str(value), (value,))
 
 

@@ -10,21 +10,22 @@ import time
 
 import pytest
 import torch
-from did_megatron.data_pipeline.dataset import Dataset
 from mlflow import MlflowClient
 
 from did_megatron.checkpoints import saver
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.data_pipeline.dataset import Dataset
+from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training import loop, mlflow_mirror
+from did_megatron.training import loop
 from did_megatron.training.run_folder import sole_writer
+from did_megatron.training.trackers import mlflow as mlflow_tracker
 from helpers import (
     assert_identical_runs,
     assert_near,
     curve,
     metrics,
+    objective_of,
     prepared,
     saved,
     saved_steps,
@@ -81,13 +82,13 @@ def _slow_the_disk():
 
 def _slow_the_disk_and_hurry_mlflow():
     """So that a kill finds MLflow ahead of the last checkpoint."""
-    log_metrics = mlflow_mirror.MlflowMirror.log_metrics
+    log_metrics = mlflow_tracker.Mlflow.on_log
 
     def log_once_connected(mirror, metrics):
         wait_until(lambda: mirror._client)
         log_metrics(mirror, metrics)
 
-    mlflow_mirror.MlflowMirror.log_metrics, mlflow_mirror.SEND_EVERY_SECONDS = log_once_connected, 0.01
+    mlflow_tracker.Mlflow.on_log, mlflow_tracker.SEND_EVERY_SECONDS = log_once_connected, 0.01
     _slow_the_disk()
 
 
@@ -137,7 +138,7 @@ def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
 
 
 def _hold_the_first_save_until_step_4():
-    write, take_step, released = saver.write_pieces, loop.take_step, threading.Event()
+    write, take_step, released = saver.write_shards, loop.take_step, threading.Event()
 
     def held_write(path, pieces):
         assert released.wait(60)
@@ -149,7 +150,7 @@ def _hold_the_first_save_until_step_4():
             released.set()
         return result
 
-    saver.write_pieces, loop.take_step = held_write, releasing_step
+    saver.write_shards, loop.take_step = held_write, releasing_step
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(run_copy, data, tmp_path):
@@ -247,7 +248,7 @@ def _report_the_savers_memory():
     start = saver.Saver.start
 
     def reporting(self, info):
-        share = _pinned_over_needed([piece.values for pieces in self._copies.values() for piece in pieces])
+        share = _pinned_over_needed([shard.values for pieces in self._copies.values() for shard in pieces])
         os.write(2, f"pinned: {share}\n".encode())
         start(self, info)
 
@@ -261,8 +262,8 @@ def test_saving_pins_little_more_memory_than_it_needs(data, tmp_path):
 
 def test_so_does_the_1b_model():
     with torch.device("meta"):
-        network = Network(Architecture.of(load_recipe("1.1b", ["data.train=unused"]), 32_000), Kernels())
-        shapes = 3 * [piece.values.shape for piece in network.pieces()]
+        network = Transformer(objective_of(load_recipe("1.1b", ["data.train=unused"]), 32_000).architecture, Kernels())
+        shapes = 3 * [shard.values.shape for shard in network.shards()]
         buffers = saver.host_buffers(shapes, pinned=False)
     assert [buffer.shape for buffer in buffers] == shapes
     assert 1 <= _pinned_over_needed(buffers) < 1.001

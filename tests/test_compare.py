@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-from helpers import evaluate, metrics, small_recipe
+from helpers import evaluate, metrics, objective_of, small_recipe
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^$ $body & é"
 BYTES = {"name": "bytes", "vocab_size": 257, "bos": 256, "separator": 256, "file": None}
@@ -18,11 +18,12 @@ FACTS = {"parameters": 5, "hardware": "1 x CPU", "tokenizer": BYTES, "train_fing
 def write_run(folder, bound=2.0, keys=None, **facts):
     """Steps 10, 20 and 40, at 1, 2 and 4 steps a second: 20 seconds in all."""
     folder.mkdir(parents=True)
-    (folder / "resolved-recipe.yaml").write_text(small_recipe({"data.valid": "valid"} | (keys or {})).to_yaml())
+    recipe = small_recipe({"data.valid": "valid"} | (keys or {}))
+    (folder / "resolved-recipe.yaml").write_text(recipe.to_yaml())
     (folder / "facts.json").write_text(json.dumps(FACTS | facts))
     lines = [
         {"step": step, "flops": 1e6 * step, "steps_per_second": step / 10, "clean_tokens_per_second": 100.0 * step}
-        | {"valid_bound": bound and bound + 40 - step, "valid_stderr": 0.01}
+        | {"valid_bound": bound and bound + 40 - step, "valid_stderr": 0.01, objective_of(recipe).metric: 3.0}
         for step in (10, 20, 40)
     ]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 5')
@@ -111,7 +112,7 @@ def test_bounds_come_from_did_eval_only_if_all_runs_have_one_of_a_kind(compare, 
         ({"data.seq_len": 9}, {}, "data.seq_len, so their bounds"),
         ({"data.long_documents": "truncate"}, {}, "data.long_documents, so their bounds"),
         ({}, {"hardware": "8 x H100"}, "times are not comparable"),
-        ({"objective.name": "ilm", "data.seq_len": 9}, {}, "b is an ILM, which has no bound"),
+        ({"objective.name": "ilm", "data.seq_len": 9}, {}, "b has the objective ilm, which has no bound"),
         ({"data.valid": "null"}, {"valid_fingerprint": None}, "b has no bound on held-out text"),
         ({"data.train": "moved"}, {"parameters": "spoilt"}, "different data: unused (a) against moved (b)"),
     ],

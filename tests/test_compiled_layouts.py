@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from did_megatron.launchers.cli import main
 
+from did_megatron.launchers.cli import main
 from did_megatron.ops.kernels import Kernels
-from did_megatron.parallel import layers
+from did_megatron.parallel import tensor_parallel
 from did_megatron.training import run
 from fake_flash import give_flash_attention_a_cpu_kernel
 from helpers import assert_near, compile_once, curve, forked, saved, slow, train
@@ -62,8 +62,12 @@ def _train_on_megatrons_collectives(arguments):
 
     mappings.torch = type("Torch", (), vars(torch) | {"cuda": type("Cuda", (), {"current_device": lambda: "cpu"})})
     compile_once("aot_eager")
-    layers.TensorParallel.enter = lambda tp, x: mappings.gather_from_sequence_parallel_region(x, group=tp.group)
-    layers.TensorParallel.leave = lambda tp, x: mappings.reduce_scatter_to_sequence_parallel_region(x, tp.group)
+    tensor_parallel.TensorParallel.enter = lambda tp, x: mappings.gather_from_sequence_parallel_region(
+        x, group=tp.group
+    )
+    tensor_parallel.TensorParallel.leave = lambda tp, x: mappings.reduce_scatter_to_sequence_parallel_region(
+        x, tp.group
+    )
     return main(arguments)
 
 

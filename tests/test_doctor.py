@@ -8,11 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from did_megatron.launchers.checkup import checkup_recipe
-from did_megatron.launchers.cli import main
-from did_megatron.launchers.distributed_doctor import locks
 
-from did_megatron.parallel.layers import TensorParallel
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.doctor.distributed import locks
+from did_megatron.launchers.doctor.recipe import doctor_recipe
+from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.versions import commit
 from helpers import forked
@@ -48,7 +48,7 @@ def _try_locks(folder, is_local):
 
     def work(ranks):
         with joined_world(ranks, "cpu", 60) as world:
-            ((passed, text),) = locks(checkup_recipe([f"run.dir={folder}/not/yet"], 2), world)
+            ((passed, text),) = locks(doctor_recipe([f"run.dir={folder}/not/yet"], 2), world)
         os.write(1, f"{text}\n".encode())
         return int(not passed)
 

@@ -12,7 +12,7 @@ import did_megatron
 from did_megatron.evaluation.lengths import length_distance
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import unigram_entropy
-from did_megatron.model.network import Network
+from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import bound
 from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
 
@@ -42,8 +42,8 @@ def test_the_bound_covers_all_the_text_and_is_the_sum_of_its_scores(run_copy, te
         [b"\xc3\xa9" * 11 + b"\xc3", b"\xa9" + b"\xc3\xa9" * 11, "é".encode() * 7],
     )
     pieces += [text.encode() for text in TEXTS[1:]]
-    parts = [model._loaded.conditional_bound([], list(piece), 400, seed) for seed, piece in enumerate(pieces)]
-    total = sum(parts, bound.Bound())
+    parts = [model._inference.conditional_elbo([], list(shard), 400, seed) for seed, shard in enumerate(pieces)]
+    total = sum(parts, bound.Elbo())
     assert report["nats_per_token"] == pytest.approx(
         total.nats_per_token, abs=4 * math.hypot(total.stderr, report["stderr"])
     )
@@ -58,7 +58,7 @@ def test_the_seed_decides_the_number_and_the_ranks_do_not(run_copy, texts):
 
 
 def leave_weights_zero():
-    Network.initialize = lambda *_: None
+    Transformer.initialize = lambda *_: None
 
 
 def test_a_fixed_length_model_in_both_conventions(data, texts, tmp_path):

@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from did_megatron.data_pipeline.sequences import Batch, Body
 
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
-from did_megatron.parallel.layers import Part, TensorParallel
+from did_megatron.parallel.model_stage import ModelStage, StageSpec
+from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training.dealing import filler_for
-from did_megatron.training.planning import corrupt_for_training
+from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.load_balancing import filler_for
 from helpers import CPU, compile_once, forked, objective_of, random_corrupted, small_recipe
 
 pytestmark = [
@@ -25,27 +24,27 @@ pytestmark = [
 ]
 
 
-def _second_of_two_ranks(splits_tokens):
+def _second_of_two_ranks(sequence_parallel):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    return Part(TensorParallel(dist.group.WORLD, 1, 2, splits_tokens))
+    return StageSpec(TensorParallel(dist.group.WORLD, 1, 2, sequence_parallel))
 
 
 def _forward_on_a_fake_gpu(settings, attention, misplaces_time):
     from fake_gpu import GPU, FakeGpu, replace_tensors
 
     recipe = small_recipe(settings)
-    part = _second_of_two_ranks(recipe.parallel.sequence) if recipe.parallel.tp > 1 else Part()
-    network = Network(Architecture.of(recipe, 70), Kernels(attention), part=part).bfloat16()
+    stage = _second_of_two_ranks(recipe.parallel.sequence) if recipe.parallel.tp > 1 else StageSpec()
+    network = ModelStage(objective_of(recipe, 70).architecture, Kernels(attention), stage).bfloat16()
     objective, corrupted = objective_of(recipe, 70), random_corrupted(recipe, 70)
     with FakeGpu(), torch.no_grad():
         replace_tensors(network, lambda tensor: tensor.to(GPU))
         batch = objective.micro_batch(network, corrupted, filler_for(len(corrupted.noisy.tokens), 24, 2), GPU)
         if misplaces_time:
             vars(batch)["noise"] = batch.noise.sent_from
-        loss = objective.loss(network, batch)
-    assert loss.total.device == loss.figures.device == GPU
+        loss = objective.forward(network, batch)
+    assert loss.total.device == loss.nats.device == GPU
 
 
 @pytest.mark.parametrize(
@@ -82,14 +81,16 @@ def _packs(recipe, network):
         (full, length),
     ]:
         bodies = [Body(np.minimum(rng.zipf(1.2, size - 1), vocab_size - 1), 0) for _ in range(count)]
-        corrupted = corrupt_for_training(objective, recipe.objective, Batch.after(vocab_size - 1, bodies), rng)
-        filler = filler_for(len(corrupted.noisy.tokens), length, network.part.tp.size)
+        corrupted = corrupt_for_training(objective, Batch.after(vocab_size - 1, bodies), rng)
+        filler = filler_for(len(corrupted.noisy.tokens), length, network.stage.tp.size)
         yield objective.micro_batch(network, corrupted, filler, CPU)
 
 
 def _faked(value, mode):
     if torch.is_tensor(value):
         return mode.from_tensor(value, static_shapes=True)
+    if isinstance(value, dict):
+        return {name: _faked(item, mode) for name, item in value.items()}
     if hasattr(value, "__dataclass_fields__"):
         fields = vars(value).items()
         return type(value)(
@@ -98,21 +99,21 @@ def _faked(value, mode):
     return value
 
 
-def _compile_for_an_h100(name, splits_tokens):
+def _compile_for_an_h100(name, sequence_parallel):
     from fake_gpu import H100, FakeTensorMode, compiled_kernels, generate_code_for_an_h100, replace_tensors
 
     generated, mode = generate_code_for_an_h100(), FakeTensorMode(allow_non_fake_inputs=True)
     compile_once()
     head.CHUNK_LOGITS["cpu"] = head.CHUNK_LOGITS["cuda"]
     recipe = load_recipe(name, ["data.train=unused", "model.layers=2"])
-    architecture = Architecture.of(recipe, recipe.data.assumed_vocab_size)
-    part = _second_of_two_ranks(True) if splits_tokens else Part()
-    network = Network(architecture, Kernels("torch-flash", compile=True), part=part).bfloat16()
+    architecture = objective_of(recipe, recipe.data.assumed_vocab_size).architecture
+    stage = _second_of_two_ranks(True) if sequence_parallel else StageSpec()
+    network = ModelStage(architecture, Kernels("torch-flash", compile=True), stage).bfloat16()
     replace_tensors(network, lambda tensor: _faked(tensor, mode))
     for pack in _packs(recipe, network):
         pack = _faked(pack, mode)
         with mode:
-            objective_of(recipe, architecture.vocab_size).loss(network, pack).total.backward()
+            objective_of(recipe, architecture.vocab_size).forward(network, pack).total.backward()
 
     assert len(generated) == 3  # the layer's two passes, and the head
     for code in generated:
@@ -129,8 +130,8 @@ def _compile_for_an_h100(name, splits_tokens):
 
 
 @pytest.mark.parametrize(
-    ("name", "splits_tokens"), [("small-fixed", False), ("small-variable", False), ("1.1b", False), ("1.1b", True)]
+    ("name", "sequence_parallel"), [("small-fixed", False), ("small-variable", False), ("1.1b", False), ("1.1b", True)]
 )
-def test_a_shipped_recipe_compiles_once_for_an_h100_with_no_atomics(name, splits_tokens):
-    result = forked(_compile_for_an_h100, name, splits_tokens)
+def test_a_shipped_recipe_compiles_once_for_an_h100_with_no_atomics(name, sequence_parallel):
+    result = forked(_compile_for_an_h100, name, sequence_parallel)
     assert result.statuses == [0], result.stderr

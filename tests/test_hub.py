@@ -21,15 +21,15 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import tokenizers
+
+from did_megatron.console import IN_JOB
 from did_megatron.data_pipeline import hub, workers
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.launchers import preparing
-
-from did_megatron.console import IN_JOB
 from did_megatron.errors import OutageError
+from did_megatron.launchers import preparing
 
 COMMIT = "c0" * 20
 TEXTS = [f"document {number} {number**9}" for number in range(300)]

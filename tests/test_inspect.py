@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.launchers import inspection
-
-from did_megatron.objectives.interface import Corrupted
-from did_megatron.objectives.pinning import Marked
+from did_megatron.objectives.batches import NoisyBatch
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
 from helpers import CPU, objective_of, prepared, prepared_pairs, small_recipe
 
@@ -93,7 +93,7 @@ def test_a_prompt_is_pinned_as_in_training(did, tmp_path):
     assert len(left) == len(gaps) - 1 == 4
 
     sides = (Sequences.of([[256, *(prompt + text).encode()]]) for text in (response, left))
-    corrupted = Corrupted(*(Marked.after_prompts(side, len(prompt)) for side in sides), np.array([0.5]))
+    corrupted = NoisyBatch(*(PinnedSequences.after_prompts(side, len(prompt)) for side in sides), np.array([0.5]))
     gap, token, ratio = objective_of(small_recipe({})).n_ratios(corrupted, Kernels(), CPU)
     for number, line in enumerate(gaps, len(prompt)):
         targets = {letter: ratio[(gap == number) & (token == ord(letter))].sum().item() for letter in "ab"}

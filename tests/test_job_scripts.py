@@ -8,10 +8,10 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from did_megatron.launchers.slurm.jobs import Job
 
 from did_megatron.console import IN_JOB, status_for
 from did_megatron.errors import DamagedError, InputError, OutageError
+from did_megatron.launchers.slurm.jobs import Job
 from helpers import overrides, train
 
 STAND_INS = {

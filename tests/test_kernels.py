@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from did_megatron.data_pipeline.sequences import Sequences
 
+from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
-from did_megatron.generation.sampler import SamplerSettings, sample
-from did_megatron.objectives.pinning import Marked
+from did_megatron.generation.sampler import sample
+from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops import head
 from did_megatron.ops import kernels as choosing
 from did_megatron.ops.attention import packed_attention
@@ -19,7 +20,7 @@ from did_megatron.ops.compiling import Dropout, without_dropout
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
 from did_megatron.ops.packing import Packing
 from did_megatron.recipes.schema import KernelSettings
-from did_megatron.training.dealing import filler_for
+from did_megatron.training.load_balancing import filler_for
 from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention, stand_in_for_flash_attention_4
 from helpers import (
     CPU,
@@ -57,7 +58,8 @@ def needs(package):
         ),
     ],
 )
-def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_and_its_gradient(causal, kernel, device, dtype, tolerance):
     packing = Packing.of(torch.tensor([1, 300, 17, 2, 18, 290, 64, 1]), device)
     torch.manual_seed(0)
     qkv = torch.randn(693, 2, 3, 16, device=device, dtype=dtype, requires_grad=True)
@@ -69,8 +71,8 @@ def test_attention_and_its_gradient(kernel, device, dtype, tolerance):
             "gradient": torch.autograd.grad(output, qkv, upstream.to(output))[0].double(),
         }
 
-    expected = run(plain_attention(*qkv.double().unbind(2), packing.offsets))
-    assert_near(run(packed_attention(kernel, packing, 512)(*qkv.unbind(2))), expected, tolerance)
+    expected = run(plain_attention(*qkv.double().unbind(2), packing.cu_seqlens, causal))
+    assert_near(run(packed_attention(kernel, packing, 512, causal)(*qkv.unbind(2))), expected, tolerance)
 
 
 def _attend_with_a_stand_in_for_version_3():
@@ -78,7 +80,7 @@ def _attend_with_a_stand_in_for_version_3():
     torch.nn.attention.register_flash_attention_impl("FA3", register_fn=lambda: activated.append(1) or object())
     packing, qkv = Packing.of(torch.tensor([3, 5]), CPU), torch.randn(3, 8, 2, 8)
     for _ in range(2):
-        assert packed_attention("flash-attn-3", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.offsets))
+        assert packed_attention("flash-attn-3", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.cu_seqlens))
     assert activated == [1]
 
 
@@ -96,6 +98,21 @@ def _learn_with_a_stand_in_for_version_4():
 
 def test_flash_attention_4_has_a_backward_pass():
     result = forked(_learn_with_a_stand_in_for_version_4)
+    assert result.statuses == [0], result.stderr
+
+
+def _attend_causally_with_each():
+    stand_in_for_flash_attention_4()
+    _library, packing = give_flash_attention_a_cpu_kernel(), Packing.of(torch.tensor([3, 25, 1]), CPU)
+    qkv, upstream = torch.randn(3, 29, 2, 8, requires_grad=True), torch.randn(29, 2, 8)
+    for kernel in ("sdpa", "torch-flash", "flash-attn-4"):
+        attend = torch.compile(packed_attention(kernel, packing, 32, causal=True), backend="aot_eager", fullgraph=True)
+        outputs = attend(*qkv), plain_attention(*qkv, packing.cu_seqlens, causal=True)
+        torch.testing.assert_close(*([output, *torch.autograd.grad(output, qkv, upstream)] for output in outputs))
+
+
+def test_each_kernel_is_told_to_be_causal_in_both_passes():
+    result = forked(_attend_causally_with_each)
     assert result.statuses == [0], result.stderr
 
 
@@ -137,12 +154,12 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
 
     torch._dynamo.config.error_on_recompile = False
     fast = random_network(recipe, 70, Kernels(attention, compile_inference=True))
-    given, limits = Marked.after_prompts(Sequences.of([[69]] * 3)), np.full(3, recipe.data.seq_len)
+    given, limits = PinnedSequences.after_prompts(Sequences.of([[69]] * 3)), np.full(3, recipe.data.seq_len)
     first, second = (
-        sample(network.eval(), objective_of(recipe, 70), given, limits, SamplerSettings(8), torch.manual_seed(0))
+        sample(network.eval(), objective_of(recipe, 70), given, limits, SamplerSettings(8), range(3))
         for network in (fast, plain)
     )
-    assert first.tokens.equal(second.tokens)
+    assert first == second
     # One more for sampling's layer, and another if a step reran a single sequence.
     assert counters["stats"]["unique_graphs"] in (3, 4), counters["stats"]
 

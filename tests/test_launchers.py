@@ -105,6 +105,16 @@ def test_a_terminal_gets_a_progress_bar(data, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys; from did_megatron.launchers.cli import build_parser; build_parser().format_help(); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "numpy", "pydantic", "mlflow"} & set(modules)
+    program = """
+import sys
+from did_megatron.launchers.cli.dispatch import COMMANDS, build_parser
+build_parser().format_help()
+print(*sys.modules)
+for name in COMMANDS:
+    build_parser(name).format_help()
+print(*sys.modules)
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    overview, each_command = (set(line.split()) for line in printed.splitlines())
+    assert not {"numpy", "pydantic"} & overview
+    assert not {"torch", "mlflow", "matplotlib"} & each_command

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import did_megatron
-from did_megatron.model.layer import Layer
+from did_megatron.model.block import TransformerBlock
 from helpers import assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
@@ -203,7 +203,7 @@ def _report_gathered_weights(backend):
     """How many of the weights that a layer used are still in memory when the last layer has run."""
     if backend:
         compile_once(backend)
-    linear, forward, used = F.linear, Layer.forward, []
+    linear, forward, used = F.linear, TransformerBlock.forward, []
 
     def watching(layer, *arguments, **options):
         if layer.layer_number == 1:
@@ -215,7 +215,7 @@ def _report_gathered_weights(backend):
             used.extend(StorageWeakRef(p.untyped_storage()) for p in layer.parameters() if p.numel() > 1000)
         return forward(layer, *arguments, **options)
 
-    Layer.forward = watching
+    TransformerBlock.forward = watching
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

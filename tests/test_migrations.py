@@ -9,8 +9,7 @@ import did_megatron
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.errors import InputError
 from did_megatron.recipes import migrations
-from did_megatron.recipes.loading import load_recipe
-from did_megatron.recipes.schema import KEYS
+from did_megatron.recipes.loading import default_keys, load_recipe
 from helpers import ROOT, start_of, write_index
 
 V1 = ROOT / "tests" / "released" / "v1"
@@ -26,7 +25,7 @@ def test_each_key_is_released_renamed_or_listed_as_added():
     """A key that is added, renamed or removed fails here until recipes/migrations.py knows of it."""
     stored = json.loads((V1 / "checkpoint/checkpoint.json").read_text())["recipe"]
     released = [migrations.todays_name(f"{section}.{leaf}") for section in stored for leaf in stored[section]]
-    assert sorted([*released, *migrations.ADDED]) == sorted(KEYS)
+    assert sorted([*released, *migrations.ADDED]) == sorted(default_keys())
 
 
 def test_an_older_run_takes_the_listed_value_and_not_the_default(monkeypatch):

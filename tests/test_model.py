@@ -5,14 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
-from did_megatron.data_pipeline.sequences import Sequences
 from torch.utils.flop_counter import FlopCounterMode
 
 import plain_torch
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
-from did_megatron.objectives.interface import Corrupted
-from did_megatron.objectives.pinning import Marked
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives.batches import NoisyBatch
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
@@ -38,7 +38,7 @@ def test_loss_and_gradients_equal_plain_torch(mode, name, style, weighting, monk
     expected_loss, expected_bound = plain_torch.loss_and_bound(weights, recipe, VOCAB, corrupted)
     expected_loss.backward()
     assert loss.total.item() == pytest.approx(expected_loss.item(), rel=1e-5)
-    assert loss.figures.sum().item() == pytest.approx(expected_bound.item(), rel=1e-5)
+    assert loss.nats.sum().item() == pytest.approx(expected_bound.item(), rel=1e-5)
     assert_near(gradients, {name: weight.grad for name, weight in weights.items()}, 1e-4)
 
 
@@ -87,7 +87,7 @@ def test_a_fixed_length_sequence_that_lost_nothing_has_no_loss():
     recipe = small_recipe({"data.mode": "fixed"})
     clean = random_corrupted(recipe, VOCAB).clean
     loss, gradients = loss_and_gradients(
-        random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.full(9, 0.01))
+        random_network(recipe, VOCAB), recipe, NoisyBatch(clean, clean, np.full(9, 0.01))
     )
     assert loss.total == 0
     assert not any(gradient.any() for gradient in gradients.values())
@@ -105,11 +105,11 @@ def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mod
 
 def test_the_bound_stays_finite_as_t_goes_to_zero():
     recipe = small_recipe({})
-    clean = Marked.after_prompts(Sequences.of([[6, 1, 2, 3]] * 2))
+    clean = PinnedSequences.after_prompts(Sequences.of([[6, 1, 2, 3]] * 2))
     loss, _ = loss_and_gradients(
-        random_network(recipe, VOCAB), recipe, Corrupted(clean, clean, np.array([1e-5, 1e-12]))
+        random_network(recipe, VOCAB), recipe, NoisyBatch(clean, clean, np.array([1e-5, 1e-12]))
     )
-    assert loss.figures[1].item() == pytest.approx(loss.figures[0].item(), rel=1e-3)
+    assert loss.nats[1].item() == pytest.approx(loss.nats[0].item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["did", "masked", "ilm"])
@@ -128,7 +128,7 @@ def test_only_rows_with_a_target_reach_the_head_and_flops_are_counted_right(name
 
     # The counter knows no CPU attention kernel, so it sees the other products alone.
     with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: add_mm_flops}) as counter:
-        objective.loss(network, batch).total.backward()
+        objective.forward(network, batch).total.backward()
     lengths, shape = batch.packing.lengths.numpy(), network.architecture
     attention = 3 * 2 * 2 * recipe.model.width * recipe.model.layers * (lengths**2).sum()
     claimed = shape.layer_flops(lengths).sum() + shape.head_flops(batch.head_rows)
@@ -137,8 +137,8 @@ def test_only_rows_with_a_target_reach_the_head_and_flops_are_counted_right(name
 
 def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero():
     def initial(layers, seed):
-        network = Network(Architecture.of(small_recipe({"model.layers": layers}), VOCAB), Kernels())
-        network.initialize(seed)
+        network = Transformer(objective_of(small_recipe({"model.layers": layers}), VOCAB).architecture, Kernels())
+        initialize_weights(network, seed)
         return network
 
     name = "block.layers.1.mlp.branch.up.weight"

@@ -9,9 +9,9 @@ from math import comb
 import numpy as np
 import pytest
 import torch
-from did_megatron.data_pipeline.sequences import Sequences
 
 import did_megatron
+from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
 from did_megatron.ops import n_ratio as op
 from did_megatron.ops.n_ratio_library import SOURCES, Library, build_cuda_library, find_nvcc

@@ -6,11 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.stream import Stream
-
-from did_megatron.objectives.pinning import Marked, pin_spans
+from did_megatron.objectives.pinning import PinnedSequences, pin_spans
 from helpers import metrics, prepared_pairs, saved, train
 
 PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")]
@@ -18,7 +18,7 @@ PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")
 
 def test_pinned_spans_are_valid_and_varied():
     rng = np.random.default_rng(0)
-    plain = Marked.after_prompts(Sequences.of(np.zeros(length) for length in [1, 2, 3, 60] * 1000))
+    plain = PinnedSequences.after_prompts(Sequences.of(np.zeros(length) for length in [1, 2, 3, 60] * 1000))
     pinned = pin_spans(plain, 0.5, rng)
     roles = ["".join(map(str, pinned.roles_of(index))) for index in range(len(pinned))]
     # Each starts pinned, has a blank, and never has a free token after a closed gap.
@@ -32,7 +32,7 @@ def test_pinned_spans_are_valid_and_varied():
 
 
 def test_a_prompt_gets_no_further_spans():
-    pairs = Marked.after_prompts(Sequences.of([[9, 1, 2, 3, 4]] * 50), 2)
+    pairs = PinnedSequences.after_prompts(Sequences.of([[9, 1, 2, 3, 4]] * 50), 2)
     assert pin_spans(pairs, 1, np.random.default_rng(0)).roles.tolist() == [2, 2, 1, 0, 0] * 50
 
 

@@ -7,17 +7,17 @@ from functools import partial
 
 import pytest
 import torch
-from did_megatron.launchers.cli import main
-from did_megatron.launchers.demo_text import sentences
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.demo_text import sentences
+from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
-from did_megatron.recipes.loading import load_recipe, shipped_names
+from did_megatron.recipes.loading import load_recipe
+from did_megatron.recipes.yaml_files import shipped_names
 from did_megatron.training import loop
-from helpers import forked, metrics, needs_gpu, overrides, prepared, slow, train
+from helpers import forked, metrics, needs_gpu, objective_of, overrides, prepared, slow, train
 
 
 @pytest.fixture
@@ -46,8 +46,8 @@ def test_a_length_in_steps_tokens_or_flops_is_one_length(plan):
 def test_parameters_are_the_built_models(name, plan):
     recipe = load_recipe(name, ["data.train=unused"])
     with torch.device("meta"):
-        network = Network(Architecture.of(recipe, recipe.data.assumed_vocab_size), Kernels())
-    assert plan(name)["parameters"] == sum(piece.values.numel() for piece in network.pieces())
+        network = Transformer(objective_of(recipe, recipe.data.assumed_vocab_size).architecture, Kernels())
+    assert plan(name)["parameters"] == sum(shard.values.numel() for shard in network.shards())
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def _held_bytes(run):
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
-    return sum(sizes.values()) - sum(piece.values.nbytes for kind in run.saver._copies.values() for piece in kind)
+    return sum(sizes.values()) - sum(shard.values.nbytes for kind in run.saver._copies.values() for shard in kind)
 
 
 class _Growth(TorchDispatchMode):

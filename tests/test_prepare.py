@@ -14,13 +14,13 @@ import numpy as np
 import psutil
 import pytest
 import webdataset
+
 from did_megatron.data_pipeline import parts
 from did_megatron.data_pipeline.files import exclusive, flush, replace_text
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.launchers.cli import main
-
 from did_megatron.errors import describe
+from did_megatron.launchers.cli import main
 from helpers import contents, forked, wait_until, write_corpus, write_jsonl
 
 COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from did_megatron.profiler import kind_of
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training.profiling import kind_of
 from helpers import assert_identical_runs, train
 
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import webdataset
+
 from did_megatron.data_pipeline import documents, readers
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
-
 from did_megatron.errors import OutageError
 
 TEXTS = ["Café ☕ <|endoftext|>", "", "two\nlines\u2028and\x85more", "0012", "NA", ' "a", b;\tc|d ', "null", "1e3"]

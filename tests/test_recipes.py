@@ -1,8 +1,9 @@
 import pytest
-from did_megatron.launchers.key_reference import reference_page
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.loading import load_recipe, shipped_names
+from did_megatron.launchers.key_reference import reference_page
+from did_megatron.recipes.loading import load_recipe
+from did_megatron.recipes.yaml_files import shipped_names
 from helpers import ROOT
 
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 import yaml
-from did_megatron.launchers.cli import main
 
 import did_megatron
+from did_megatron.launchers.cli import main
 from did_megatron.ops.packing import Packing
 from helpers import CPU, ROOT, forked, metrics
 
@@ -43,7 +43,7 @@ def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
     ("name", "token", "expected"), [("masked", 257, [3.445856]), ("ilm", 256, [3.453747, -0.395873, -2.541918])]
 )
 def test_a_version_1_export_of_a_baseline_gives_the_same_outputs(name, token, expected):
-    network = did_megatron.load(V1 / f"export-{name}", device="cpu")._loaded.network
+    network = did_megatron.load(V1 / f"export-{name}", device="cpu")._inference.network
     tokens, roles = torch.tensor([[256, 116, token, 101], [1, 0, 0, 0]])
     hidden, logits = network(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.zeros(1))
     assert [(hidden[2] @ network.token_head.weight[104]).item(), *logits[2].tolist()] == pytest.approx(

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+
 from did_megatron.data_pipeline import examples, remote
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.stream import Stream
-
 from did_megatron.errors import DamagedError, InputError, OutageError
 from did_megatron.seeds import derive_seed
 from helpers import assert_identical_runs, contents, metrics, prepared, saved_steps, train

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
-from did_megatron.launchers.cli import main
 
+from did_megatron.launchers.cli import main
 from did_megatron.training import loop
 from helpers import contents, forked, metrics, overrides, prepared, saved_steps, slow
 

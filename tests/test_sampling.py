@@ -7,23 +7,29 @@ import sys
 import pytest
 import tokenizers
 import torch
-from did_megatron.data_pipeline.tokenizer import Tokenizer
 
 import did_megatron
 from did_megatron.console import printable
-from did_megatron.generation import sampler
-from did_megatron.generation.loaded import Loaded
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.generation.sampler import SamplerSettings, draw_tokens
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.insertion import fire_gaps
-from did_megatron.ops.packing import Packing
-from helpers import CPU, assert_near, needs_gpu, objective_of, random_network, saved, small_recipe, train, write_index
+from did_megatron.objectives import sampler_state
+from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
+from did_megatron.objectives.did import fire_gaps
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.sampler_state import SamplerState
+from helpers import assert_near, needs_gpu, objective_of, random_network, saved, small_recipe, train, write_index
+
+
+def uniform(count):
+    return torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
 
 def random_model(mode):
     recipe = small_recipe({"data.mode": mode})
-    return Model(Loaded(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes")))
+    return Model(InferenceModel(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes")))
 
 
 @pytest.mark.parametrize("steps", [1, 3, 50])
@@ -68,17 +74,19 @@ def test_what_is_not_text_is_refused(value):
 
 
 def test_a_sample_costs_one_vocabulary_row_a_token(monkeypatch):
-    rows, project = [], sampler.token_log_probs
+    rows, project = [], sampler_state.token_log_probs
     monkeypatch.setattr(
-        sampler, "token_log_probs", lambda hidden, *rest: rows.append(len(hidden)) or project(hidden, *rest)
+        sampler_state, "token_log_probs", lambda hidden, *rest: rows.append(len(hidden)) or project(hidden, *rest)
     )
     samples = random_model("variable").generate(10, steps=40, seed=0)
     assert sum(rows) == sum(len(sample.tokens) for sample in samples) > 0
 
 
 def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():
-    packing, generator = Packing.of(torch.full((4000,), 4), CPU), torch.Generator().manual_seed(0)
-    gaps = fire_gaps(torch.ones(16_000), packing, torch.full((4000,), 1), generator)
+    given = PinnedSequences.after_prompts(Sequences.of([[0] * 4] * 4000))
+    network = random_network(small_recipe({}), 7)
+    state = SamplerState.of(network, range(4000), given, given.lengths + 1, SamplerSettings(), range(4000))
+    gaps = fire_gaps(state, torch.tensor([1, 1, 1, 50.0]).repeat(4000))
     assert (gaps // 4).tolist() == list(range(4000))
     assert (torch.bincount(gaps % 4) / 4000).tolist() == pytest.approx([0.25] * 4, abs=0.03)
 
@@ -95,7 +103,7 @@ def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():
 )
 def test_token_frequencies(options, weights):
     log_probs = torch.tensor([0, 0.15, 0.5, 0.05, 0.3, 0]).log().expand(50_000, -1)
-    counts = draw_tokens(log_probs, SamplerSettings(**options), torch.Generator().manual_seed(0)).bincount(minlength=6)
+    counts = draw_tokens(log_probs, SamplerSettings(**options), uniform(50_000)).bincount(minlength=6)
     assert (counts / 50_000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], rel=0.1)
 
 
@@ -104,17 +112,15 @@ def test_a_draw_is_the_inverse_of_the_distribution_in_float64():
     logits = 6 * torch.randn(4000, 640, generator=torch.Generator().manual_seed(0))
     logits[:, :64] = logits[:, 250:400] = logits[:, 600:] = -torch.inf
     log_probs = logits.log_softmax(-1)
-    uniform = 1 - torch.rand(4000, 1, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    expected = (logits.double().softmax(-1).cumsum(-1) < uniform).sum(-1)
-    assert draw_tokens(log_probs, SamplerSettings(), torch.Generator().manual_seed(1)).equal(expected)
+    expected = (logits.double().softmax(-1).cumsum(-1) < 1 - uniform(4000)[:, None]).sum(-1)
+    assert draw_tokens(log_probs, SamplerSettings(), uniform(4000)).equal(expected)
 
 
 @pytest.mark.parametrize(("number", "token"), [(1e-12, 127), (2.5e-12, 70), (4e-12, 0)])
-def test_a_token_far_below_float32s_resolution_can_be_drawn(number, token, monkeypatch):
+def test_a_token_far_below_float32s_resolution_can_be_drawn(number, token):
     probs = torch.zeros(1, 128)
     probs[0, [0, 70, 127]] = torch.tensor([1, 1e-12, 2e-12])
-    monkeypatch.setattr(torch, "rand", lambda *size, **_: torch.full(size, number, dtype=torch.float64))
-    assert draw_tokens(probs.log(), SamplerSettings(), None).item() == token
+    assert draw_tokens(probs.log(), SamplerSettings(), torch.tensor([number], dtype=torch.float64)).item() == token
 
 
 def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_run):
@@ -137,8 +143,8 @@ def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, dat
         (finished_run, "raw", "weights"),
         (tmp_path, "auto", "weights"),
     ):
-        network = did_megatron.load(run, device="cpu", weights=asked)._loaded.network
-        assert_near({piece.name: piece.values.squeeze(1) for piece in network.pieces()}, saved(run, kind), 0)
+        network = did_megatron.load(run, device="cpu", weights=asked)._inference.network
+        assert_near({piece.name: piece.values.squeeze(1) for piece in network.shards()}, saved(run, kind), 0)
 
 
 def test_loading_needs_no_launcher_and_leaves_torch_alone(finished_run):
@@ -148,7 +154,7 @@ before, state = (dict(vars(torch.cuda)), torch.zeros), torch.get_rng_state()
 did_megatron.load(sys.argv[1], device="cpu").generate(seed=0, steps=2)
 assert all(vars(torch.cuda)[name] is value for name, value in before[0].items() if callable(value))
 assert torch.zeros is before[1] and torch.equal(state, torch.get_rng_state())
-assert not torch.distributed.is_initialized() and not {"deepspeed", "mlflow"} & set(sys.modules)
+assert not torch.distributed.is_initialized() and not {"deepspeed", "megatron", "mlflow"} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", program, finished_run], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
@@ -247,10 +253,10 @@ def test_given_text_survives_a_tokenizer_that_adds_spaces_and_drops_case(tmp_pat
 @pytest.mark.parametrize("mode", ["fixed", "variable"])
 def test_inference_on_a_gpu_follows_the_cpu(mode):
     cpu, gpu = random_model(mode), random_model(mode)
-    gpu._loaded.network.cuda()
+    gpu._inference.network.cuda()
     assert gpu.score("sat", prompt="The").log_prob == pytest.approx(cpu.score("sat", prompt="The").log_prob, rel=1e-3)
     pairs = [([1, 2], [token]) for token in range(257)]
-    assert gpu._loaded.are_greedy(pairs) == cpu._loaded.are_greedy(pairs)
+    assert gpu._inference.are_greedy(pairs) == cpu._inference.are_greedy(pairs)
     lengths = [
         sum(len(sample.tokens) for sample in model.infill("a___b___", 500, steps=8, grid="adaptive", seed=0))
         for model in (gpu, cpu)

@@ -9,8 +9,8 @@ import subprocess
 import psutil
 import pytest
 import yaml
-from did_megatron.launchers.slurm.jobs import Job
 
+from did_megatron.launchers.slurm.jobs import Job
 from helpers import (
     assert_identical_runs,
     contents,

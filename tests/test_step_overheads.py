@@ -54,7 +54,7 @@ def _list_the_waits():
 
     def watched(current, plan):
         found = []
-        on_host = [held for batch in plan.batches for held in (batch.packing.lengths, batch.targets.sparse.own_starts)]
+        on_host = [held for batch in plan.batches for held in (batch.packing.lengths, batch.targets.own_starts)]
         with _Transfers(found), _Reads(found, on_host):
             result = take_step(current, plan)
         os.write(2, f"waits: {json.dumps(found)}\n".encode())
@@ -106,9 +106,9 @@ def test_so_says_cuda(data, tmp_path):
 
 
 def _report_the_order(bucket):
-    from did_megatron.parallel import stage_one
+    from did_megatron.parallel.compat import zero1
 
-    stage_one.OVERLAP_BUCKET, kind = bucket, stage_one.StageOneOptimizer
+    zero1.OVERLAP_BUCKET, kind = bucket, zero1.Zero1Optimizer
     all_reduce, accumulate, step = torch.distributed.all_reduce, kind.accumulate_hp_grads_and_remove_lp, kind.step
 
     def reporting(letter, function, wanted=lambda **_: True):

@@ -6,12 +6,12 @@ import threading
 from collections import Counter
 
 import pytest
+
 from did_megatron.data_pipeline import examples
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
 from did_megatron.data_pipeline.stream import POOL_GROUPS, Stream
-
 from did_megatron.errors import InputError
 from helpers import prepared, wait_until, write_index
 

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from did_megatron.launchers.cli import main
-from did_megatron.launchers.studies.members import members_of
-from did_megatron.launchers.studies.reading import load_study, shipped_studies
-from did_megatron.launchers.studies.running import _slots
 
 from did_megatron.errors import InputError
+from did_megatron.launchers.cli import main
+from did_megatron.launchers.studies.members import members_of
+from did_megatron.launchers.studies.reading import load_study
+from did_megatron.launchers.studies.running import _slots
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.recipes.yaml_files import shipped_names
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
 
 TWO_RUNS = """
@@ -28,14 +29,14 @@ runs:
 def planned(data, tmp_path):
     def plan(text, *changes):
         (tmp_path / "mine.yaml").write_text(text)
-        name = text if text in shipped_studies() else str(tmp_path / "mine.yaml")
+        name = text if text in shipped_names("studies") else str(tmp_path / "mine.yaml")
         study = load_study(name, [f"data.train={data}", f"data.valid={data}", f"run.dir={tmp_path}", *changes])
         return {member.folder.name: member for member in members_of(study)}
 
     return plan
 
 
-@pytest.mark.parametrize("name", shipped_studies())
+@pytest.mark.parametrize("name", shipped_names("studies"))
 def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, planned):
     recipes = [member.inputs.recipe.flat() for member in planned(name, "data.seq_len=16").values()]
     differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}

@@ -5,8 +5,9 @@ import shutil
 import subprocess
 
 import pytest
-from did_megatron.launchers.slurm.cluster import shipped_clusters, take_cluster
 
+from did_megatron.launchers.slurm.cluster import take_cluster
+from did_megatron.recipes.yaml_files import shipped_names
 from did_megatron.training.run_folder import sole_writer
 from helpers import as_version_1, metrics, overrides
 
@@ -35,7 +36,7 @@ def test_a_profile_becomes_the_script_and_nothing_is_written(dry_run, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["ours.yaml"]
 
 
-@pytest.mark.parametrize("name", shipped_clusters())
+@pytest.mark.parametrize("name", shipped_names("clusters"))
 def test_each_shipped_profile_gives_a_valid_script(name, dry_run):
     subprocess.run(["bash", "-n"], input=dry_run("--cluster", name, "--sweep", "run.seed=1,2"), text=True, check=True)
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 import tokenizers
+
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-
 from helpers import ROOT, train, write_jsonl
 
 TEXTS = ["Café ☕ <|endoftext|> [SEP] </s>", "", "two\nlines and\r\nmore", "two lines and more " * 9]

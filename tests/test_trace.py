@@ -4,9 +4,8 @@ import json
 from html.parser import HTMLParser
 
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-
 from did_megatron.generation import trace
-from did_megatron.generation.loaded import Sample
+from did_megatron.generation.inference import Sample
 
 HOSTILE = "</p><script>$last[b]\x1b[2J"
 

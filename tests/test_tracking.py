@@ -9,12 +9,13 @@ import time
 
 import pytest
 import yaml
-from did_megatron.launchers.cli import main
 from filelock import FileLock
 
+from did_megatron.launchers.cli import main
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training import mlflow_mirror, mlflow_store
 from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.trackers import mlflow as mlflow_tracker
+from did_megatron.training.trackers import mlflow_store
 from helpers import as_version_1, contents, evaluate, forked, metrics, train
 
 TRACKED = {"log.mlflow": "true"}
@@ -190,7 +191,7 @@ def test_in_a_shared_store_a_copy_has_its_own_record_and_a_moved_run_keeps_its_o
 def _retry_at_once_and_count_downloads():
     from mlflow import MlflowClient
 
-    history, log_metrics = MlflowClient.get_metric_history, mlflow_mirror.MlflowMirror.log_metrics
+    history, log_metrics = MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log
 
     def counted(*arguments):
         os.write(2, b"history\n")
@@ -200,8 +201,8 @@ def _retry_at_once_and_count_downloads():
         log_metrics(mirror, line)
         time.sleep(0.2)
 
-    MlflowClient.get_metric_history, mlflow_mirror.MlflowMirror.log_metrics = counted, slowly
-    mlflow_mirror.RETRY_SECONDS = mlflow_mirror.SEND_EVERY_SECONDS = mlflow_mirror.LOOK_SECONDS = 0.02
+    MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log = counted, slowly
+    mlflow_tracker.RETRY_SECONDS = mlflow_tracker.SEND_EVERY_SECONDS = mlflow_tracker.LOOK_SECONDS = 0.02
 
 
 def test_a_store_that_takes_no_files_holds_back_nothing_else(data, tmp_path):

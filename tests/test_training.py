@@ -7,24 +7,24 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from did_megatron.data_pipeline.examples import Cutting
-from did_megatron.data_pipeline.stream import Stream
-from did_megatron.launchers.demo_text import sentences
 
 import did_megatron
 import plain_torch
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
+from did_megatron.launchers.demo_text import sentences
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
-from did_megatron.training.planning import corrupt_for_training
+from did_megatron.training.batch_planner import corrupt_for_training
 from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
 
 
 def plain_training(recipe, data):
     """Five steps of plain AdamW in float64, from the run's initial weights and on its batches."""
-    network = Network(Architecture.of(recipe, 257), Kernels())
-    network.initialize(0)
+    network = Transformer(objective_of(recipe, 257).architecture, Kernels())
+    initialize_weights(network, 0)
     weights = {
         name: weight[:257].detach().requires_grad_() for name, weight in plain_torch.float64_weights(network).items()
     }
@@ -34,7 +34,7 @@ def plain_training(recipe, data):
     stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
-        corrupted = corrupt_for_training(objective_of(recipe), recipe.objective, stream.take(7 * (step - 1), 7), rng)
+        corrupted = corrupt_for_training(objective_of(recipe), stream.take(7 * (step - 1), 7), rng)
         loss, bound = (
             nats / (corrupted.clean.roles == 0).sum()
             for nats in plain_torch.loss_and_bound(weights, recipe, 257, corrupted)

@@ -11,16 +11,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 
-from did_megatron.generation.loaded import Loaded
+from did_megatron.data_pipeline.sequences import Sequences, offsets_of
+from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Outputs
-from did_megatron.objectives.bound import Scorer
-from did_megatron.objectives.interface import Corrupted
+from did_megatron.model.transformer import Outputs
+from did_megatron.objectives.batches import NoisyBatch
+from did_megatron.objectives.elbo import ElboEstimator
 from did_megatron.objectives.noise import stratified_times
-from did_megatron.objectives.pinning import Marked
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.head import Vocabulary, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, segments, true_score
@@ -84,19 +83,20 @@ class Oracle:
     """Its hidden state is log p, and its head the identity."""
 
     vocabulary = Vocabulary(size=3, first=0, rows=3)
-    kernels = Kernels()
+    token_head = SimpleNamespace(weight=torch.eye(3, dtype=torch.float64))
+    kernels, device = Kernels(), CPU
 
     def __init__(self, mode):
         self.mode, self.sequences_seen = mode, 0
-        self.architecture = Architecture.of(
-            small_recipe({"data.mode": mode, "data.seq_len": 5 if mode == "fixed" else 12}), 3
-        )
-        self.token_head = lambda hidden, *rest: sparse_cross_entropy(hidden, identity, self.vocabulary, *rest, False)
-        self.token_head.weight = identity = torch.eye(3, dtype=torch.float64)
+        recipe = small_recipe({"data.mode": mode, "data.seq_len": 5 if mode == "fixed" else 12})
+        self.architecture = objective_of(recipe, 3).architecture
+
+    def cross_entropy(self, hidden, targets, weights):
+        return sparse_cross_entropy(hidden, self.token_head.weight, self.vocabulary, targets, weights, False)
 
     def __call__(self, tokens, roles, packing, deleted):
         self.sequences_seen += len(deleted)
-        tokens, roles, spans = tokens.tolist(), roles.tolist(), itertools.pairwise(packing.offsets.tolist())
+        tokens, roles, spans = tokens.tolist(), roles.tolist(), itertools.pairwise(packing.cu_seqlens.tolist())
         # A fixed-length oracle is not told the time.
         levels = deleted.tolist() if self.mode == "variable" else [0.5] * len(deleted)
         rows = [
@@ -112,12 +112,12 @@ def objective(mode, schedule="log-linear"):
 
 
 def loaded(mode, schedule="log-linear"):
-    return Loaded(Oracle(mode), objective(mode, schedule), LETTERS)
+    return InferenceModel(Oracle(mode), objective(mode, schedule), LETTERS)
 
 
 def marked(rows):
     tokens, roles = (np.concatenate(column) for column in zip(*rows, strict=True))
-    return Marked(tokens, offsets_of(np.array([len(row) for row, _ in rows])), roles)
+    return PinnedSequences(tokens, offsets_of(np.array([len(row) for row, _ in rows])), roles)
 
 
 @pytest.mark.parametrize("mode", LANGUAGES)
@@ -136,8 +136,8 @@ def test_the_bound_equals_minus_log_p(mode, schedule, template):
                 noisy.append((list(itertools.chain(*kept)), y_roles))
                 times.append(t)
                 weights.append(width * math.prod(map(chance_of, kept, parts, itertools.repeat(DELETED[schedule](t)))))
-        corrupted = Corrupted(marked([(x, roles)] * len(noisy)), marked(noisy), np.array(times))
-        nats = did.loss(oracle, did.micro_batch(oracle, corrupted, 1, CPU)).figures.numpy()
+        corrupted = NoisyBatch(marked([(x, roles)] * len(noisy)), marked(noisy), np.array(times))
+        nats = did.forward(oracle, did.micro_batch(oracle, corrupted, 1, CPU)).nats.numpy()
         assert nats @ weights == pytest.approx(-math.log(chance), abs=5e-5)
 
 
@@ -146,7 +146,7 @@ def test_the_bound_equals_minus_log_p(mode, schedule, template):
 )
 def test_random_corruptions_estimate_the_bound_with_an_honest_error(schedule, copies, draws):
     examples = marked([filled("_", [text]) for text in LANGUAGES["fixed"]] * copies)
-    scorer = Scorer(Oracle("fixed"), objective("fixed", schedule), draws)
+    scorer = ElboEstimator(Oracle("fixed"), objective("fixed", schedule), draws)
     estimates = [scorer.bound(examples, seed) for seed in range(150)]
     values = np.array([estimate.nats_per_token for estimate in estimates])
     exact = -np.log(list(LANGUAGES["fixed"].values())).mean() / 4
@@ -223,7 +223,7 @@ class Counting(Oracle):
 def test_the_adaptive_grid_cures_the_lag_of_few_steps(schedule):
     network = Counting("variable")
     network.architecture = dataclasses.replace(network.architecture, seq_len=2000)
-    model = Model(Loaded(network, objective("variable", schedule), LETTERS))
+    model = Model(InferenceModel(network, objective("variable", schedule), LETTERS))
     uniform, adaptive = (model.generate(16, steps=8, grid=grid, seed=0) for grid in ("uniform", "adaptive"))
     assert {len(sample.tokens) for sample in uniform} == {2**8 - 1}
     assert np.mean([len(sample.tokens) for sample in adaptive]) == pytest.approx(1000, rel=0.01)

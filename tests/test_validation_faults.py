@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from did_megatron.checkpoints.saver import Saver
-from did_megatron.generation.loaded import Loaded
-from did_megatron.model.layer import Layer
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.model.block import TransformerBlock
 from did_megatron.training import meter, validation
 from helpers import curve, metrics, saved_steps, slow, train
 
@@ -20,14 +20,14 @@ def _fail(*_):
 
 
 def _in_the_first_validation(ranks, fault):
-    forward, left = Layer.forward, [1] if os.environ["RANK"] in ranks else []
+    forward, left = TransformerBlock.forward, [1] if os.environ["RANK"] in ranks else []
 
     def faulty(self, *arguments, **named):
         if not torch.is_grad_enabled() and left and left.pop():
             fault()
         return forward(self, *arguments, **named)
 
-    Layer.forward = faulty
+    TransformerBlock.forward = faulty
 
 
 @pytest.mark.parametrize(
@@ -50,11 +50,11 @@ def test_a_validation_that_runs_out_of_memory_is_a_warning(ranks, layout, finish
 
 
 def _no_room_for_a_whole_model():
-    validation.Network = _fail
+    validation.Transformer = _fail
 
 
 def _no_room_to_sample():
-    Loaded.fill = _fail
+    InferenceModel.fill = _fail
 
 
 @pytest.mark.parametrize("fault", [_no_room_for_a_whole_model, _no_room_to_sample])

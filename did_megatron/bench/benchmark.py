@@ -9,31 +9,31 @@ from typing import Any
 
 import torch
 
-from did_megatron.bench import n_ratio, sampling, training
-from did_megatron.bench.race import BASELINE, OURS, Record, race
+from did_megatron.bench import BASELINE, OURS, n_ratio, sampling, training
 from did_megatron.bench.setting import bench_recipe
+from did_megatron.bench.timing import Timings, time_variants
 from did_megatron.errors import InputError
 from did_megatron.ops.kernels import choose_kernels
 from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.profiler import profiling
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.meter import peak_flops
-from did_megatron.training.profiling import profiling
 from did_megatron.training.run import describe_hardware
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     what: str
     recipe: str | None
     overrides: Sequence[str]
-    sides: Sequence[str]
+    variants: Sequence[str]
     rounds: int
     sample_steps: int
     profiles: bool = False  # one more turn of ours
     trace: Path | None = None  # where to save that
 
 
-def run_benchmark(request: Request) -> dict[str, Any]:
+def run_benchmark(request: BenchRequest) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="did-bench-")))
         recipe, device = bench_recipe(request.what, request.recipe, request.overrides, folder)
@@ -44,27 +44,27 @@ def run_benchmark(request: Request) -> dict[str, Any]:
         world = stack.enter_context(joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout))
         world.watchdog.stop()  # a baseline may be as slow as it likes
         if request.what == "train":
-            contest = training.contest(inputs, kernels, world, stack)
+            benchmark = training.benchmark(inputs, kernels, world, stack)
         elif request.what == "sample":
-            contest = sampling.contest(inputs, kernels, device, request.sample_steps)
+            benchmark = sampling.benchmark(inputs, kernels, device, request.sample_steps)
         else:
-            contest = n_ratio.contest(inputs, kernels, device)
+            benchmark = n_ratio.benchmark(inputs, kernels, device)
         peaks = [peak_flops(device, recipe.train.precision)]
         try:
-            chosen = contest._replace(sides={name: contest.sides[name] for name in request.sides})
-            records, disagreement = race(chosen, request.rounds, device)
+            chosen = benchmark._replace(variants={name: benchmark.variants[name] for name in request.variants})
+            records, disagreement = time_variants(chosen, request.rounds, device)
         except torch.OutOfMemoryError:
             raise InputError("the GPU ran out of memory: lower train.batch_size or train.micro_batch_tokens") from None
         profile = {"profile": _profile(records[OURS], device, request.trace)} if request.profiles else {}
         peak, peak_source = max(*peaks, peak_flops(device, recipe.train.precision))
-    sides: dict[str, Any] = {name: record.figures(peak) for name, record in records.items()}
+    variants: dict[str, Any] = {name: record.metrics(peak) for name, record in records.items()}
     model = recipe.model
     return {
         "benchmark": request.what,
-        "speedup": sides[BASELINE]["seconds"] / sides[OURS]["seconds"] if BASELINE in sides else None,
-        "sides": sides,
+        "speedup": variants[BASELINE]["seconds"] / variants[OURS]["seconds"] if BASELINE in variants else None,
+        "sides": variants,
         "disagreement": disagreement,
-        "compared": contest.compared,
+        "compared": benchmark.compared,
         "rounds": request.rounds,
         "batch_size": recipe.train.batch_size,
         "seq_len": recipe.data.seq_len,
@@ -82,10 +82,10 @@ def run_benchmark(request: Request) -> dict[str, Any]:
     }
 
 
-def _profile(record: Record, device: torch.device, trace: Path | None) -> dict[str, dict[str, float]]:
+def _profile(record: Timings, device: torch.device, trace: Path | None) -> dict[str, dict[str, float]]:
     """Seconds for one step or batch."""
-    assert record.side is not None
-    turn = record.side.next_turn()
+    assert record.variant is not None
+    turn = record.variant.next_turn()
     with profiling(device) as result:
         repeats = turn().repeats
     if trace:

@@ -1,105 +1,99 @@
 """`did bench sample`."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.bench.baseline import PaperAlgorithm, check_fits
-from did_megatron.bench.race import BASELINE, OURS, Contest, Work
+from did_megatron.bench import BASELINE, OURS
+from did_megatron.bench.timing import Benchmark, WorkDone
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.generation.sampler import SamplerSettings, sample, token_drawer
-from did_megatron.model.network import Network
+from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm, check_fits
+from did_megatron.generation.sampler import sample
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.did import DeletionInsertion
-from did_megatron.objectives.drafts import Drafts
-from did_megatron.objectives.interface import Step
-from did_megatron.objectives.pinning import Marked
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.kernels import Kernels
 from did_megatron.training.inputs import Inputs
 
 _GREEDY = SamplerSettings(temperature=0)
 
 
-class _Side:
+class _Sampling:
     """A batch of whole samples from an untrained model, which costs what a trained one does."""
 
     def __init__(
         self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device, steps: int
     ) -> None:
-        recipe, self._device, self._seeds = inputs.recipe, device, itertools.count()
-        self.objective, self._settings = kind(recipe.objective, fixed_length=True), SamplerSettings(steps)
-        self._given = Marked.after_prompts(
+        recipe, self._seeds = inputs.recipe, itertools.count()
+        self.objective = kind.of(recipe, inputs.objective.vocab_size, inputs.objective.separator)
+        self._settings = SamplerSettings(steps)
+        self._given = PinnedSequences.after_prompts(
             Sequences.of([[inputs.train.tokenizer.info.bos]] * (recipe.train.batch_size or 0))
         )
         self._limits = self._given.lengths * recipe.data.seq_len
         if kind is PaperAlgorithm:
             check_fits(12 * self._limits.sum() * inputs.architecture.vocab_size, "table of scores", device)
-        self.network = Network(inputs.architecture, kernels)
-        self.network.initialize(recipe.run.seed)
+        self.network = Transformer(inputs.architecture, kernels)
+        initialize_weights(self.network, recipe.run.seed)
         self.network.to(device, torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32).eval()
         self._layer_flops = 0.0
         self.network.register_forward_pre_hook(self._count)
         self.next_turn()()
 
-    def _count(self, network: Network, arguments: Any) -> None:
+    def _count(self, network: Transformer, arguments: Any) -> None:
         self._layer_flops += float(network.architecture.layer_flops(arguments[2].lengths.numpy()).sum())
 
-    def generator(self, seed: int) -> torch.Generator:
-        return torch.Generator(self._device).manual_seed(seed)
+    def next_turn(self) -> Callable[[], WorkDone]:
+        seeds, self._layer_flops = list(itertools.islice(self._seeds, len(self._given))), 0.0
 
-    def next_turn(self) -> Callable[[], Work]:
-        generator, self._layer_flops = self.generator(next(self._seeds)), 0.0
-
-        def turn() -> Work:
-            tokens = len(
-                sample(self.network, self.objective, self._given, self._limits, self._settings, generator).tokens
-            )
+        def turn() -> WorkDone:
+            texts = sample(self.network, self.objective, self._given, self._limits, self._settings, seeds)
+            tokens = sum(len(text.tokens) for text in texts)
             flops = self._layer_flops + self.network.architecture.head_flops(tokens - len(self._given))
-            return Work(tokens, flops / 3)  # there is no backward pass
+            return WorkDone(tokens, flops / 3)  # there is no backward pass
 
         return turn
 
-    def half_grown(self) -> Drafts:
-        """With its outputs up to date."""
-        half = (self._limits + 1) // 2
-        drafts = sample(self.network, self.objective, self._given, half, SamplerSettings(16), self.generator(0))
-        drafts.limits, drafts.stale = torch.from_numpy(self._limits), torch.ones_like(drafts.stale)
-        self.objective.sample_step(
-            self.network, drafts, Step(1, 1), token_drawer(self.network, _GREEDY, self.generator(0)), self.generator(0)
-        )
-        return drafts
+    def half_grown(self) -> SamplerState:
+        """Samples of half the length at t = 0.5, with the network's outputs on them."""
+        indices, half = range(len(self._given)), (self._limits + 1) // 2
+        texts = sample(self.network, self.objective, self._given, half, SamplerSettings(16), indices)
+        grown = PinnedSequences.after_prompts(Sequences.of(text.tokens for text in texts))
+        state = SamplerState.of(self.network, indices, grown, self._limits, _GREEDY, indices)
+        state.t = state.t / 2
+        state.run_network(self.network, state.t)
+        return state
 
-    def greedy_step(self, drafts: Drafts) -> Tensor:
-        """For each gap of `drafts`: the token that a step puts there, or -1."""
-        grown, generator = copy.deepcopy(drafts), self.generator(1)
-        self.objective.sample_step(
-            self.network, grown, Step(0.5, 0.25), token_drawer(self.network, _GREEDY, generator), generator
-        )
-        is_new = grown.born > drafts.steps
-        inserted = torch.full_like(drafts.tokens, -1)
-        inserted[(~is_new).cumsum(0)[is_new] - 1] = grown.tokens[is_new]
+    def step_from(self, start: SamplerState) -> Tensor:
+        """The token that a step puts into each gap, or -1."""
+        state = start.select(np.ones(len(start), bool))
+        self.objective.sample_step(self.network, state, state.t / 2)
+        is_new, inserted = state.written_at > 0, torch.full_like(start.tokens, -1)
+        inserted[(~is_new).cumsum(0)[is_new] - 1] = state.tokens[is_new]
         return inserted
 
 
 @torch.no_grad()
-def _disagreement(ours: _Side, baseline: _Side) -> float:
-    """Whole samples would part for good at the first rounding error, so this is one step from the same drafts."""
-    assert isinstance(baseline.objective, PaperAlgorithm)
-    drafts, baseline.objective.sampling = ours.half_grown(), _GREEDY
-    first, second = ours.greedy_step(drafts), baseline.greedy_step(drafts)
-    baseline.objective.sampling = SamplerSettings()
+def _disagreement(ours: _Sampling, baseline: _Sampling) -> float:
+    """The share of one step's tokens that differ. Whole samples would part for good at the first rounding error."""
+    state = ours.half_grown()
+    first, second = ours.step_from(state), baseline.step_from(state)
     return float((first != second).sum() / (first >= 0).sum().clamp(min=1))
 
 
-def contest(inputs: Inputs, kernels: Kernels, device: torch.device, steps: int) -> Contest:
+def benchmark(inputs: Inputs, kernels: Kernels, device: torch.device, steps: int) -> Benchmark:
     ours = replace(kernels, compile_inference=kernels.compile)
-    sides = {
-        OURS: functools.partial(_Side, DeletionInsertion, inputs, ours, device, steps),
-        BASELINE: functools.partial(_Side, PaperAlgorithm, inputs, kernels, device, steps),
+    variants = {
+        OURS: functools.partial(_Sampling, DeletionInsertion, inputs, ours, device, steps),
+        BASELINE: functools.partial(_Sampling, PaperAlgorithm, inputs, kernels, device, steps),
     }
-    return Contest(sides, _disagreement, "the tokens of a greedy step", 0.02)
+    return Benchmark(variants, _disagreement, "the tokens of a greedy step", 0.02)

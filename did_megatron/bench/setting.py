@@ -15,7 +15,8 @@ from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.ops.kernels import choose_device, memory_of, supports_bf16
-from did_megatron.recipes.loading import load_recipe, split_override
+from did_megatron.recipes.keys import split_override
+from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
 
 GPT2_VOCAB_SIZE = 50_257
@@ -25,6 +26,8 @@ _NEVER = 10**9
 _FIXED = {
     "objective.name": "did",
     "objective.pinned_fraction": 0,
+    "optimizer.name": "adamw",
+    "train.callbacks": "null",
     "train.steps": _NEVER,
     **dict.fromkeys(("train.tokens", "train.epochs", "train.flops"), "null"),
     "parallel.processes": 1,
@@ -50,8 +53,9 @@ def bench_recipe(what: str, name: str | None, overrides: Sequence[str], folder: 
             raise InputError(f"`did bench {what}` sets {key} itself")
     text = folder / "text"
     defaults = {"data.train": str(text)}
+    after = [f"{key}={value}" for key, value in fixed.items()]
     wanted = [override for override in overrides if override.startswith("run.device=")]
-    device = choose_device(load_recipe(name or "tiny", wanted, defaults).run.device)
+    device = choose_device(load_recipe(name or "tiny", [*wanted, *after], defaults).run.device)
     on_gpu = device.type == "cuda"
     size: dict[str, object] = {"train.batch_size": _batch_size(what, device)}
     if not supports_bf16(device):
@@ -59,7 +63,7 @@ def bench_recipe(what: str, name: str | None, overrides: Sequence[str], folder: 
     if name is None:
         length = 1024 if on_gpu or what == "n-ratio" else 256
         size |= {"data.mode": "fixed", "data.seq_len": length, "data.assumed_vocab_size": GPT2_VOCAB_SIZE}
-    before, after = ([f"{key}={value}" for key, value in keys.items()] for keys in (size, fixed))
+    before = [f"{key}={value}" for key, value in size.items()]
     name = name or ("small-fixed" if on_gpu else "tiny")
     recipe = load_recipe(name, [*before, *overrides, *after], defaults)
     if recipe.train.batch_size is None:

@@ -10,30 +10,33 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from did_megatron.bench.baseline import PaperAlgorithm
-from did_megatron.bench.race import BASELINE, OURS, Contest, Side, Work
-from did_megatron.model.network import Network
+from did_megatron.bench import BARE, BASELINE, MASKED, OURS
+from did_megatron.bench.timing import Benchmark, Variant, WorkDone
+from did_megatron.diagnostics.kernel_check import check_fast_path
+from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.ops.compiling import without_dropout
 from did_megatron.ops.kernels import Kernels
-from did_megatron.parallel.engine import adamw
-from did_megatron.parallel.layers import WHOLE
+from did_megatron.optim import build_optimizer
 from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.model_stage import StageSpec
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
 from did_megatron.signals import StopRequest
+from did_megatron.training.batch_planner import BatchPlanner, StepPlan
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.loop import take_steps
-from did_megatron.training.planning import Plan, Planner
 from did_megatron.training.run import opened_run
-from did_megatron.training.self_check import check_fast_path
 
-MASKED, BARE = "masked", "bare"
 _CHECKED_STEPS, _STEPS_A_TURN = 2, 3
 
 
-def _work(plans: list[Plan]) -> Work:
-    return Work(sum(len(plan.corrupted.clean.tokens) for plan in plans), sum(plan.flops for plan in plans), len(plans))
+def _work(plans: list[StepPlan]) -> WorkDone:
+    return WorkDone(
+        sum(len(plan.corrupted.clean.tokens) for plan in plans), sum(plan.flops for plan in plans), len(plans)
+    )
 
 
 class _Trainer:
@@ -45,9 +48,9 @@ class _Trainer:
         self._steps = take_steps(self.run, StopRequest())
         with without_dropout(self.run.engine.networks[0]):
             results = [result for _, result in itertools.islice(self._steps, _CHECKED_STEPS)]
-        self.curve = [value for result in results for value in (float(result.loss_and_figure[0]), result.grad_norm)]
+        self.curve = [value for result in results for value in (float(result.loss_and_metric[0]), result.grad_norm)]
 
-    def next_turn(self) -> Callable[[], Work]:
+    def next_turn(self) -> Callable[[], WorkDone]:
         return lambda: _work([plan for plan, _ in itertools.islice(self._steps, _STEPS_A_TURN)])
 
 
@@ -56,22 +59,22 @@ class _WithoutEngine:
 
     def __init__(self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         recipe, self._inputs, self._device = inputs.recipe, inputs, device
-        self.network = Network(inputs.architecture, kernels, recipe.train.activation_checkpointing)
-        self.network.initialize(recipe.run.seed)
+        self.network = Transformer(inputs.architecture, kernels, recipe.train.activation_checkpointing)
+        initialize_weights(self.network, recipe.run.seed)
         self.network.to(device)
-        self._objective = kind(recipe.objective, recipe.data.mode == "fixed")
+        self._objective = kind.of(recipe, inputs.objective.vocab_size, inputs.objective.separator)
         planner, size = (
-            Planner(recipe, self._objective, self.network, Layout(recipe.parallel, 0, 1, [WHOLE]), device),
+            BatchPlanner(recipe, self._objective, self.network, Layout(recipe.parallel, 0, 1, [StageSpec()]), device),
             recipe.train.batch_size or 0,
         )
         self._plans = (planner.plan(inputs.train, number + 1, number * size) for number in itertools.count())
 
-    def _backward(self, plan: Plan, autocast: bool) -> Tensor:
+    def _backward(self, plan: StepPlan, autocast: bool) -> Tensor:
         self.network.zero_grad()
         total, tokens = torch.zeros((), device=self._device), max(1, int(plan.corrupted.clean.free_counts.sum()))
         for batch in plan.batches:
             with torch.autocast(self._device.type, torch.bfloat16, enabled=autocast):
-                loss = self._objective.loss(self.network, batch).total / tokens
+                loss = self._objective.forward(self.network, batch).total / tokens
             loss.backward()
             total += loss.detach()
         return total
@@ -82,7 +85,7 @@ class _Baseline(_WithoutEngine):
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
-        self.adam = adamw(list(self.network.parameters()), inputs.recipe)
+        self.adam = build_optimizer(inputs.recipe, list(self.network.parameters()))
         self._weights = [weight.detach() for weight in self.network.parameters()]
         self._average = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
         self.curve: list[float] = []
@@ -90,7 +93,7 @@ class _Baseline(_WithoutEngine):
             for _ in range(_CHECKED_STEPS):
                 self._step()
 
-    def _step(self) -> Plan:
+    def _step(self) -> StepPlan:
         recipe, plan = self._inputs.recipe, next(self._plans)
         loss = self._backward(plan, autocast=recipe.train.precision == "bf16")
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), recipe.optimizer.clip_norm or math.inf)
@@ -102,7 +105,7 @@ class _Baseline(_WithoutEngine):
         self.curve += [loss.item(), norm.item()]
         return plan
 
-    def next_turn(self) -> Callable[[], Work]:
+    def next_turn(self) -> Callable[[], WorkDone]:
         return lambda: _work([self._step() for _ in range(_STEPS_A_TURN)])
 
 
@@ -115,47 +118,50 @@ class _Bare(_WithoutEngine):
         self._masters = [weight.detach() for weight in self.network.parameters()]
         if inputs.recipe.train.precision == "bf16":
             self.network.bfloat16()
-        self._adam = adamw(self._masters, inputs.recipe)
+        self._adam = build_optimizer(inputs.recipe, self._masters)
         self._take(list(itertools.islice(self._plans, _CHECKED_STEPS)))
 
-    def _take(self, plans: list[Plan]) -> Work:
+    def _take(self, plans: list[StepPlan]) -> WorkDone:
         for plan in plans:
             for group in self._adam.param_groups:
                 group["lr"] = self._inputs.schedule.lr(plan.step)
             self._backward(plan, autocast=False)
             for master, weight in zip(self._masters, self.network.parameters(), strict=True):
+                assert weight.grad is not None
                 master.grad = weight.grad.float()
             self._adam.step()
             self._adam.zero_grad()
             torch._foreach_copy_([weight.detach() for weight in self.network.parameters()], self._masters)
         return _work(plans)
 
-    def next_turn(self) -> Callable[[], Work]:
+    def next_turn(self) -> Callable[[], WorkDone]:
         return functools.partial(self._take, list(itertools.islice(self._plans, _STEPS_A_TURN)))
 
 
 def _disagreement(ours: _Trainer, baseline: _Baseline) -> float:
     """Relative: each step's loss and norm, and Adam's first moment, which is a sum of their gradients."""
     network = baseline.network
-    moments = (place.pieces(baseline.adam.state[weight]["exp_avg"].view(-1)) for weight, place in network.places)
-    expected, squares = {piece.name: piece for pieces in moments for piece in pieces}, torch.zeros(2)
-    for piece in ours.run.engine.pieces("exp_avg"):
-        other = piece._replace(values=torch.empty_like(piece.values))
-        other.take_overlap(expected[piece.name])
-        squares += torch.stack([(piece.values - other.values).square().sum(), other.values.square().sum()]).cpu()
+    moments = (
+        placement.shards(baseline.adam.state[weight]["exp_avg"].view(-1)) for weight, placement in network.placements
+    )
+    expected, squares = {shard.name: shard for shards in moments for shard in shards}, torch.zeros(2)
+    for shard in ours.run.engine.state.shards("exp_avg"):
+        other = shard._replace(values=torch.empty_like(shard.values))
+        other.copy_overlap(expected[shard.name])
+        squares += torch.stack([(shard.values - other.values).square().sum(), other.values.square().sum()]).cpu()
     ours_curve, their_curve = torch.tensor(ours.curve), torch.tensor(baseline.curve)
     errors = (ours_curve - their_curve).abs() / their_curve.abs().clamp(min=1e-9)
     return float(torch.maximum(errors.max(), (squares[0] / squares[1].clamp(min=1e-30)).sqrt()))
 
 
-def contest(inputs: Inputs, kernels: Kernels, world: World, stack: contextlib.ExitStack) -> Contest:
+def benchmark(inputs: Inputs, kernels: Kernels, world: World, stack: contextlib.ExitStack) -> Benchmark:
     recipe = inputs.recipe
     masked = recipe.changed({"objective.name": "masked", "run.dir": f"{recipe.run.dir}-masked"})
-    sides: dict[str, Callable[[], Side]] = {
+    variants: dict[str, Callable[[], Variant]] = {
         OURS: functools.partial(_Trainer, recipe, world, stack),
         BASELINE: functools.partial(_Baseline, inputs, kernels, world.device),
         MASKED: functools.partial(_Trainer, masked, world, stack),
         BARE: functools.partial(_Bare, inputs, kernels, world.device),
     }
     tolerance = 0.1 if recipe.train.precision == "bf16" else 0.001
-    return Contest(sides, _disagreement, "two steps' losses and gradients", tolerance)
+    return Benchmark(variants, _disagreement, "two steps' losses and gradients", tolerance)

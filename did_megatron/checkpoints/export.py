@@ -4,42 +4,29 @@ import os
 import shutil
 from pathlib import Path
 
+import yaml
+
 from did_megatron.checkpoints.tensors import load_weights, write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights, is_hub_name
 from did_megatron.data_pipeline.files import partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.network import Network
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives import objective_for
+from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import Kernels
+from did_megatron.recipes.plugins import is_outside
 
-_PAPER = '["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et al., ICLR 2026)'
-# By objective: a tag, and the card's opening.
-_KINDS = {
-    "did": (
-        "deletion-insertion-diffusion",
-        "# A Deletion-Insertion Diffusion language model\n\n"
-        f"It writes by inserting tokens, in many places at once. The method is from\n{_PAPER}.",
-    ),
-    "masked": (
-        "masked-diffusion",
-        f"# A masked diffusion language model\n\nIt writes by filling in masks. It is a baseline of\n{_PAPER}.",
-    ),
-    "ilm": (
-        "insertion-language-model",
-        f"# An insertion language model\n\nIt writes by inserting one token at a time. It is a baseline of\n{_PAPER}.",
-    ),
-}
 _CARD = """\
 ---
 library_name: did-megatron
 pipeline_tag: text-generation
-tags:
-- diffusion-language-model
-- {tag}
+{tags}
 ---
 
-{introduction}
+# {card.title}
+
+{card.description}
 
 | | |
 |---|---|
@@ -51,26 +38,27 @@ tags:
 | examples with pinned spans | {info.objective.pinned_fraction:.0%} |
 | weights | {info.weights}, in fp32 |
 
-It opens with the `did-megatron` package, not with `transformers`.
+It opens with the `did-megatron` package, not with `transformers`.{needs}
 
 ```python
 import did_megatron
 
-model = did_megatron.load("OWNER/NAME")  # this repository, or a folder with its files
+model = did_megatron.load("OWNER/NAME"{trust})  # this repository, or a folder with its files
 print(model.generate(seed=0)[0].text)
 ```
 """
 
 
 def export(weights: Weights, out: Path) -> None:
-    """The folder appears whole or not at all."""
+    """Writes an export, which appears whole or not at all."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use: --out takes a new or empty folder")
     recipe, tokenizer = weights.recipe, Tokenizer.stored_in(weights.folder, weights.tokenizer)
-    network = Network(Architecture.of(recipe, tokenizer.info.vocab_size), Kernels())
+    objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
+    network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])
-    tensors = {place.name: parameter.detach()[: place.shape[0]] for parameter, place in network.places}
+    tensors = {placement.name: parameter.detach()[: placement.shape[0]] for parameter, placement in network.placements}
 
     name = tokenizer.info.name
     partial = partial_name(out, os.urandom(4).hex())
@@ -90,11 +78,21 @@ def export(weights: Weights, out: Path) -> None:
             tensors=[write_tensors(partial / "model.safetensors", tensors)],
         )
         info.write(partial)
-        length = "exactly" if info.mode == "fixed" else "up to"
-        tag, introduction = _KINDS[info.objective.name]
-        sizes = {"parameters": network.architecture.parameters, "length": length, "room": info.seq_len - 1}
-        card = _CARD.format(info=info, tag=tag, introduction=introduction, **sizes)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+        (partial / "README.md").write_text(_card(info, objective), encoding="utf-8")
         publish(partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _card(info: ExportInfo, objective: Objective) -> str:
+    outside = is_outside(info.objective.name)
+    return _CARD.format(
+        info=info,
+        card=objective.card,
+        tags=yaml.safe_dump({"tags": list(objective.card.tags)}).strip(),
+        parameters=objective.architecture.parameters,
+        length="exactly" if info.mode == "fixed" else "up to",
+        room=info.seq_len - 1,
+        needs=f" It also needs `{info.objective.name}`, which is not in this folder." * outside,
+        trust=", trust=True" * outside,
+    )

@@ -1,11 +1,14 @@
-"""Finds the newest checkpoint that is whole, with all ranks sharing the reading."""
+"""Finds the newest checkpoint that is whole, and loads it, with all ranks sharing the reading."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders, remove_leftovers, set_aside
+from did_megatron.checkpoints.tensors import fill_shards
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import DamagedError, InputError
+from did_megatron.optim import EMA, WEIGHTS
+from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
 
 
@@ -49,3 +52,13 @@ def damage_in(folder: Path, world: World, check: Callable[[Checkpoint], object] 
         except DamagedError as error:
             problem = str(error)
     return world.first(problem) or ""
+
+
+def load_for_training(checkpoint: Checkpoint, state: ShardedState, world: World) -> None:
+    """Loads a checkpoint whose checksums have been verified."""
+    files = checkpoint.info.tensors
+    with world.together():
+        for kind in state.kinds:
+            source = WEIGHTS if kind == EMA and EMA not in files else kind
+            fill_shards(state.shards(kind, with_replicas=True), checkpoint.folder, files.get(source, []), source)
+    state.continue_from(checkpoint.info.progress.step - checkpoint.info.health.skipped_steps)

@@ -11,11 +11,11 @@ from pydantic import BaseModel
 
 from did_megatron.checkpoints.staging import host_buffers
 from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
-from did_megatron.checkpoints.tensors import write_pieces
+from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.errors import OutageError, describe
-from did_megatron.parallel.engine import Engine
+from did_megatron.errors import OutageError, Say, describe
+from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
 
 _POLL_SECONDS = 0.02
@@ -32,27 +32,34 @@ class Saver:
     """Training waits only for a copy to host memory. The threads talk through the store, never a collective."""
 
     def __init__(
-        self, run_dir: Path, tokenizer: Tokenizer, engine: Engine, world: World, say: Callable[[str], None]
+        self,
+        run_dir: Path,
+        tokenizer: Tokenizer,
+        state: ShardedState,
+        world: World,
+        say: Say,
+        on_save: Callable[[int, Path], None],
     ) -> None:
-        self._run_dir, self._tokenizer, self._engine, self._world, self._say = run_dir, tokenizer, engine, world, say
+        self._run_dir, self._tokenizer, self._state, self._world, self._say = run_dir, tokenizer, state, world, say
         # Ranks left over from a killed job must not write into this one's folders.
         self._token = world.share(os.urandom(4).hex())[0]
         # Made once: pinning memory takes seconds.
-        owned = {kind: pieces for kind in engine.state_kinds if (pieces := list(engine.pieces(kind)))}
-        shapes = [piece.values.shape for pieces in owned.values() for piece in pieces]
+        owned = {kind: shards for kind in state.kinds if (shards := list(state.shards(kind)))}
+        shapes = [shard.values.shape for shards in owned.values() for shard in shards]
         buffers = iter(host_buffers(shapes, pinned=world.device.type == "cuda"))
-        self._copies = {kind: [piece._replace(values=next(buffers)) for piece in owned[kind]] for kind in owned}
+        self._copies = {kind: [shard._replace(values=next(buffers)) for shard in owned[kind]] for kind in owned}
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._started = self._stall = 0.0
+        self._on_save, self._unannounced = on_save, list[int]()
 
     def start(self, info: CheckpointInfo) -> None:
-        """All ranks must call it."""
+        """Copies the state to the host, and starts writing it. All ranks must call it."""
         start = time.monotonic()
         self.wait()
         for kind, copies in self._copies.items():
-            for copy, piece in zip(copies, self._engine.pieces(kind), strict=True):
-                copy.values.copy_(piece.values, non_blocking=True)
+            for copy, shard in zip(copies, self._state.shards(kind), strict=True):
+                copy.values.copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         self._started = time.monotonic()
@@ -61,16 +68,20 @@ class Saver:
         self._thread.start()
 
     def wait(self) -> None:
-        """All ranks must call it."""
+        """Waits for the save under way, and raises its failure on every rank. All ranks must call it."""
         self.join()
         with self._world.together():
-            self.raise_if_failed()
+            self.poll()
 
     def join(self) -> None:
         if self._thread:
             self._thread.join()
 
-    def raise_if_failed(self) -> None:
+    def poll(self) -> None:
+        """Passes on, in the caller's thread, what the saving thread has finished or failed at."""
+        while self._unannounced:
+            step = self._unannounced.pop(0)
+            self._on_save(step, folder_for(self._run_dir, step))
         if self._failure:
             raise self._failure
 
@@ -94,8 +105,8 @@ class Saver:
         report = _Report()
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            for kind, pieces in self._copies.items():
-                report.files[kind] = write_pieces(partial / f"{kind}-{self._world.rank:04d}.safetensors", pieces)
+            for kind, shards in self._copies.items():
+                report.files[kind] = write_shards(partial / f"{kind}-{self._world.rank:04d}.safetensors", shards)
         except OSError as error:
             report.problem = describe(error).encode(errors="backslashreplace").decode()
         return report
@@ -121,6 +132,7 @@ class Saver:
             publish(partial, final)
             seconds = time.monotonic() - self._started
             self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
+            self._unannounced.append(info.progress.step)
             prune(self._run_dir, info)
         finally:
             remove_leftovers(self._run_dir)

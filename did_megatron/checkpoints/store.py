@@ -43,7 +43,7 @@ class Amount(BaseModel):
     flops: float = 0  # by the paper's count
 
 
-class Stage(BaseModel):
+class Phase(BaseModel):
     """The steps that have one batch size and one mix."""
 
     start: Amount
@@ -71,7 +71,7 @@ class CheckpointInfo(Index):
     health: Health = Health()
     tensors: dict[str, list[StoredFile]] = Field(default_factory=dict)  # by kind: weights, ema and Adam's moments
     # Version 1 has none of these. A resume works them out, since the first two need the data.
-    stages: list[Stage] = Field(default_factory=list)
+    stages: list[Phase] = Field(default_factory=list)
     sources: list[Bookmark] = Field(default_factory=list)
     kept: list[int] = Field(default_factory=list)  # the steps that earlier recipes of the run kept for good
 

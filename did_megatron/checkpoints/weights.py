@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -58,8 +58,13 @@ class Weights:
         return run_dir_of(self.folder) if self.run_id else None
 
 
-def find_weights(name: str | os.PathLike[str], kind: str = "auto", fetches_files: bool = True) -> Weights:
-    """`auto` takes the averaged weights where there are any. The Hub can be asked for their description alone."""
+def find_weights(
+    name: str | os.PathLike[str], kind: str = "auto", fetches_files: bool = True, trust: bool = False
+) -> Weights:
+    """Finds weights of a kind: `ema`, `raw`, or `auto` for the first if there are any.
+
+    The Hub can be asked for their description alone. With `trust`, their recipe may import the code that it names.
+    """
     if kind not in ("auto", *_IN_CHECKPOINT):
         raise InputError(f"weights must be auto, ema or raw, not {kind!r}")
     path = Path(name).expanduser()
@@ -75,7 +80,7 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", fetches_files
         raise InputError(f"{path} does not exist")
     if kind not in ("auto", weights.kind):
         raise InputError(f"{name} has no {kind} weights, only {weights.kind} ones")
-    return weights
+    return replace(weights, recipe=weights.recipe.trusted()) if trust else weights
 
 
 def is_hub_name(name: str | os.PathLike[str]) -> bool:

@@ -21,9 +21,9 @@ class Estimate(NamedTuple):
     stderr: float | None
 
     @classmethod
-    def over_seeds(cls, figures: Iterable[tuple[float | None, float | None]]) -> "Estimate | None":
+    def over_seeds(cls, metrics: Iterable[tuple[float | None, float | None]]) -> "Estimate | None":
         """From each seed's value and error. A few seeds can agree by luck, so their own errors are a floor."""
-        pairs = list(figures)
+        pairs = list(metrics)
         if not pairs or any(value is None or not math.isfinite(value) for value, _ in pairs):
             return None  # a mean of the others would hide a run that diverged
         values, errors = np.array(pairs, dtype=float).T
@@ -41,7 +41,7 @@ class Sampling:
     judge: str | None
     reports: list[SavedReport]
 
-    def figure(self, name: str, whose: str = "samples") -> Estimate | None:
+    def metric(self, name: str, whose: str = "samples") -> Estimate | None:
         parts = [report.content[whose] for report in self.reports if whose in report.content]
         return Estimate.over_seeds((part.get(name), part.get(f"{name}_stderr")) for part in parts)
 
@@ -65,8 +65,13 @@ class Arm:
     def recipe(self) -> Recipe:
         return self.runs[0].recipe
 
-    def estimate(self, figure: Callable[[RunRecord], float]) -> Estimate | None:
-        return Estimate.over_seeds((figure(run), None) for run in self.runs)
+    @property
+    def has_bound(self) -> bool:
+        """Whether its objective has an ELBO. The log says so, and an outside objective need not be imported."""
+        return "bound" in self.runs[0].metrics[-1]
+
+    def estimate(self, metric: Callable[[RunRecord], float]) -> Estimate | None:
+        return Estimate.over_seeds((metric(run), None) for run in self.runs)
 
     def samplings(self) -> list[Sampling]:
         """Where a run was measured twice in one way, the report with more samples counts."""

@@ -24,7 +24,7 @@ class Comparison:
 
     @property
     def bounded(self) -> list[Arm]:
-        return [arm for arm in self.arms if arm.recipe.objective.has_bound]
+        return [arm for arm in self.arms if arm.has_bound]
 
     @functools.cached_property
     def evaluated(self) -> dict[str, SavedReport]:
@@ -47,7 +47,7 @@ class Comparison:
         return "the validation at its last step"
 
     def bound(self, arm: Arm) -> Estimate | None:
-        if self.evaluated and arm.recipe.objective.has_bound:
+        if self.evaluated and arm.has_bound:
             reports = [self.evaluated[run.name].content for run in arm.runs]
             return Estimate.over_seeds((report["nats_per_token"], report["stderr"]) for report in reports)
         return Estimate.over_seeds(

@@ -36,8 +36,8 @@ def warnings_for(comparison: Comparison) -> Iterator[str]:
     judged = list(filter(_judges, arms))
     yield from _differ("had different judges, so their samples' perplexities are not comparable", judged, _judges)
     for arm in arms:
-        if not arm.recipe.objective.has_bound:
-            yield f"{arm.name} is an ILM, which has no bound: compare its samples"
+        if not arm.has_bound:
+            yield f"{arm.name} has the objective {arm.recipe.objective.name}, which has no bound: compare its samples"
         elif not arm.recipe.data.valid and not comparison.evaluated:
             yield f"{arm.name} has no bound on held-out text: set data.valid, or run `did eval --data` on each run"
 

@@ -15,6 +15,7 @@ from did_megatron.comparison.tables import Column, Table, speed_of, tables_of
 from did_megatron.console import printable
 from did_megatron.data_pipeline.files import replace_text
 from did_megatron.evaluation.reports import attachment_path
+from did_megatron.recipes.keys import as_text
 
 _PAGE = Path(__file__).with_name("page.html")
 _SAMPLES_SHOWN, _LONGEST_SAMPLE = 2, 1500
@@ -23,7 +24,7 @@ _SAMPLES_SHOWN, _LONGEST_SAMPLE = 2, 1500
 def write_page(comparison: Comparison, path: Path) -> None:
     tables = {table.name: _table(table) for table in tables_of(comparison)}
     keys = [_key(number, arm) for number, arm in enumerate(comparison.arms)]
-    bounded = [key for key, arm in zip(keys, comparison.arms, strict=True) if arm.recipe.objective.has_bound]
+    bounded = [key for key, arm in zip(keys, comparison.arms, strict=True) if arm.has_bound]
     sampled = [key for key, arm in zip(keys, comparison.arms, strict=True) if arm.samplings()]
     real = [f'<span class="key"><b style="color:{plots.REAL_COLOUR}">▬</b> real text</span>']
     real *= any(arm.real_lengths() is not None for arm in comparison.arms)
@@ -115,7 +116,8 @@ def _runs(comparison: Comparison) -> Table:
 
 def _differences(arms: list[Arm]) -> Table:
     recipes = [arm.recipe.flat() for arm in arms]
-    keys = [key for key in recipes[0] if key not in ("run.dir", "run.seed") and len({one[key] for one in recipes}) > 1]
-    rows = [{"key": key} | {str(number): one[key] for number, one in enumerate(recipes)} for key in keys]
+    every = dict.fromkeys(key for one in recipes for key in one if key not in ("run.dir", "run.seed"))
+    keys = [key for key in every if len({as_text(one.get(key)) for one in recipes}) > 1]
+    rows = [{"key": key} | {str(number): one.get(key) for number, one in enumerate(recipes)} for key in keys]
     columns = [Column("key", "key"), *(Column(str(number), arm.name) for number, arm in enumerate(arms))]
     return Table("keys", "the keys in which their recipes differ", columns, rows)

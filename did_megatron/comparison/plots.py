@@ -74,8 +74,8 @@ def _curves(arm: Arm, x_key: str, y_key: str) -> list[tuple[np.ndarray, np.ndarr
 
 
 def sample_plots(comparison: Comparison) -> Iterator[str]:
-    figures = {"generative_perplexity": "perplexity under the judge", "entropy": "entropy, bits"}
-    for (name, label), timed in itertools.product(figures.items(), (False, True)):
+    metrics = {"generative_perplexity": "perplexity under the judge", "entropy": "entropy, bits"}
+    for (name, label), timed in itertools.product(metrics.items(), (False, True)):
         axes, ticks = _axes("seconds a sample" if timed else "sampling steps", label), set()
         for number, arm in enumerate(comparison.arms):
             colour, marker, _ = style_of(number)
@@ -86,7 +86,7 @@ def sample_plots(comparison: Comparison) -> Iterator[str]:
                     ticks |= set(x)
         if not ticks:
             continue
-        reals = (one.figure(name, "data") for arm in comparison.arms for one in arm.samplings())
+        reals = (one.metric(name, "data") for arm in comparison.arms for one in arm.samplings())
         for value in {real.mean for real in reals if real}:
             axes.axhline(value, color=REAL_COLOUR, linestyle="--")
         _log_scale(axes, "x")
@@ -98,10 +98,10 @@ def sample_plots(comparison: Comparison) -> Iterator[str]:
 
 
 def _point(sampling: Sampling, name: str, timed: bool) -> tuple[float, float, float] | None:
-    figure, seconds = sampling.figure(name), sampling.figure("seconds_each")
-    if not figure or (timed and not seconds):
+    metric, seconds = sampling.metric(name), sampling.metric("seconds_each")
+    if not metric or (timed and not seconds):
         return None
-    return seconds.mean if timed and seconds else sampling.steps, figure.mean, figure.stderr or 0
+    return seconds.mean if timed and seconds else sampling.steps, metric.mean, metric.stderr or 0
 
 
 def length_plots(comparison: Comparison) -> Iterator[str]:

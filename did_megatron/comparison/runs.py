@@ -9,7 +9,7 @@ import numpy as np
 
 from did_megatron.errors import InputError
 from did_megatron.evaluation.reports import FOLDER, Report, attachment_path, read_report
-from did_megatron.recipes.loading import load_recipe
+from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.run_folder import RECIPE_FILE, Facts, read_facts, read_metrics
 
@@ -44,7 +44,7 @@ class RunRecord:
         metrics = read_metrics(folder)
         paths = sorted((folder / FOLDER).glob(f"*/step-{metrics[-1]['step']:08d}.json"))
         reports = [SavedReport(path, content) for path in paths if "settings" in (content := read_report(path))]
-        return cls(name, load_recipe(str((folder / RECIPE_FILE).absolute())), read_facts(folder), metrics, reports)
+        return cls(name, load_resolved_recipe(folder / RECIPE_FILE), read_facts(folder), metrics, reports)
 
     @property
     def step(self) -> int:

@@ -106,7 +106,7 @@ def _samples(comparison: Comparison) -> Table:
         Column("length_distance", "off by", ",.1f"),
         Column("seconds_each", "seconds", ".3f"),
     ]
-    figures, rows, real_rows = ("generative_perplexity", "entropy", "length"), [], []
+    metrics, rows, real_rows = ("generative_perplexity", "entropy", "length"), [], []
     judges = sorted({one.judge for arm in comparison.arms for one in arm.samplings() if one.judge})
     for arm in comparison.arms:
         real = arm.real_lengths()
@@ -118,13 +118,13 @@ def _samples(comparison: Comparison) -> Table:
             row |= {"seeds": len(sampling.reports), "length_distance": distance}
             rows.append(
                 row
-                | {"seconds_each": _mean(sampling.figure("seconds_each"))}
-                | {name: sampling.figure(name) for name in figures}
+                | {"seconds_each": _mean(sampling.metric("seconds_each"))}
+                | {name: sampling.metric(name) for name in metrics}
             )
             if source := next((one.content["data"] for one in sampling.reports if "data" in one.content), None):
                 empty = dict.fromkeys(column.key for column in columns) | {"run": "real text", "options": judge.strip()}
                 own = {
-                    name: Estimate.over_seeds([(source.get(name), source.get(f"{name}_stderr"))]) for name in figures
+                    name: Estimate.over_seeds([(source.get(name), source.get(f"{name}_stderr"))]) for name in metrics
                 }
                 real_rows += [empty | own] if empty | own not in real_rows else []
     note = f"perplexity is under {' or '.join(judges)}; " * bool(judges)
@@ -153,12 +153,12 @@ def _task_rows(arm: Arm) -> Iterator[dict[str, Any]]:
             limits = "".join(
                 f" {name}={value}" for name in ("limit", "shots") if (value := report.settings[name]) is not None
             )
-            for task, figures in report.content.get("tasks", {}).items():
+            for task, metrics in report.content.get("tasks", {}).items():
                 for name in (
-                    name for name in figures if not name.endswith("stderr") and isinstance(figures[name], float)
+                    name for name in metrics if not name.endswith("stderr") and isinstance(metrics[name], float)
                 ):
-                    error = figures.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
-                    found[task + limits, name][run.name] = figures[name], error
+                    error = metrics.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
+                    found[task + limits, name][run.name] = metrics[name], error
     for (task, name), seeds in found.items():
         yield {
             "task": task,

@@ -1,1 +1,1 @@
-"""Checks of a machine's kernels against plain torch."""
+"""Checks of kernels and layouts against plain torch: for `did doctor`, and before a run's first step."""

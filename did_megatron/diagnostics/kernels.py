@@ -8,19 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.bench.baseline import PaperAlgorithm
-from did_megatron.bench.n_ratio import largest_difference
+from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
 from did_megatron.model.architecture import Architecture
-from did_megatron.model.layer import NORM_EPS, Norm
+from did_megatron.model.modules import NORM_EPS, Norm
 from did_megatron.objectives.did import DeletionInsertion
-from did_megatron.objectives.pinning import Marked
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.head import SparseTargets, Vocabulary, chunk_rows, sparse_cross_entropy
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
 from did_megatron.ops.segments import Segments
-from did_megatron.parallel.engine import adamw
-from did_megatron.recipes.schema import ObjectiveSettings, Recipe
+from did_megatron.optim import build_optimizer, optimizer_for
+from did_megatron.recipes.schema import Recipe
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
 N_RATIO_TOLERANCE = 0.01  # the plain table holds float32 logarithms
@@ -29,27 +28,46 @@ _TOKENS = int(_LENGTHS.sum())
 _CPU = torch.device("cpu")
 
 
-def n_ratio_error(clean: Marked, kernels: Kernels, device: torch.device) -> float:
-    ours, plain = (kind(ObjectiveSettings(), fixed_length=True) for kind in (DeletionInsertion, PaperAlgorithm))
+def n_ratio_error(recipe: Recipe, clean: PinnedSequences, kernels: Kernels, device: torch.device) -> float:
+    ours, plain = (kind.of(recipe, 257, 256) for kind in (DeletionInsertion, PaperAlgorithm))
     batch = ours.corrupt(clean, np.linspace(0.02, 0.98, len(clean)), np.random.default_rng(0))
     entries = [tensor.cpu() for tensor in ours.n_ratios(batch, kernels, device)]
     return largest_difference(entries, plain.n_ratios(batch, kernels, _CPU))
 
 
+def largest_difference(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """The largest difference between two lists of N-ratios: absolute for ratios under 1, else relative."""
+    gap, token, ratio = (torch.cat(pair) for pair in zip(first, second, strict=True))
+    if not len(gap):
+        return 0.0
+    _, entry = (gap * (token.max() + 1) + token).unique(return_inverse=True)
+
+    def summed(values: Tensor) -> Tensor:
+        return torch.zeros_like(ratio).index_add_(0, entry, values)
+
+    sign = torch.where(torch.arange(len(ratio), device=ratio.device) < len(first[0]), 1, -1)
+    return float((summed(sign * ratio).abs() / (summed(ratio) / 2).clamp(min=1)).max())
+
+
 def attention_error(kernel: str, device: torch.device, dtype: torch.dtype) -> float:
-    """At the head sizes of the shipped recipes."""
+    """Attention's error in both patterns, at the head sizes of the shipped recipes."""
 
-    def plain(qkv: Tensor) -> Tensor:
-        parts = (part.permute(2, 1, 0, 3) for part in qkv.split(_LENGTHS.tolist()))
-        return torch.cat([((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(0, 1) for q, k, v in parts])
+    def error(size: int, causal: bool) -> float:
+        def one(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            later = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).triu(1) & causal
+            return ((q @ k.mT / size**0.5).masked_fill(later, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 
-    attend = packed_attention(kernel, Packing.of(_LENGTHS, device), 1024)
-    shapes = ([(_TOKENS, 2, 3, size)] for size in (64, 128))
-    return _worst([_error(lambda qkv: attend(*qkv.unbind(2)), plain, shape, device, dtype) for shape in shapes])
+        def plain(qkv: Tensor) -> Tensor:
+            return torch.cat([one(*part.permute(2, 1, 0, 3)) for part in qkv.split(_LENGTHS.tolist())])
+
+        attend = packed_attention(kernel, Packing.of(_LENGTHS, device), 1024, causal)
+        return _error(lambda qkv: attend(*qkv.unbind(2)), plain, [(_TOKENS, 2, 3, size)], device, dtype)
+
+    return _worst([error(64, False), error(128, False), error(64, True)])
 
 
 def head_error(device: torch.device, dtype: torch.dtype) -> float:
-    """With GPT-2's vocabulary, and rows for more than one chunk."""
+    """The sparse head's error, with GPT-2's vocabulary, and rows for more than one chunk."""
     vocabulary, generator = Vocabulary(50_257, 0, 50_304), torch.Generator().manual_seed(0)
     count = chunk_rows(torch.empty(vocabulary.rows, 0, device=device)) + 9
     row = torch.arange(0, 2 * count, 2).repeat_interleave(2)
@@ -73,14 +91,14 @@ def segment_error(device: torch.device) -> float:
 
 
 def norm_error(recipe: Recipe, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:
-    """Of LayerNorm and RMSNorm."""
+    """The error of LayerNorm and RMSNorm."""
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x = x if bias is None else x - x.mean(-1, keepdim=True)
         return x / (x.square().mean(-1, keepdim=True) + NORM_EPS).sqrt() * weight + (0 if bias is None else bias)
 
     def error(style: str) -> float:
-        norm = Norm(Architecture.of(recipe.changed({"model.style": style}), 1), kernels)
+        norm = Norm(Architecture(recipe.changed({"model.style": style}).model, 1, 1), kernels)
         shapes = {name: tuple(parameter.shape) for name, parameter in norm.named_parameters()}
 
         def ours(x: Tensor, *weights: Tensor) -> Tensor:
@@ -92,13 +110,17 @@ def norm_error(recipe: Recipe, kernels: Kernels, device: torch.device, dtype: to
 
 
 def optimizer_error(recipe: Recipe, device: torch.device) -> float:
-    """In how far three steps move a matrix and a vector."""
+    """AdamW's error in how far three steps move a matrix and a vector."""
     recipe, generator = recipe.changed({"optimizer.lr": 0.1, "optimizer.weight_decay": 0.1}), torch.Generator()
-    settings, start = recipe.optimizer, [torch.randn(shape, generator=generator) for shape in ((300, 70), (70,))]
+    settings = optimizer_for(recipe).settings
+    start = [torch.randn(shape, generator=generator) for shape in ((300, 70), (70,))]
     ours, plain = [tensor.to(device, copy=True) for tensor in start], [tensor.double() for tensor in start]
     groups = [{"params": plain[:1], "weight_decay": settings.weight_decay}, {"params": plain[1:], "weight_decay": 0}]
     betas = settings.beta1, settings.beta2
-    optimizers = adamw(ours, recipe), torch.optim.AdamW(groups, settings.lr, betas, settings.eps, foreach=False)
+    optimizers = (
+        build_optimizer(recipe, ours),
+        torch.optim.AdamW(groups, settings.lr, betas, settings.eps, foreach=False),
+    )
     for _ in range(3):
         for first, second in zip(ours, plain, strict=True):
             gradient = torch.randn(first.shape, generator=generator)
@@ -115,7 +137,7 @@ def _error(
     device: torch.device,
     dtype: torch.dtype,
 ) -> float:
-    """The largest over the result and each input's gradient, on random inputs of these shapes."""
+    """The largest relative error over the result and each input's gradient, on random inputs of these shapes."""
     generator = torch.Generator().manual_seed(0)
     values = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
     places = (device, dtype), (_CPU, torch.float64)

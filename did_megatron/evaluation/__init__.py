@@ -1,1 +1,3 @@
 """Measuring a model."""
+
+DEFAULT_JUDGE = "openai-community/gpt2-large"

@@ -26,10 +26,12 @@ from did_megatron.evaluation.likelihood import Likelihood, examples_of
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import quality_of
 from did_megatron.evaluation.reports import Report, name_for, without_nans
-from did_megatron.generation.loaded import Loaded
-from did_megatron.generation.sampler import SamplerSettings, check_sample_count
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.generation.sampler import check_sample_count
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.bound import NO_BOUND, Spread, check_draws
+from did_megatron.objectives import objective_class
+from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.elbo import ParallelMap, check_draws, no_bound
 from did_megatron.recipes.schema import Recipe
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ _LENGTHS_COMPARED = 10_000
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalRequest:
     data: str | None = None
     as_paper: bool = False
     samples: int | None = None
@@ -96,10 +98,10 @@ class Request:
         return corpora, Tasks(self.harness_tasks)
 
     def open_data(self, recipe: Recipe, tokenizer: TokenizerInfo, say: Say) -> Examples | None:
-        """Also refuses what this model has no figure for."""
+        """Opens `data`, and refuses a metric that this model does not have."""
         needs_bound = (self.data and not self.samples) or len(self.harness_tasks) < len(self.tasks)
-        if needs_bound and not recipe.objective.has_bound:
-            raise InputError(f"{NO_BOUND}. Judge its samples instead, with --samples N")
+        if needs_bound and not objective_class(recipe).has_bound:
+            raise InputError(f"{no_bound(recipe.objective.name)}. Judge its samples instead, with --samples N")
         if not self.data:
             return None
         dataset = Dataset(self.data, Access(say=say))
@@ -111,8 +113,10 @@ class Request:
 
 
 class Evaluation:
-    def __init__(self, request: Request, weights: Weights, model: Loaded, spread: Spread, say: Say) -> None:
-        self._request, self._weights, self._model, self._spread, self._say = request, weights, model, spread, say
+    def __init__(
+        self, request: EvalRequest, weights: Weights, model: InferenceModel, parallel_map: ParallelMap, say: Say
+    ) -> None:
+        self._request, self._weights, self._model, self._spread, self._say = request, weights, model, parallel_map, say
         self._examples = request.open_data(weights.recipe, weights.tokenizer, say)
         self._judge = Judge(request.judge, model.device) if request.judge else None
         self._corpora, self._tasks = request.open_tasks()
@@ -122,15 +126,15 @@ class Evaluation:
         request, weights = self._request, self._weights
         likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._spread)
         report: Report = {}
-        if self._examples and not weights.recipe.objective.has_bound:
-            self._say(f"{NO_BOUND}, so the data is only set beside its samples")
+        if self._examples and not self._model.objective.has_bound:
+            self._say(f"{no_bound(weights.recipe.objective.name)}, so the data is only set beside its samples")
         elif self._examples:
             self._say(f"bound: {self._examples.size:,} sequences, draws of each: {likelihood.draws:,}")
             report |= likelihood.of_examples(self._examples, request.as_paper)
         if request.samples:
             report |= self._sample_quality(request.samples)
         if request.tasks:
-            report["tasks"] = self._harness_figures()
+            report["tasks"] = self._harness_metrics()
         for name, texts in self._corpora.items():
             self._say(f"{name}: {len(texts):,} texts, draws of each window: {likelihood.draws:,}")
             report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
@@ -176,18 +180,20 @@ class Evaluation:
         bodies = Epochs(examples, POOL_GROUPS, seed=0).bodies(0)
         return Sequences.of(body.tokens for body in itertools.islice(bodies, min(examples.size, _LENGTHS_COMPARED)))
 
-    def _harness_figures(self) -> Report:
+    def _harness_metrics(self) -> Report:
         if not self._tasks:
             return {}
         from did_megatron.evaluation.harness import HarnessModel
 
         request = self._request
-        model = HarnessModel(self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, spread=self._spread)
-        figures, answers = self._tasks.run(model, request.limit, request.shots, request.sampling)
+        model = HarnessModel(
+            self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, parallel_map=self._spread
+        )
+        metrics, answers = self._tasks.run(model, request.limit, request.shots, request.sampling)
         if model.shortened:
             self._say(f"warning: {model.shortened:,} requests lost context to fit in {self._model.room:,} tokens")
         self.attachments["answers.jsonl"] = _json_lines(answers)
-        return figures
+        return metrics
 
 
 def _json_lines(rows: list[dict[str, Any]]) -> bytes:

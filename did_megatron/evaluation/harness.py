@@ -11,11 +11,11 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from did_megatron.checkpoints.weights import find_weights
-from did_megatron.evaluation.spreading import with_progress
-from did_megatron.generation.loaded import Loaded, Sample, resolve_device
-from did_megatron.generation.sampler import SamplerSettings
+from did_megatron.evaluation.parallel_map import with_progress
+from did_megatron.generation.inference import InferenceModel, Sample, resolve_device
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.bound import Spread
+from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.elbo import ParallelMap
 
 _REQUESTS_TOGETHER = 8
 _SAMPLER_KEYS = [field.name for field in dataclasses.fields(SamplerSettings)]
@@ -27,19 +27,22 @@ class HarnessModel(LM):
 
     def __init__(
         self,
-        pretrained: str | Loaded,
+        pretrained: str | InferenceModel,
         device: str = "auto",
         weights: str = "auto",
         draws: int = 128,
         seed: int = 0,
         batch_size: object = None,  # the harness passes these two; batches here are sized by their tokens
         max_batch_size: object = None,
-        spread: Spread = with_progress,
+        parallel_map: ParallelMap = with_progress,
+        trust: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(pretrained, Loaded):
-            pretrained = Loaded.of(find_weights(str(pretrained), weights), resolve_device(device))
-        self._model, self._draws, self._seed, self._spread = pretrained, draws, seed, spread
+        if not isinstance(pretrained, InferenceModel):
+            pretrained = InferenceModel.of(
+                find_weights(str(pretrained), weights, trust=trust is True), resolve_device(device)
+            )
+        self._model, self._draws, self._seed, self._spread = pretrained, draws, seed, parallel_map
         self.shortened = 0  # requests that did not fit in one sequence
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
@@ -79,7 +82,7 @@ class HarnessModel(LM):
 
     def _log_prob(self, windows: list[tuple[list[int], list[int]]]) -> float:
         # A seed for each window, so that their errors cancel in the sum.
-        bounds = (self._model.conditional_bound(*pair, self._draws, self._seed + n) for n, pair in enumerate(windows))
+        bounds = (self._model.conditional_elbo(*pair, self._draws, self._seed + n) for n, pair in enumerate(windows))
         return -sum(bound.nats for bound in bounds)
 
     def _prompt(self, context: str, most: int) -> list[int]:

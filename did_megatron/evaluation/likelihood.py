@@ -12,9 +12,9 @@ from did_megatron.data_pipeline.examples import Cutting, Examples, Group, cut
 from did_megatron.data_pipeline.sequences import Batch
 from did_megatron.data_pipeline.shards import Block
 from did_megatron.errors import InputError
-from did_megatron.generation.loaded import Loaded
-from did_megatron.objectives.bound import Bound, Scorer, Spread
-from did_megatron.objectives.pinning import Marked
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.objectives.elbo import Elbo, ElboEstimator, ParallelMap
+from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed
 
@@ -22,7 +22,7 @@ PAPER_MIN_T = 0.001
 # Corruptions that are planned at once, which bounds the memory.
 _PLANNED_DRAWS = 2**20
 
-Figures = dict[str, float | None]
+Metrics = dict[str, float | None]
 
 
 def cutting_for(recipe: Recipe, as_paper: bool) -> Cutting:
@@ -32,38 +32,38 @@ def cutting_for(recipe: Recipe, as_paper: bool) -> Cutting:
 
 @dataclass(frozen=True)
 class Likelihood:
-    model: Loaded
+    model: InferenceModel
     draws: int
     seed: int
-    spread: Spread
+    parallel_map: ParallelMap
 
-    def of_examples(self, examples: Examples, as_paper: bool) -> Figures:
+    def of_examples(self, examples: Examples, as_paper: bool) -> Metrics:
         manifest = examples.dataset.manifest
         bound = self._bound(map(examples.read, range(len(examples.counts))), as_paper)
         # Prompts count among the bytes but are not scored, and nor is all of the text in the paper's convention.
         has_bytes = manifest.text_bytes and not manifest.has_prompts and not as_paper
-        return _figures(bound) | {
+        return _metrics(bound) | {
             "bits_per_byte": bound.nats / math.log(2) / manifest.text_bytes if has_bytes else None
         }
 
-    def of_texts(self, texts: list[str], recipe: Recipe, name: str) -> Figures:
+    def of_texts(self, texts: list[str], recipe: Recipe, name: str) -> Metrics:
         """In the paper's convention."""
         tokenizer = self.model.tokenizer
         group = cut(Block(tokenizer.encode(texts), None), cutting_for(recipe, as_paper=True), tokenizer.info.separator)
         if not len(group):
             raise InputError(f"{name} has too little text for one window of {recipe.data.seq_len:,} tokens")
-        return _figures(self._bound([group], as_paper=True))
+        return _metrics(self._bound([group], as_paper=True))
 
-    def _bound(self, groups: Iterable[Group], as_paper: bool) -> Bound:
-        scorer = Scorer(self.model.network, self.model.objective, self.draws, PAPER_MIN_T * as_paper)
-        total = Bound()
+    def _bound(self, groups: Iterable[Group], as_paper: bool) -> Elbo:
+        scorer = ElboEstimator(self.model.network, self.model.objective, self.draws, PAPER_MIN_T * as_paper)
+        total = Elbo()
         for number, group in enumerate(filter(len, groups)):
             parts = np.array_split(np.arange(len(group)), math.ceil(len(group) * self.draws / _PLANNED_DRAWS))
             for part, members in enumerate(parts):
                 batch = Batch.after(self.model.tokenizer.info.bos, [group[index] for index in members])
-                examples = Marked.after_prompts(batch, batch.prompt_lengths)
-                total += scorer.bound(examples, derive_seed(self.seed, "bound", number, part), self.spread)
-                total += Bound(tokens=len(batch) * as_paper)  # the paper counts each BOS
+                examples = PinnedSequences.after_prompts(batch, batch.prompt_lengths)
+                total += scorer.bound(examples, derive_seed(self.seed, "bound", number, part), self.parallel_map)
+                total += Elbo(tokens=len(batch) * as_paper)  # the paper counts each BOS
         return total
 
 
@@ -75,7 +75,7 @@ def examples_of(dataset: Dataset, recipe: Recipe, as_paper: bool) -> Examples:
     return Examples(dataset, cutting)
 
 
-def _figures(bound: Bound) -> Figures:
+def _metrics(bound: Elbo) -> Metrics:
     if not bound.tokens:
         raise InputError("the data has no tokens to score")
     nats = bound.nats_per_token

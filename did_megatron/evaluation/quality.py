@@ -7,21 +7,21 @@ import numpy as np
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.evaluation.judge import Judge
-from did_megatron.evaluation.likelihood import Figures
-from did_megatron.objectives.bound import Spread
+from did_megatron.evaluation.likelihood import Metrics
+from did_megatron.objectives.elbo import ParallelMap
 
 
-def quality_of(texts: Sequences, tokenizer: Tokenizer, judge: Judge | None, spread: Spread) -> Figures:
+def quality_of(texts: Sequences, tokenizer: Tokenizer, judge: Judge | None, parallel_map: ParallelMap) -> Metrics:
     """Each figure is a mean over the texts, with its standard error."""
     rows = [texts[index] for index in range(len(texts))]
-    figures: Figures = {"count": len(rows)} | _mean("length", texts.lengths.tolist())
-    figures |= _mean("entropy", [unigram_entropy(row) for row in rows if len(row)])
+    metrics: Metrics = {"count": len(rows)} | _mean("length", texts.lengths.tolist())
+    metrics |= _mean("entropy", [unigram_entropy(row) for row in rows if len(row)])
     if judge:
-        judged = spread(lambda row: judge.perplexity(_with_line_breaks(row, tokenizer)), rows)
+        judged = parallel_map(lambda row: judge.perplexity(_with_line_breaks(row, tokenizer)), rows)
         perplexities = [value for value in judged if value is not None]
-        figures |= _mean("generative_perplexity", perplexities) | {"empty": len(rows) - len(perplexities)}
-        figures["median_perplexity"] = float(np.median(perplexities)) if perplexities else None
-    return figures
+        metrics |= _mean("generative_perplexity", perplexities) | {"empty": len(rows) - len(perplexities)}
+        metrics["median_perplexity"] = float(np.median(perplexities)) if perplexities else None
+    return metrics
 
 
 def unigram_entropy(tokens: np.ndarray) -> float:
@@ -36,6 +36,6 @@ def _with_line_breaks(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
     return "\n".join(filter(None, (tokenizer.decode(document.tolist()) for document in documents)))
 
 
-def _mean(name: str, values: list[float]) -> Figures:
+def _mean(name: str, values: list[float]) -> Metrics:
     stderr = float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else None
     return {name: float(np.mean(values)) if values else None, f"{name}_stderr": stderr}

@@ -55,7 +55,7 @@ def read_report(path: Path) -> Report:
         return {}
 
 
-def figures_in(report: Report) -> Iterator[tuple[str, float]]:
+def metrics_in(report: Report) -> Iterator[tuple[str, float]]:
     def walk(name: str, value: Any) -> Iterator[tuple[str, float]]:
         if isinstance(value, dict):
             for key, inner in value.items():

@@ -18,7 +18,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from did_megatron.data_pipeline.documents import json_rows
 from did_megatron.errors import InputError, first_line
 from did_megatron.evaluation.harness import HarnessModel
-from did_megatron.evaluation.likelihood import Figures
+from did_megatron.evaluation.likelihood import Metrics
 from did_megatron.evaluation.task_names import GSM8K
 
 # The prompt is the bare question, as `did prepare --prompt-field question` makes it. The authors use top-p 0.6.
@@ -77,7 +77,7 @@ class Tasks:
 
     def run(
         self, model: HarnessModel, limit: int | None, shots: int | None, sampling: dict[str, Any]
-    ) -> tuple[dict[str, Figures], list[dict[str, Any]]]:
+    ) -> tuple[dict[str, Metrics], list[dict[str, Any]]]:
         """The figures by task, and each document's answers. The harness gives them to a node's first rank only."""
         if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
             sampling = {"do_sample": True, "temperature": 1.0} | sampling
@@ -98,7 +98,7 @@ class Tasks:
             for task, rows in outcome["samples"].items()
             for row in rows
         ]
-        return {task: _figures(values) for task, values in outcome["results"].items()}, answers
+        return {task: _metrics(values) for task, values in outcome["results"].items()}, answers
 
     def _specification(self, name: str, rows: list[dict[str, Any]]) -> str | dict[str, Any]:
         entry = self._manager.task_index.get(name)
@@ -132,12 +132,12 @@ def _complete_fields(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], 
     return complete, "".join(f"; record {gap} has no {field!r}" for field, gap in gaps.items() if gap)[:500]
 
 
-def _figures(values: dict[str, Any]) -> Figures:
+def _metrics(values: dict[str, Any]) -> Metrics:
     """The harness calls a figure `METRIC,FILTER`, and writes a missing one as text."""
-    figures: Figures = {"documents": values.get("sample_len")}
+    metrics: Metrics = {"documents": values.get("sample_len")}
     for key, value in values.items():
         metric, comma, kept_by = key.partition(",")
         if comma:
             name = metric if kept_by == "none" else f"{kept_by}/{metric}"
-            figures[name] = None if isinstance(value, str) else float(value)
-    return figures
+            metrics[name] = None if isinstance(value, str) else float(value)
+    return metrics

@@ -11,9 +11,10 @@ import torch
 
 from did_megatron.checkpoints.weights import find_weights
 from did_megatron.errors import InputError
-from did_megatron.generation.loaded import Loaded, Sample, resolve_device
-from did_megatron.generation.sampler import SamplerSettings, check_sample_count
+from did_megatron.generation.inference import InferenceModel, Sample, resolve_device
+from did_megatron.generation.sampler import check_sample_count
 from did_megatron.generation.templates import BLANK, Template, checked_text
+from did_megatron.objectives.decoding import SamplerSettings
 
 
 class SamplerOptions(TypedDict, total=False):
@@ -27,14 +28,18 @@ class SamplerOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Score:
+    """A text's ELBO."""
+
     log_prob: float  # an estimate of a lower bound, in nats
     stderr: float
     tokens: int
 
 
 class Model:
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+    """A trained model, as `load` returns it."""
+
+    def __init__(self, inference: InferenceModel) -> None:
+        self._inference = inference
 
     def generate(
         self,
@@ -45,7 +50,7 @@ class Model:
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
         """`n` texts that begin with each prompt. The same arguments and seed give the same texts on one device."""
-        templates = [Template.of_prompt(one, self._loaded.tokenizer) for one in _texts(prompt, "prompt")]
+        templates = [Template.of_prompt(one, self._inference.tokenizer) for one in _texts(prompt, "prompt")]
         return self._fill(templates, "prompt", n, seed, SamplerSettings(**options))
 
     def infill(
@@ -58,7 +63,7 @@ class Model:
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
         """`n` texts for each template, with its blanks filled. The model chooses how long each is."""
-        templates = [Template.parse(text, blank, self._loaded.tokenizer) for text in _texts(template, "template")]
+        templates = [Template.parse(text, blank, self._inference.tokenizer) for text in _texts(template, "template")]
         return self._fill(templates, "template", n, seed, SamplerSettings(**options))
 
     @overload
@@ -83,11 +88,11 @@ class Model:
             texts *= len(prompts)
         elif len(texts) != len(prompts):
             raise InputError(f"give one prompt for all texts or one for each, not {len(prompts):,} for {len(texts):,}")
-        pairs = list(map(self._loaded.encode_pair, prompts, texts))
+        pairs = list(map(self._inference.encode_pair, prompts, texts))
         for number, (given, tokens) in enumerate(pairs, 1):
             what = f"text {number}" if len(pairs) > 1 else "the text"
-            self._loaded.check_fits(len(given) + len(tokens), what + " with its prompt" * bool(given))
-        bounds = (self._loaded.conditional_bound(given, tokens, draws, seed) for given, tokens in pairs)
+            self._inference.check_fits(len(given) + len(tokens), what + " with its prompt" * bool(given))
+        bounds = (self._inference.conditional_elbo(given, tokens, draws, seed) for given, tokens in pairs)
         scores = [Score(-bound.nats, math.sqrt(bound.variance), bound.tokens) for bound in bounds]
         return scores[0] if isinstance(text, str) and isinstance(prompt, str) else scores
 
@@ -96,9 +101,9 @@ class Model:
     ) -> list[Sample]:
         check_sample_count(n * len(templates))
         for number, template in enumerate(templates, 1):
-            self._loaded.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")
+            self._inference.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")
         repeated = [template for template in templates for _ in range(n)]
-        return self._loaded.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
+        return self._inference.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
 
 
 def _texts(given: str | Sequence[str], what: str) -> list[str]:
@@ -112,12 +117,17 @@ def _texts(given: str | Sequence[str], what: str) -> list[str]:
 
 
 def load(
-    path: str | os.PathLike[str], device: str | torch.device = "auto", *, weights: str = "auto", compile: bool = False
+    path: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    *,
+    weights: str = "auto",
+    compile: bool = False,
+    trust: bool = False,
 ) -> Model:
     """Opens a run folder's newest checkpoint, a checkpoint, an export, or `OWNER/NAME[@REVISION]` on the Hub.
 
     `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any. `compile` runs the layers through
-    `torch.compile`, which takes a while and pays on long jobs.
+    `torch.compile`, which takes a while and pays on long jobs. `trust` imports an outside objective that it names.
     """
     target = resolve_device(str(device))
-    return Model(Loaded.of(find_weights(path, weights), target, compile))
+    return Model(InferenceModel.of(find_weights(path, weights, trust=trust), target, compile))

@@ -10,7 +10,7 @@ from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.model.roles import CLOSED, FREE, OPEN
-from did_megatron.objectives.pinning import Marked
+from did_megatron.objectives.pinning import PinnedSequences
 
 BLANK = "___"
 
@@ -70,9 +70,10 @@ class Template:
         return "".join(piece + fill for piece, fill in zip(self.pieces, [*fills, ""], strict=True))
 
 
-def marked(templates: list[Template], bos: int) -> Marked:
+def pinned_tokens(templates: list[Template], bos: int) -> PinnedSequences:
+    """The templates' tokens after BOS, with an open gap at each blank."""
     given = Sequences.of([bos, *itertools.chain(*template.tokens)] for template in templates)
     roles = np.full(len(given.tokens), CLOSED, np.int8)
     for start, template in zip(given.offsets, templates, strict=False):
         roles[[start + gap for gap in template.gaps]] = OPEN
-    return Marked(given.tokens, given.offsets, roles)
+    return PinnedSequences(given.tokens, given.offsets, roles)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from did_megatron.console import printable
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.generation.loaded import Sample
+from did_megatron.generation.inference import Sample
 
 PLAY_SECONDS, LONGEST_FRAME_SECONDS = 6.0, 0.2
 _LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most four bytes

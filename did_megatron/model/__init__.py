@@ -1,1 +1,1 @@
-"""The transformer and its heads, on megatron-core layers."""
+"""The transformer backbone and its heads, in plain torch. It knows no objective and no training library."""

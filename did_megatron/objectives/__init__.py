@@ -1,20 +1,24 @@
-"""Training objectives behind one interface: corrupt, loss, sample step."""
+"""Objectives: each file has one's settings, what it needs of the network, and its noise, loss, sampler and cost."""
 
 from typing import TYPE_CHECKING
 
+from did_megatron.recipes.plugins import OBJECTIVE, plugin_classes
 from did_megatron.recipes.schema import Recipe
 
 if TYPE_CHECKING:
-    from did_megatron.objectives.interface import Objective
+    from did_megatron.objectives.base import Objective
+
+BASE = "did_megatron.objectives.base:Objective"
+BUILT_IN = {
+    "did": "did_megatron.objectives.did:DeletionInsertion",
+    "masked": "did_megatron.objectives.masked:MaskedDiffusion",
+    "ilm": "did_megatron.objectives.ilm:InsertionLM",
+}
+
+
+def objective_class(recipe: Recipe) -> "type[Objective]":
+    return plugin_classes(recipe, OBJECTIVE)[0]
 
 
 def objective_for(recipe: Recipe, vocab_size: int, separator: int) -> "Objective":
-    # Not at the top: `did plan` reads the noise schedules, and should not wait for Megatron.
-    from did_megatron.objectives.did import DeletionInsertion
-    from did_megatron.objectives.ilm import InsertionLM
-    from did_megatron.objectives.masked import Masked
-
-    settings, fixed = recipe.objective, recipe.data.mode == "fixed"
-    if settings.name == "masked":
-        return Masked(settings, mask=vocab_size, pad=separator, padded_length=None if fixed else recipe.data.seq_len)
-    return InsertionLM(fixed) if settings.name == "ilm" else DeletionInsertion(settings, fixed)
+    return objective_class(recipe).of(recipe, vocab_size, separator)

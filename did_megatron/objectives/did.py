@@ -1,53 +1,51 @@
 """Deletion-Insertion Diffusion. docs/method.md has the formulas."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.model.network import Network
+from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import CLOSED, FREE
-from did_megatron.objectives import insertion
-from did_megatron.objectives.drafts import Drafts, refresh_outputs
-from did_megatron.objectives.interface import Corrupted, DrawTokens, Loss, MicroBatch, Step, per_sequence
-from did_megatron.objectives.noise import SCHEDULES
-from did_megatron.objectives.pinning import Marked
-from did_megatron.ops.head import SparseTargets
+from did_megatron.model.transformer import Outputs, Transformer
+from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
+from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
+from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
-from did_megatron.recipes.schema import ObjectiveSettings
 
 MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to square
+# An adaptive step lets the average new token come from a gap that had this chance to fire.
+TYPICAL_CHANCE = 0.5
 
 
-@dataclass(frozen=True)
-class _Targets:
-    sparse: SparseTargets
-    gap: Tensor  # per entry
-    ratio: Tensor
-    missing: Tensor  # per sequence
-    bound_weight: Tensor
-    loss_weight: Tensor
-
-
-class DeletionInsertion:
+class DeletionInsertion(InsertionObjective):
     """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
 
-    figure = "bound"
+    Settings = DiffusionSettings
+    card = ModelCard(
+        "A Deletion-Insertion Diffusion language model",
+        f"It writes by inserting tokens, in many places at once. The method is from\n{PAPER}.",
+        ("diffusion-language-model", "deletion-insertion-diffusion"),
+    )
 
-    def __init__(self, settings: ObjectiveSettings, fixed_length: bool) -> None:
-        self._schedule = SCHEDULES[settings.schedule]
-        self._weighted = settings.weighting == "bound"
-        self._fixed_length = fixed_length
+    def backbone(self) -> BackboneSpec:
+        # At fixed length the true score does not depend on t. The extra logit is each gap's rate.
+        return BackboneSpec(time_input=not self.fixed_length, extra_logits=1)
 
-    def corrupt(self, clean: Marked, t: np.ndarray, rng: np.random.Generator) -> Corrupted:
-        survives = rng.random(len(clean.tokens)) >= np.repeat(self._schedule.deleted(t), clean.lengths)
-        return Corrupted(clean, clean.keep(survives | (clean.roles != FREE)), t)
+    def noise_level(self, t: np.ndarray) -> np.ndarray:
+        return SCHEDULES[self.settings.schedule].noise(t)
 
-    def n_ratios(self, corrupted: Corrupted, kernels: Kernels, device: torch.device) -> tuple[Tensor, ...]:
-        clean, kept = corrupted.clean, corrupted.noisy
+    def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
+        survives = rng.random(len(clean.tokens)) >= clean.per_token(self.noise_level(t))
+        return NoisyBatch(clean, clean.keep(survives | (clean.roles != FREE)), t)
+
+    def n_ratios(self, batch: NoisyBatch, kernels: Kernels, device: torch.device) -> tuple[Tensor, ...]:
+        """The gap, the token and the ratio of each nonzero N-ratio: each [targets]."""
+        clean, kept = batch.clean, batch.noisy
         op_device = device if kernels.n_ratio == "cuda" else torch.device("cpu")
         entries = n_ratio(
             torch.from_numpy(clean.tokens).to(op_device),
@@ -57,91 +55,86 @@ class DeletionInsertion:
         )
         return tuple(tensor.to(device) for tensor in entries)
 
-    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
-        clean, kept = corrupted.clean, corrupted.noisy
-        gap, token, ratio = self.n_ratios(corrupted, network.kernels, device)
-        weight = self._schedule.weight(corrupted.t)
-        targets = _Targets(
-            SparseTargets.of(gap, token, network.vocabulary),
-            gap,
-            ratio,
-            missing=per_sequence(clean.lengths - kept.lengths, device),
-            bound_weight=per_sequence(weight, device),
-            loss_weight=per_sequence(weight if self._weighted else np.ones_like(weight), device),
-        )
-        deleted = self._schedule.deleted(corrupted.t)
-        return MicroBatch.of(kept, filler, deleted, device, len(targets.sparse.rows), targets)
+    def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
+        gap, token, ratio = self.n_ratios(batch, network.kernels, device)
+        weight = SCHEDULES[self.settings.schedule].weight(batch.t)
+        per_sequence = {
+            "missing": batch.clean.lengths - batch.noisy.lengths,
+            "elbo_weight": weight,
+            "loss_weight": weight if self.settings.weighting == "bound" else np.ones_like(weight),
+        }
+        return Targets(gap, token, ratio, per_sequence)
 
-    def loss(self, network: Network, batch: MicroBatch) -> Loss:
-        packing, targets = batch.packing, batch.targets
-        outputs = network(batch.tokens, batch.roles, packing, batch.noise)
-        log_rate = self._log_rates(outputs.rate_logit, batch.roles, packing, batch.noise, targets.missing)
-        ratio, sequence = targets.ratio.to(log_rate.dtype), packing.sequence[targets.gap]
+    def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
+        packing, sequence, weight = batch.packing, batch.target_sequences, batch.per_sequence["loss_weight"]
+        log_rate = self._log_rates(outputs, batch.roles, packing, batch.noise, batch.per_sequence["missing"])
+        ratio = batch.target_weights.to(log_rate.dtype)  # R: [targets]
 
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
-        per_entry = torch.xlogy(ratio, ratio) - ratio - ratio * log_rate.index_select(0, targets.gap)
-        rate_terms = packing.sum(log_rate.exp()).index_add(0, sequence, per_entry)
-        mass = targets.loss_weight[sequence] * ratio
-        token_terms, log_p = self._token_terms(network, outputs.hidden, targets.sparse, mass)
-        bounds = targets.bound_weight * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
-        return Loss((targets.loss_weight * rate_terms).sum() + token_terms, bounds[:-1])
+        per_target = torch.xlogy(ratio, ratio) - ratio - ratio * log_rate.index_select(0, batch.target_rows)
+        rate_terms = packing.sum(log_rate.exp()).index_add(0, sequence, per_target)  # [sequences]
+        token_terms, log_p = self._cross_entropy(network, outputs.hidden, batch, weight[sequence] * ratio)
+        nats = batch.per_sequence["elbo_weight"] * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
+        return Loss((weight * rate_terms).sum() + token_terms, nats)
 
-    def _token_terms(
-        self, network: Network, hidden: Tensor, targets: SparseTargets, mass: Tensor
+    def _cross_entropy(
+        self, network: Transformer, hidden: Tensor, batch: MicroBatch, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return network.token_head(hidden, targets, mass)
+        return network.cross_entropy(hidden, batch.targets, weights)
 
-    def _log_rates(self, logit: Tensor, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
-        """The log of how many tokens each gap is thought to have lost."""
-        logit = logit.masked_fill(roles == CLOSED, -torch.inf)
-        if self._fixed_length:
+    def _log_rates(self, outputs: Outputs, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
+        """The log of how many tokens each gap is thought to have lost: [tokens]. The last two are [sequences]."""
+        logit = outputs.logits[:, 0].masked_fill(roles == CLOSED, -torch.inf)
+        if self.fixed_length:
             return packing.log_softmax(logit) + missing.log()[packing.sequence]
         # w(t) has a pole at 0, so the bound is finite only if the rates vanish there. This factor sees to that.
         return logit + deleted.log()[packing.sequence]
 
-    def start_drafts(self, network: Network, given: Marked, limits: np.ndarray) -> Drafts:
-        return Drafts.of(network, given, limits)
+    def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        deleted = self.noise_level(state.t)
+        rates = self._rates(network, state, deleted)  # [tokens]
+        # The share of what is missing to insert now. At t = 0, a fixed-length sequence with room takes all the rest.
+        share = 1 - np.divide(self.noise_level(next_t), deleted, out=np.zeros(len(state)), where=deleted > 0)
+        adaptive = np.array([settings.grid == "adaptive" for settings in state.settings]) & (deleted > 0)
+        if adaptive.any():
+            safe = np.minimum(_unsaturated_share(rates, state.packing), share)
+            stops_short = adaptive & (safe < share)
+            next_t = np.where(stops_short, SCHEDULES[self.settings.schedule].time(deleted * (1 - safe)), next_t)
+            share = np.where(stops_short, safe, share)
+        self._insert(network, state, rates * state.per_token(share))
+        return next_t
 
-    def sample_step(
-        self, network: Network, drafts: Drafts, step: Step, draw: DrawTokens, generator: torch.Generator
-    ) -> float:
-        deleted, reached = float(self._schedule.deleted(step.t)), step.next_t
-        packing, rates = self._draft_rates(network, drafts, torch.full(drafts.lengths.shape, deleted))
-        share = 1 - float(self._schedule.deleted(step.next_t)) / deleted  # of what is missing, to insert now
-        if step.may_shrink and (safe := insertion.unsaturated_share(rates)) < share:
-            share, reached = safe, float(self._schedule.time(deleted * (1 - safe)))
-        drafts.steps += 1
-        self._grow(network, drafts, packing, rates * share, draw, generator)
-        return reached
+    def _insert(self, network: Transformer, state: SamplerState, chance: Tensor) -> None:
+        gaps = fire_gaps(state, chance)
+        state.insert(gaps, state.draw_tokens(network, gaps))
 
-    def _grow(
-        self,
-        network: Network,
-        drafts: Drafts,
-        packing: Packing,
-        chance: Tensor,
-        draw: DrawTokens,
-        generator: torch.Generator,
-    ) -> None:
-        gaps = insertion.fire_gaps(chance, packing, drafts.room.to(chance.device), generator)
-        if len(gaps):
-            insertion.insert(drafts, packing, gaps, draw(drafts.outputs.hidden[gaps]))
+    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        deleted = state.room / np.maximum(state.room + state.count(state.roles == FREE), 1)
+        insert_likeliest(network, state, self._rates(network, state, deleted))
+        return next_t
 
-    def needs_more_steps(self, drafts: Drafts) -> bool:
-        return self._fixed_length and bool(drafts.room.any())
+    def finished(self, state: SamplerState) -> np.ndarray:
+        return (state.room == 0) | ((state.t <= 0) & (not self.fixed_length))
 
-    def likeliest_step(self, network: Network, drafts: Drafts) -> None:
-        inserted = torch.tensor([roles.count(FREE) for roles in drafts.each(drafts.roles)])
-        packing, rates = self._draft_rates(network, drafts, drafts.room / (drafts.room + inserted).clamp(min=1))
-        insertion.insert(drafts, packing, *insertion.likeliest(network, drafts, packing, rates))
+    def _rates(self, network: Transformer, state: SamplerState, deleted: np.ndarray) -> Tensor:
+        """Each gap's rate in float64, which is 0 in a sequence that has no room: [tokens]."""
+        outputs = state.run_network(network, deleted, needed=state.room > 0)
+        level, room = (torch.from_numpy(values).to(outputs.logits) for values in (deleted, state.room))
+        log_rate = self._log_rates(outputs, state.roles, state.packing, level, room)
+        return torch.where(state.per_token(state.room > 0), log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)
 
-    def _draft_rates(self, network: Network, drafts: Drafts, deleted: Tensor) -> tuple[Packing, Tensor]:
-        """In float64. A draft with no room has none."""
-        device, room = drafts.tokens.device, drafts.room
-        packing = Packing.of(drafts.lengths, device)
-        # A fixed-length model does not see t, so its outputs hold until the sequence changes.
-        rerun = (room > 0) & (drafts.stale if self._fixed_length else True)
-        refresh_outputs(network, drafts, packing, rerun, deleted)
-        logit, room = drafts.outputs.rate_logit, room.to(device)
-        log_rate = self._log_rates(logit, drafts.roles, packing, deleted.to(device), room.to(logit.dtype))
-        return packing, torch.where(room[packing.sequence] > 0, log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)
+
+def _unsaturated_share(rates: Tensor, packing: Packing) -> np.ndarray:
+    """How much of what each sequence lacks one step can insert, given that a gap takes one token at most."""
+    total, squares = torch.stack([packing.sum(rates), packing.sum(rates.square())]).cpu().numpy()
+    return np.divide(TYPICAL_CHANCE * total, squares, out=np.ones_like(total), where=squares > 0)
+
+
+def fire_gaps(state: SamplerState, chance: Tensor) -> Tensor:
+    """Draws the gaps that take a token, in order. If a sequence lacks room for all, a random subset stays."""
+    luck = state.uniform("gap")
+    fired = (luck < chance).nonzero().squeeze(1)
+    fired = fired[(luck[fired] / chance[fired].clamp(max=1)).argsort()]  # given that it fired, that is uniform again
+    sequence, order = state.packing.sequence[fired].sort(stable=True)
+    rank = torch.arange(len(fired), device=fired.device) - torch.searchsorted(sequence, sequence)
+    return fired[order][rank < torch.from_numpy(state.room).to(fired.device)[sequence]].sort().values

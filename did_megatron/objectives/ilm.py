@@ -1,112 +1,95 @@
 """The insertion language model, which inserts one token a step. docs/method.md has the formulas."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.model.network import Network
+from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import CLOSED, FREE
-from did_megatron.objectives import insertion
-from did_megatron.objectives.drafts import Drafts, best_of_each, refresh_outputs
-from did_megatron.objectives.interface import Corrupted, DrawTokens, Loss, MicroBatch, Step, per_sequence
-from did_megatron.objectives.pinning import Marked
-from did_megatron.ops.head import SparseTargets
+from did_megatron.model.transformer import Outputs, Transformer
+from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
+from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
+from did_megatron.objectives.noise import DiffusionSettings
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.packing import Packing
 
-
-@dataclass(frozen=True)
-class _Dropped(Corrupted):
-    kept: np.ndarray  # per clean token
-
-    def select(self, indices: list[int]) -> "_Dropped":
-        return _Dropped(**vars(super().select(indices)), kept=self.kept[self.clean.places_of(indices)])
+_GAP, _STOP = 0, 1  # the extra logits; only BOS's row says whether to stop
 
 
-@dataclass(frozen=True)
-class _Targets:
-    sparse: SparseTargets
-    gap: Tensor  # per entry
-    share: Tensor  # of its sequence's dropped tokens
-    is_whole: Tensor  # per sequence
-    weight: Tensor
+class InsertionLM(InsertionObjective):
+    """Predicts the gap and the token of one missing token, or that none is missing."""
 
+    Settings = DiffusionSettings  # released recipes give it these keys, though it has no schedule
+    card = ModelCard(
+        "An insertion language model",
+        f"It writes by inserting one token at a time. It is a baseline of\n{PAPER}.",
+        ("diffusion-language-model", "insertion-language-model"),
+    )
+    has_bound = False
+    writes_one_token_a_step = True
+    min_t = 0.0  # it learns to stop from the lowest times, at which it drops nothing
 
-@dataclass(frozen=True)
-class InsertionLM:
-    fixed_length: bool
+    def backbone(self) -> BackboneSpec:
+        return BackboneSpec(extra_logits=2)
 
-    figure = "loss"
-
-    def corrupt(self, clean: Marked, t: np.ndarray, rng: np.random.Generator) -> Corrupted:
-        """An even t drops any number of the free tokens, from none to all, with the same chance."""
-        free, sequence = clean.free_counts, np.repeat(np.arange(len(clean)), clean.lengths)
+    def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
+        """Drops a share t of the free tokens, so that an even t makes every number from none to all as likely."""
+        free, sequence = clean.free_counts, clean.per_token(np.arange(len(clean)))
         dropped = np.minimum((t * (free + 1)).astype(np.int64), free)
         shuffled = np.lexsort((rng.random(len(sequence)) + (clean.roles != FREE), sequence))
         kept = np.empty(len(sequence), bool)
         kept[shuffled] = np.arange(len(sequence)) >= (clean.offsets[:-1] + dropped)[sequence]
-        return _Dropped(clean, clean.keep(kept), t, kept)
+        return NoisyBatch(clean, clean.keep(kept), t, aux=kept)
 
-    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
-        assert isinstance(corrupted, _Dropped)
-        clean, noisy, kept, size = corrupted.clean, corrupted.noisy, corrupted.kept, network.vocabulary.size
+    def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
+        clean, noisy, kept, size = batch.clean, batch.noisy, batch.aux, self.vocab_size
+        assert kept is not None
         pairs, counts = np.unique(((kept.cumsum() - 1) * size + clean.tokens)[~kept], return_counts=True)
         missing = clean.lengths - noisy.lengths
-        shares = counts / np.repeat(missing, noisy.lengths)[pairs // size]
-        arrays = pairs // size, pairs % size, shares.astype(np.float32)
-        gap, token, share = (torch.from_numpy(array).to(device) for array in arrays)
+        shares = counts / noisy.per_token(missing)[pairs // size]  # of the sequence's dropped tokens
         # A text of n tokens meets each of its n + 1 stages that much more rarely. Unweighted, samples would be short.
-        is_whole, weight = (per_sequence(values, device) for values in (missing == 0, clean.free_counts + 1))
-        targets = _Targets(SparseTargets.of(gap, token, network.vocabulary), gap, share, is_whole, weight)
-        return MicroBatch.of(noisy, filler, np.zeros(len(noisy)), device, len(targets.sparse.rows), targets)
+        per_sequence = {"is_whole": missing == 0, "weight": clean.free_counts + 1}
+        return Targets(pairs // size, pairs % size, shares, per_sequence)
 
-    def loss(self, network: Network, batch: MicroBatch) -> Loss:
-        packing, targets = batch.packing, batch.targets
-        outputs = network(batch.tokens, batch.roles, packing, batch.noise)
-        sequence, stop = packing.sequence[targets.gap], outputs.stop_logit.index_select(0, packing.offsets[:-1])
-        mass = targets.weight[sequence] * targets.share.to(stop.dtype)
-        log_gap = _log_gap_chances(outputs.rate_logit, batch.roles, packing).index_select(0, targets.gap)
-        stopping = F.binary_cross_entropy_with_logits(stop, targets.is_whole.to(stop.dtype), reduction="none")
-        gap_terms = (targets.weight * stopping).index_add(0, sequence, -mass * log_gap)
-        token_terms, log_p = network.token_head(outputs.hidden, targets.sparse, mass)
-        return Loss(gap_terms.sum() + token_terms, gap_terms.detach().index_add(0, sequence, -mass * log_p)[:-1])
+    def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
+        packing, sequence, weight = batch.packing, batch.target_sequences, batch.per_sequence["weight"]
+        stop = outputs.logits[:, _STOP].index_select(0, packing.cu_seqlens[:-1])  # [sequences]
+        mass = weight[sequence] * batch.target_weights.to(stop.dtype)  # [targets]
+        log_gap = _log_gap_chances(outputs.logits, batch.roles, packing).index_select(0, batch.target_rows)
+        is_whole = batch.per_sequence["is_whole"].to(stop.dtype)
+        stopping = F.binary_cross_entropy_with_logits(stop, is_whole, reduction="none")
+        gap_terms = (weight * stopping).index_add(0, sequence, -mass * log_gap)  # [sequences]
+        token_terms, log_p = network.cross_entropy(outputs.hidden, batch.targets, mass)
+        return Loss(gap_terms.sum() + token_terms, gap_terms.detach().index_add(0, sequence, -mass * log_p))
 
-    def start_drafts(self, network: Network, given: Marked, limits: np.ndarray) -> Drafts:
-        return Drafts.of(network, given, limits)
-
-    def sample_step(
-        self, network: Network, drafts: Drafts, step: Step, draw: DrawTokens, generator: torch.Generator
-    ) -> float:
-        packing, log_gap = self._refresh(network, drafts)
+    def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        log_gap = self._run(network, state)
         if not self.fixed_length:
-            chance = drafts.outputs.stop_logit[packing.offsets[:-1]].double().sigmoid()
-            stops = torch.bernoulli(chance, generator=generator).bool().cpu()
-            drafts.limits = torch.where(stops, drafts.lengths, drafts.limits)
-        gaps = ((drafts.room > 0).to(log_gap.device)[packing.sequence] & log_gap.isfinite()).nonzero().squeeze(1)
-        if not len(gaps):
-            return 0.0
-        # Of independent exponential clocks with these rates, the first to ring is a draw from them.
-        clocks = torch.empty_like(log_gap[gaps]).exponential_(generator=generator)
-        gaps = gaps[best_of_each(log_gap[gaps] - clocks.log(), packing.sequence[gaps])]
-        drafts.steps += 1
-        insertion.insert(drafts, packing, gaps, draw(drafts.outputs.hidden[gaps]))
-        return step.next_t
+            stops = state.uniform("stop") < state.logits[:, _STOP].double().sigmoid()
+            stopped = stops[state.packing.cu_seqlens[:-1]].cpu().numpy()
+            state.max_lengths = np.where(stopped, state.lengths, state.max_lengths)
+        gaps = (state.per_token(state.room > 0) & log_gap.isfinite()).nonzero().squeeze(1)
+        gumbel = -(-state.uniform("gap")[gaps].log()).log()
+        gaps = gaps[state.best_of_each(gaps, log_gap[gaps] + gumbel)]
+        state.insert(gaps, state.draw_tokens(network, gaps))
+        return next_t
 
-    def needs_more_steps(self, drafts: Drafts) -> bool:
-        return False
+    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        chances = self._run(network, state).exp()
+        insert_likeliest(network, state, torch.where(state.per_token(state.room > 0), chances, 0))
+        return next_t
 
-    def likeliest_step(self, network: Network, drafts: Drafts) -> None:
-        packing, log_gap = self._refresh(network, drafts)
-        chances = torch.where((drafts.room > 0).to(log_gap.device)[packing.sequence], log_gap.exp(), 0)
-        insertion.insert(drafts, packing, *insertion.likeliest(network, drafts, packing, chances))
+    def finished(self, state: SamplerState) -> np.ndarray:
+        return (state.room == 0) | (state.t <= 0)
 
-    def _refresh(self, network: Network, drafts: Drafts) -> tuple[Packing, Tensor]:
-        packing = Packing.of(drafts.lengths, drafts.tokens.device)
-        refresh_outputs(network, drafts, packing, drafts.room > 0, torch.zeros(len(drafts.lengths)))
-        return packing, _log_gap_chances(drafts.outputs.rate_logit.double(), drafts.roles, packing)
+    def _run(self, network: Transformer, state: SamplerState) -> Tensor:
+        outputs = state.run_network(network, state.t, needed=state.room > 0)
+        return _log_gap_chances(outputs.logits.double(), state.roles, state.packing)
 
 
-def _log_gap_chances(logit: Tensor, roles: Tensor, packing: Packing) -> Tensor:
-    return packing.log_softmax(logit.masked_fill(roles == CLOSED, -torch.inf))
+def _log_gap_chances(logits: Tensor, roles: Tensor, packing: Packing) -> Tensor:
+    """The log-probability, within its sequence, that the next token goes into each gap: [tokens]."""
+    return packing.log_softmax(logits[:, _GAP].masked_fill(roles == CLOSED, -torch.inf))

@@ -1,49 +1,36 @@
-"""Growing packed drafts by insertion."""
+"""What objectives share that corrupt by deleting tokens and sample by inserting them. Row i speaks for gap i."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.model.network import Network, Outputs
-from did_megatron.model.roles import FREE
-from did_megatron.objectives.drafts import Drafts, best_of_each, likeliest_tokens
-from did_megatron.ops.packing import Packing
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives.base import Objective
+from did_megatron.objectives.sampler_state import SamplerState
 
-# An adaptive step lets the average new token come from a gap that had this chance to fire.
-TYPICAL_CHANCE = 0.5
+PAPER = '["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et al., ICLR 2026)'
 
 
-def unsaturated_share(rates: Tensor) -> float:
-    """How much of what is missing one step can insert, given that a gap takes one token at most."""
-    total, squares = torch.stack([rates.sum(), rates.square().sum()]).tolist()
-    return TYPICAL_CHANCE * total / squares if squares else 1.0
+class InsertionObjective(Objective):
+    """The network reads only the tokens that survive, and a token once inserted stays."""
+
+    can_infill = True
+
+    def final_tokens(self, state: SamplerState) -> Tensor:
+        return torch.ones_like(state.tokens, dtype=torch.bool)
+
+    def cost(self, lengths: np.ndarray, pinned: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        deleted = self.noise_level(t)
+        kept = (lengths - pinned) * (1 - deleted)
+        return pinned + kept, (1 + kept) * deleted  # a gap has a target if the token after it was deleted
+
+    def read_share(self, mean_length: float) -> float:
+        return 0.5
 
 
-def likeliest(network: Network, drafts: Drafts, packing: Packing, rates: Tensor) -> tuple[Tensor, Tensor]:
-    """The gap and the token with the highest score, in each draft that has any."""
+def insert_likeliest(network: Transformer, state: SamplerState, rates: Tensor) -> None:
+    """Inserts the one token with the highest rate times probability into each sequence that has any rate."""
     gaps = rates.nonzero().squeeze(1)
-    log_p, tokens = likeliest_tokens(network, drafts.outputs.hidden[gaps])
-    winners = best_of_each(rates[gaps].log() + log_p, packing.sequence[gaps])
-    return gaps[winners], tokens[winners]
-
-
-def fire_gaps(chance: Tensor, packing: Packing, room: Tensor, generator: torch.Generator) -> Tensor:
-    """The gaps that take a token, in order. Where more fire than a sequence has room for, a random subset stays."""
-    device = chance.device
-    fired = (torch.rand(len(chance), dtype=chance.dtype, device=device, generator=generator) < chance).nonzero()[:, 0]
-    fired = fired[torch.randperm(len(fired), device=device, generator=generator)]
-    sequence, order = packing.sequence[fired].sort(stable=True)
-    place_in_sequence = torch.arange(len(fired), device=device) - torch.searchsorted(sequence, sequence)
-    return fired[order][place_in_sequence < room[sequence]].sort().values
-
-
-def insert(drafts: Drafts, packing: Packing, gaps: Tensor, tokens: Tensor) -> None:
-    # Each token before a fired gap is doubled, and the copy overwritten.
-    copies = torch.ones_like(drafts.tokens).index_fill_(0, gaps, 2)
-    source = torch.repeat_interleave(copies, output_size=len(copies) + len(gaps))
-    drafts.tokens, drafts.roles, drafts.born = drafts.tokens[source], drafts.roles[source], drafts.born[source]
-    new = gaps + torch.arange(1, len(gaps) + 1, device=gaps.device)
-    drafts.tokens[new], drafts.roles[new], drafts.born[new] = tokens, FREE, drafts.steps
-    drafts.outputs = Outputs(*(held[source] for held in drafts.outputs))
-    grown = torch.bincount(packing.sequence[gaps], minlength=len(drafts.lengths)).cpu()
-    drafts.lengths = drafts.lengths + grown
-    drafts.stale |= grown > 0
+    log_p, tokens = state.likeliest_tokens(network, gaps)
+    winners = state.best_of_each(gaps, rates[gaps].log() + log_p)
+    state.insert(gaps[winners], tokens[winners])

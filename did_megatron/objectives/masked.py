@@ -1,135 +1,79 @@
 """Masked diffusion, as in RADD and SMDM. docs/method.md has the formulas."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.data_pipeline.sequences import offsets_of
-from did_megatron.errors import InputError
-from did_megatron.model.network import Network
-from did_megatron.model.roles import FREE, OPEN
-from did_megatron.objectives.drafts import Drafts, best_of_each, likeliest_tokens, refresh_outputs
-from did_megatron.objectives.interface import Corrupted, DrawTokens, Loss, MicroBatch, Step
-from did_megatron.objectives.noise import SCHEDULES
-from did_megatron.objectives.pinning import Marked
-from did_megatron.ops.head import SparseTargets
-from did_megatron.ops.packing import Packing
-from did_megatron.recipes.schema import ObjectiveSettings
+from did_megatron.model.architecture import BackboneSpec
+from did_megatron.model.roles import FREE
+from did_megatron.model.transformer import Outputs, Transformer
+from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
+from did_megatron.objectives.in_place import InPlaceObjective
+from did_megatron.objectives.insertion import PAPER
+from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.sampler_state import SamplerState
 
 
-@dataclass(frozen=True)
-class _Targets:
-    sparse: SparseTargets  # an entry for each masked place
-    bound_weight: Tensor  # per entry
-    loss_weight: Tensor
+class MaskedDiffusion(InPlaceObjective):
+    """Replaces tokens with MASK, and predicts them back. The true conditionals do not depend on t."""
 
+    Settings = DiffusionSettings
+    card = ModelCard(
+        "A masked diffusion language model",
+        f"It writes by filling in masks. It is a baseline of\n{PAPER}.",
+        ("diffusion-language-model", "masked-diffusion"),
+    )
 
-@dataclass(kw_only=True)
-class _MaskedDrafts(Drafts):
-    """The text so far, as the other objectives show it, and the canvas that it is read from."""
+    def backbone(self) -> BackboneSpec:
+        return BackboneSpec(extra_ids=1)
 
-    canvas: Drafts  # with masks and padding
-    packing: Packing  # of the canvas
+    @property
+    def mask(self) -> int:
+        return self.vocab_size
 
+    def noise_level(self, t: np.ndarray) -> np.ndarray:
+        return SCHEDULES[self.settings.schedule].noise(t)
 
-@dataclass(frozen=True)
-class Masked:
-    settings: ObjectiveSettings
-    mask: int
-    pad: int
-    padded_length: int | None  # None at fixed length, where the separator is text like any other
+    def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
+        whole = self.padded(clean)
+        hit = (rng.random(len(whole.tokens)) < whole.per_token(self.noise_level(t))) & (whole.roles == FREE)
+        return NoisyBatch(clean, replace(whole, tokens=np.where(hit, self.mask, whole.tokens)), t)
 
-    figure = "bound"
+    def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
+        rows = np.flatnonzero(batch.noisy.tokens == self.mask)
+        weights = batch.noisy.per_token(SCHEDULES[self.settings.schedule].weight(batch.t))
+        return Targets(rows, self.padded(batch.clean).tokens[rows], weights[rows])
 
-    def corrupt(self, clean: Marked, t: np.ndarray, rng: np.random.Generator) -> Corrupted:
-        whole = self._padded(clean)
-        hit = rng.random(len(whole.tokens)) < np.repeat(SCHEDULES[self.settings.schedule].deleted(t), whole.lengths)
-        tokens = np.where(hit & (whole.roles == FREE), self.mask, whole.tokens)
-        return Corrupted(clean, Marked(tokens, whole.offsets, whole.roles), t)
+    def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
+        elbo_weights = batch.target_weights  # [targets]
+        weights = elbo_weights if self.settings.weighting == "bound" else torch.ones_like(elbo_weights)
+        total, log_p = network.cross_entropy(outputs.hidden, batch.targets, weights)
+        return Loss(
+            total, log_p.new_zeros(len(batch.noise)).index_add_(0, batch.target_sequences, -elbo_weights * log_p)
+        )
 
-    def micro_batch(self, network: Network, corrupted: Corrupted, filler: int, device: torch.device) -> MicroBatch:
-        noisy = corrupted.noisy
-        places = np.flatnonzero(noisy.tokens == self.mask)
-        weights = np.repeat(SCHEDULES[self.settings.schedule].weight(corrupted.t), noisy.lengths)[places]
-        arrays = places, self._padded(corrupted.clean).tokens[places], weights.astype(np.float32)
-        row, token, weight = (torch.from_numpy(array).to(device) for array in arrays)
-        loss_weight = weight if self.settings.weighting == "bound" else torch.ones_like(weight)
-        targets = _Targets(SparseTargets.of(row, token, network.vocabulary), weight, loss_weight)
-        return MicroBatch.of(noisy, filler, np.zeros(len(noisy)), device, len(places), targets)
+    def start_sampling(self, state: SamplerState) -> None:
+        super().start_sampling(state)
+        state.write(self.blanks(state).nonzero().squeeze(1), self.mask)
 
-    def loss(self, network: Network, batch: MicroBatch) -> Loss:
-        packing, targets = batch.packing, batch.targets
-        hidden = network(batch.tokens, batch.roles, packing, batch.noise).hidden
-        total, log_p = network.token_head(hidden, targets.sparse, targets.loss_weight)
-        sequence = packing.sequence[targets.sparse.rows]
-        bounds = log_p.new_zeros(len(packing.lengths)).index_add_(0, sequence, -targets.bound_weight * log_p)
-        return Loss(total, bounds[:-1])
+    def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        share = 1 - self.noise_level(next_t) / self.noise_level(state.t)  # of the masks, to reveal now
+        rows = ((state.tokens == self.mask) & (state.uniform("reveal") < state.per_token(share))).nonzero().squeeze(1)
+        state.run_network(network, state.t, needed=state.count(rows) > 0)
+        state.write(rows, state.draw_tokens(network, rows))
+        return next_t
 
-    def start_drafts(self, network: Network, given: Marked, limits: np.ndarray) -> Drafts:
-        if (np.delete(given.roles, given.offsets[1:] - 1) == OPEN).any():
-            raise InputError(
-                "a masked model cannot choose how long a blank is, so its only blank must be at the end, as in a prompt"
-            )
-        whole = self._padded(_extended(given, limits, self.mask))
-        canvas = Drafts.of(network, whole, whole.lengths)
-        packing = Packing.of(canvas.lengths, canvas.tokens.device)
-        return _MaskedDrafts(**vars(Drafts.of(network, given, limits)), canvas=canvas, packing=packing)
+    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
+        rows = (state.tokens == self.mask).nonzero().squeeze(1)
+        state.run_network(network, state.t, needed=state.count(rows) > 0)
+        log_p, tokens = state.likeliest_tokens(network, rows)
+        winners = state.best_of_each(rows, log_p)
+        state.write(rows[winners], tokens[winners])
+        return next_t
 
-    def sample_step(
-        self, network: Network, drafts: Drafts, step: Step, draw: DrawTokens, generator: torch.Generator
-    ) -> float:
-        assert isinstance(drafts, _MaskedDrafts)
-        deleted, tokens = SCHEDULES[self.settings.schedule].deleted, drafts.canvas.tokens
-        share = 1 - float(deleted(step.next_t)) / float(deleted(step.t))
-        luck = torch.rand(len(tokens), dtype=torch.float64, device=tokens.device, generator=generator)
-        places = ((tokens == self.mask) & (luck < share)).nonzero().squeeze(1)
-        drafts.steps += 1
-        if len(places):
-            self._reveal(drafts, places, draw(self._hidden(network, drafts, places)))
-        return step.next_t
-
-    def needs_more_steps(self, drafts: Drafts) -> bool:
-        return False
-
-    def likeliest_step(self, network: Network, drafts: Drafts) -> None:
-        assert isinstance(drafts, _MaskedDrafts)
-        tokens, sequence = drafts.canvas.tokens, drafts.packing.sequence
-        places = ((tokens == self.mask) & (drafts.room > 0).to(tokens.device)[sequence]).nonzero().squeeze(1)
-        if len(places):
-            log_p, best = likeliest_tokens(network, self._hidden(network, drafts, places))
-            winners = best_of_each(log_p, sequence[places])
-            self._reveal(drafts, places[winners], best[winners])
-
-    def _padded(self, sequences: Marked) -> Marked:
-        if self.padded_length is None:
-            return sequences
-        return _extended(sequences, np.full(len(sequences), self.padded_length), self.pad)
-
-    def _hidden(self, network: Network, drafts: _MaskedDrafts, places: Tensor) -> Tensor:
-        """The network does not see t, so it reruns only on sequences that have changed and are needed now."""
-        canvas, count = drafts.canvas, len(drafts.lengths)
-        needed = torch.bincount(drafts.packing.sequence[places], minlength=count).cpu() > 0
-        refresh_outputs(network, canvas, drafts.packing, needed & canvas.stale, torch.zeros(count))
-        drafts.network_calls = canvas.network_calls
-        return canvas.outputs.hidden[places]
-
-    def _reveal(self, drafts: _MaskedDrafts, places: Tensor, tokens: Tensor) -> None:
-        canvas, sequence, count = drafts.canvas, drafts.packing.sequence, len(drafts.lengths)
-        canvas.tokens[places], canvas.born[places] = tokens, drafts.steps
-        canvas.stale[sequence[places].cpu()] = True
-        shown = canvas.tokens != self.mask
-        if self.padded_length is not None:  # padding is dropped wherever it fell, as in the paper
-            shown &= (canvas.tokens != self.pad) | (canvas.roles != FREE)
-        drafts.tokens, drafts.roles, drafts.born = canvas.tokens[shown], canvas.roles[shown], canvas.born[shown]
-        drafts.lengths = torch.bincount(sequence[shown], minlength=count).cpu()
-
-
-def _extended(sequences: Marked, lengths: np.ndarray, token: int) -> Marked:
-    """With free copies of `token` at the end of each, up to its length."""
-    offsets = offsets_of(lengths)
-    places = np.arange(len(sequences.tokens)) + np.repeat(offsets[:-1] - sequences.offsets[:-1], sequences.lengths)
-    tokens, roles = np.full(offsets[-1], token, np.int64), np.full(offsets[-1], FREE, np.int8)
-    tokens[places], roles[places] = sequences.tokens, sequences.roles
-    return Marked(tokens, offsets, roles)
+    def final_tokens(self, state: SamplerState) -> Tensor:
+        return (state.tokens != self.mask) & ~self.padding(state)

@@ -13,14 +13,14 @@ PROMPT_SHARE, ANOTHER_BLANK = 0.4, 0.7
 
 
 @dataclass(frozen=True)
-class Marked(Sequences):
-    """Sequences with a role for each token."""
+class PinnedSequences(Sequences):
+    """Sequences laid end to end, with a role for each token that says whether it is free or pinned."""
 
-    roles: np.ndarray
+    roles: np.ndarray  # [tokens]
 
     @classmethod
-    def after_prompts(cls, sequences: Sequences, prompt_lengths: np.ndarray | int = 0) -> "Marked":
-        """BOS and the next `prompt_lengths` tokens are pinned."""
+    def after_prompts(cls, sequences: Sequences, prompt_lengths: np.ndarray | int = 0) -> "PinnedSequences":
+        """Pins BOS and the next `prompt_lengths` tokens."""
         past_prompt = np.arange(len(sequences.tokens)) - np.repeat(
             sequences.offsets[:-1] + prompt_lengths, sequences.lengths
         )
@@ -33,30 +33,42 @@ class Marked(Sequences):
 
     @property
     def segment_offsets(self) -> np.ndarray:
-        """Each pinned token starts a segment."""
+        """The offsets of the segments, each of which starts at a pinned token."""
         return np.append(np.flatnonzero(self.roles != FREE), len(self.roles))
 
     def roles_of(self, index: int) -> np.ndarray:
         return self.roles[self.offsets[index] : self.offsets[index + 1]]
 
-    def places_of(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Where the tokens of those sequences are."""
+    def token_indices(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The indices of the tokens of those sequences."""
         starts, lengths = self.offsets[indices], self.lengths[indices]
         return np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths)
 
-    def select(self, indices: Sequence[int] | np.ndarray) -> "Marked":
-        places = self.places_of(indices)
-        return Marked(self.tokens[places], offsets_of(self.lengths[indices]), self.roles[places])
+    def select(self, indices: Sequence[int] | np.ndarray) -> "PinnedSequences":
+        chosen = self.token_indices(indices)
+        return PinnedSequences(self.tokens[chosen], offsets_of(self.lengths[indices]), self.roles[chosen])
 
-    def keep(self, kept: np.ndarray) -> "Marked":
-        return Marked(self.tokens[kept], offsets_of(kept)[self.offsets], self.roles[kept])
+    def keep(self, kept: np.ndarray) -> "PinnedSequences":
+        return PinnedSequences(self.tokens[kept], offsets_of(kept)[self.offsets], self.roles[kept])
+
+    def extended(self, lengths: np.ndarray, token: int) -> "PinnedSequences":
+        """The sequences with free copies of `token` at their ends, up to these lengths."""
+        offsets = offsets_of(lengths)
+        old = np.arange(len(self.tokens)) + np.repeat(offsets[:-1] - self.offsets[:-1], self.lengths)
+        tokens, roles = np.full(offsets[-1], token, np.int64), np.full(offsets[-1], FREE, np.int8)
+        tokens[old], roles[old] = self.tokens, self.roles
+        return PinnedSequences(tokens, offsets, roles)
+
+    def per_token(self, values: np.ndarray) -> np.ndarray:
+        """Repeats each sequence's value over its tokens: [sequences] to [tokens]."""
+        return np.repeat(values, self.lengths)
 
 
-def pin_spans(examples: Marked, fraction: float, rng: np.random.Generator) -> Marked:
+def pin_spans(examples: PinnedSequences, fraction: float, rng: np.random.Generator) -> PinnedSequences:
     """Turns that share of the examples that have no prompt into prompts and templates."""
     if not fraction:
         return examples
-    pinned = Marked(examples.tokens, examples.offsets, examples.roles.copy())
+    pinned = PinnedSequences(examples.tokens, examples.offsets, examples.roles.copy())
     has_no_prompt = examples.roles[examples.offsets[:-1]] == OPEN
     for index in np.flatnonzero(has_no_prompt & (rng.random(len(examples)) < fraction)).tolist():
         roles = pinned.roles_of(index)
@@ -65,7 +77,7 @@ def pin_spans(examples: Marked, fraction: float, rng: np.random.Generator) -> Ma
 
 
 def _template_roles(length: int, rng: np.random.Generator) -> np.ndarray:
-    """For BOS and `length` tokens, of which any number are pinned. A blank or a span may be empty."""
+    """Draws roles for BOS and `length` tokens, of which any number are pinned. A blank or a span may be empty."""
 
     def split(total: int, parts: int) -> np.ndarray:
         return np.diff(np.sort(rng.integers(0, total + 1, parts - 1)), prepend=0, append=total)

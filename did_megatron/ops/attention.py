@@ -1,4 +1,4 @@
-"""Bidirectional attention within each sequence of a pack."""
+"""Attention within each sequence of a pack, bidirectional or causal."""
 
 import functools
 from collections.abc import Callable
@@ -13,34 +13,35 @@ from did_megatron.ops.packing import Packing
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def packed_attention(kernel: str, packing: Packing, max_length: int) -> Attend:
-    """Attention for one pack, shared by all layers. `max_length` may be any constant at or above the longest length."""
+def packed_attention(kernel: str, packing: Packing, max_seqlen: int, causal: bool = False) -> Attend:
+    """Attention for one pack, shared by all layers. `max_seqlen` may be any constant at or above the longest length."""
     if kernel == "sdpa":
         groups = sdpa.group_by_length(packing)
         for tensor in groups:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return functools.partial(sdpa.attend, groups)
+        return functools.partial(sdpa.attend, groups, causal)
     # PyTorch can put version 3 behind its own operator, which then compiles as before.
     if kernel == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
         torch.nn.attention.activate_flash_attention_impl("FA3")
     flash = {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(kernel, _torch_flash)
-    torch._dynamo.maybe_mark_dynamic(packing.offsets, 0)
-    return functools.partial(flash, packing.offsets, max_length)
+    torch._dynamo.maybe_mark_dynamic(packing.cu_seqlens, 0)
+    return functools.partial(flash, packing.cu_seqlens, max_seqlen, causal)
 
 
-def _flash_attn(offsets: Tensor, max_length: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    return flash_attn_varlen_func(query, key, value, offsets, offsets, max_length, max_length, causal=False)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, causal=causal)
 
 
-def _flash_attn_4(offsets: Tensor, max_length: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return flash_attn_4.attend(query, key, value, offsets, max_length)[0]
+def _flash_attn_4(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return flash_attn_4.attend(q, k, v, cu_seqlens, max_seqlen, causal)[0]
 
 
-def _torch_flash(offsets: Tensor, max_length: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _torch_flash(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    output = varlen_attn(query, key, value, offsets, offsets, max_length, max_length)
+    window = (-1, 0) if causal else (-1, -1)
+    output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=window)
     assert isinstance(output, Tensor)
     return output

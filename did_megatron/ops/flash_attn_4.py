@@ -10,34 +10,44 @@ import torch
 from torch import Tensor
 
 
-def _packing(offsets: Tensor, max_length: int) -> dict[str, Any]:
-    return {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": max_length, "max_seqlen_k": max_length}
+def _options(cu_seqlens: Tensor, max_seqlen: int, causal: bool) -> dict[str, Any]:
+    lengths = {"max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen}
+    return {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens, "causal": causal, **lengths}
 
 
 @torch.library.custom_op("did::flash_attn_4", mutates_args=())
-def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each softmax's denominator."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns attention's output, and the log of each softmax's denominator."""
     from flash_attn.cute.interface import _flash_attn_fwd
 
-    output, lse, *_ = _flash_attn_fwd(query, key, value, return_lse=True, **_packing(offsets, max_length))
+    output, lse, *_ = _flash_attn_fwd(query, key, value, return_lse=True, **_options(cu_seqlens, max_seqlen, causal))
     return output.contiguous(), lse.contiguous()
 
 
 @torch.library.custom_op("did::flash_attn_4_backward", mutates_args=())
-def _gradients(tensors: list[Tensor], offsets: Tensor, max_length: int) -> list[Tensor]:
+def _gradients(tensors: list[Tensor], cu_seqlens: Tensor, max_seqlen: int, causal: bool) -> list[Tensor]:
     from flash_attn.cute.interface import _flash_attn_bwd
 
-    return [gradient.contiguous() for gradient in _flash_attn_bwd(*tensors, **_packing(offsets, max_length))[:3]]
+    return [
+        gradient.contiguous() for gradient in _flash_attn_bwd(*tensors, **_options(cu_seqlens, max_seqlen, causal))[:3]
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.max_length = inputs
+    *tensors, ctx.max_seqlen, ctx.causal = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, offsets, output, lse = ctx.saved_tensors
-    return *_gradients([query, key, value, output, upstream, lse], offsets, ctx.max_length), None, None
+    query, key, value, cu_seqlens, output, lse = ctx.saved_tensors
+    return (
+        *_gradients([query, key, value, output, upstream, lse], cu_seqlens, ctx.max_seqlen, ctx.causal),
+        None,
+        None,
+        None,
+    )
 
 
 attend.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)))

@@ -7,7 +7,7 @@ import torch
 
 from did_megatron.errors import InputError, OutageError
 from did_megatron.ops.n_ratio_library import find_nvcc
-from did_megatron.recipes.layouts import host_bytes
+from did_megatron.recipes.constraints import host_bytes
 from did_megatron.recipes.schema import KernelSettings
 
 HOW_TO_GET = {
@@ -38,7 +38,7 @@ class Kernels:
     def __str__(self) -> str:
         return (
             f"attention {self.attention}, N-ratio {self.n_ratio}, norm {self.norm}, "
-            f"optimizer {self.optimizer} fused AdamW, torch.compile {'on' if self.compile else 'off'}"
+            f"optimizer {self.optimizer}, torch.compile {'on' if self.compile else 'off'}"
         )
 
 

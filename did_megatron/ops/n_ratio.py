@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from did_megatron.ops.n_ratio_library import Job, library_for
+from did_megatron.ops.n_ratio_library import KernelArguments, library_for
 
 # No segment of up to 46,000 tokens can reach this, and ordinary text needs about one cell a token.
 MAX_BAND_CELLS = 2**29
@@ -30,7 +30,7 @@ def n_ratio(clean: Tensor, clean_offsets: Tensor, kept: Tensor, kept_offsets: Te
     if segments == 0:
         return empty(0, torch.int64), empty(0, torch.int64), empty(0, torch.float32)
 
-    job = Job(segments=segments, band_limit=MAX_BAND_CELLS)
+    job = KernelArguments(segments=segments, band_limit=MAX_BAND_CELLS)
     arrays |= {
         "left": empty(len(kept), torch.int32),
         "right": empty(len(kept), torch.int32),

@@ -28,7 +28,7 @@ def _arrays(names: str) -> list[tuple[str, type]]:
     return [(name, ctypes.c_void_p) for name in names.split()]
 
 
-class Job(ctypes.Structure):
+class KernelArguments(ctypes.Structure):
     """`did::Job` of csrc/n_ratio.h."""
 
     _fields_ = (
@@ -51,7 +51,7 @@ class Library:
         self.parallel = parallel
         self._handle = ctypes.CDLL(str(path))
 
-    def run(self, stage: Literal["measure", "fill"], job: Job, device: torch.device) -> None:
+    def run(self, stage: Literal["measure", "fill"], job: KernelArguments, device: torch.device) -> None:
         function = getattr(self._handle, f"did_n_ratio_{stage}")
         function.restype = ctypes.c_char_p
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None

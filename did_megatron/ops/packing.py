@@ -9,24 +9,26 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Packing:
-    lengths: Tensor  # per sequence; stays on the host, so reading it never waits for a GPU
-    offsets: Tensor  # int32, from 0 to the total
-    sequence: Tensor  # per token: which sequence it is in
-    position: Tensor  # per token: its place in that sequence
+    """The boundaries of the sequences that are laid end to end in a pack."""
+
+    lengths: Tensor  # [sequences], on the host, so reading it never waits for a GPU
+    cu_seqlens: Tensor  # [sequences + 1], int32: the cumulative lengths, from 0
+    sequence: Tensor  # [tokens]: which sequence each is in
+    position: Tensor  # [tokens]: its position in that sequence
 
     @classmethod
     def of(cls, lengths: Tensor, device: torch.device) -> "Packing":
-        offsets = F.pad(lengths.cumsum(0), (1, 0))
+        cu_seqlens = F.pad(lengths.cumsum(0), (1, 0))
         sequence = torch.repeat_interleave(lengths)
-        position = torch.arange(len(sequence)) - offsets[sequence]
-        return cls(lengths, offsets.to(device, torch.int32), sequence.to(device), position.to(device))
+        position = torch.arange(len(sequence)) - cu_seqlens[sequence]
+        return cls(lengths, cu_seqlens.to(device, torch.int32), sequence.to(device), position.to(device))
 
     def sum(self, values: Tensor) -> Tensor:
-        """Per-token values summed over each sequence."""
+        """Sums over each sequence: [tokens] to [sequences]."""
         return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """Per-token logits normalised within each sequence."""
+        """Normalises logits [tokens] within each sequence."""
         largest = logits.new_full((len(self.lengths),), -torch.inf)
         largest.scatter_reduce_(0, self.sequence, logits.detach(), "amax")
         shifted = logits - largest[self.sequence]

@@ -30,16 +30,16 @@ def group_by_length(packing: Packing) -> list[Tensor]:
     real_slots = is_real.nonzero().squeeze(1)
     slot_of_token = torch.empty_like(real_slots)
     slot_of_token[token_of_slot[real_slots]] = real_slots
-    device = packing.offsets.device
+    device = packing.cu_seqlens.device
     shapes = torch.tensor([size for mask in masks for size in mask.shape])  # stays on the host
     return [shapes, *(tensor.to(device) for tensor in (is_real, token_of_slot, slot_of_token))]
 
 
-def attend(groups: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return (_operator if torch.compiler.is_compiling() else _attend_by_group)(query, key, value, groups)
+def attend(groups: list[Tensor], causal: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return (_operator if torch.compiler.is_compiling() else _attend_by_group)(query, key, value, groups, causal)
 
 
-def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, groups: list[Tensor]) -> Tensor:
+def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, groups: list[Tensor], causal: bool) -> Tensor:
     shapes, is_real, token_of_slot, slot_of_token = groups
     counts, lengths = shapes.view(-1, 2).T
     sizes = (counts * lengths).tolist()
@@ -47,7 +47,9 @@ def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, groups: list[Ten
     outputs = []
     for count, mask, *parts in zip(counts.tolist(), is_real.split(sizes), *split, strict=True):
         q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
-        output = F.scaled_dot_product_attention(q, k, v, attn_mask=mask.view(count, 1, 1, -1))
+        # Spare slots come last, so causal attention needs no mask for them.
+        pattern = {"is_causal": True} if causal else {"attn_mask": mask.view(count, 1, 1, -1)}
+        output = F.scaled_dot_product_attention(q, k, v, **pattern)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, slot_of_token)
 
@@ -57,20 +59,23 @@ _operator = torch.library.custom_op("did::sdpa", _attend_by_group, mutates_args=
 
 
 @torch.library.custom_op("did::sdpa_backward", mutates_args=())
-def _gradients(upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, groups: list[Tensor]) -> list[Tensor]:
+def _gradients(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, groups: list[Tensor], causal: bool
+) -> list[Tensor]:
     # An operator's body runs with autograd switched off, at a deeper level than `enable_grad` reaches.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-        return list(torch.autograd.grad(_attend_by_group(query, key, value, groups), inputs, upstream))
+        return list(torch.autograd.grad(_attend_by_group(query, key, value, groups, causal), inputs, upstream))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3], *inputs[3])
+    ctx.causal = inputs[4]
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     query, key, value, *groups = ctx.saved_tensors
-    return *_gradients(upstream, query, key, value, groups), [None] * len(groups)
+    return *_gradients(upstream, query, key, value, groups, ctx.causal), [None] * len(groups), None
 
 
 _operator.register_fake(lambda query, *_: query.new_empty(query.shape))

@@ -25,7 +25,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def of(cls, packing: Packing, first: int, tokens: int) -> "Segments":
-        offsets = F.pad((packing.offsets.long() - first).clamp(0, tokens), (0, 1), value=tokens)
+        offsets = F.pad((packing.cu_seqlens.long() - first).clamp(0, tokens), (0, 1), value=tokens)
         block_offsets = F.pad(((offsets.diff() + _BLOCK - 1) // _BLOCK).cumsum(0), (1, 0))
         # As many as there could be, since asking the device would stall it. The spare ones are empty.
         blocks = torch.arange(tokens // _BLOCK + len(offsets) - 1, device=offsets.device)

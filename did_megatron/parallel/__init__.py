@@ -1,1 +1,1 @@
-"""Process groups, the DeepSpeed engine, and every workaround for Megatron or DeepSpeed."""
+"""Applies Megatron's model parallelism and DeepSpeed's ZeRO to the model, for training."""

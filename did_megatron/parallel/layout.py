@@ -6,20 +6,21 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from did_megatron.parallel.layers import Part, TensorParallel
-from did_megatron.parallel.megatron import parallel_state, run_megatron_on
+from did_megatron.parallel.compat.megatron import parallel_state, run_megatron_on
+from did_megatron.parallel.model_stage import StageSpec
+from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import World, collective_timeout
 from did_megatron.recipes.schema import ParallelSettings
 
 
 @functools.lru_cache(maxsize=1)
-def _make_groups(_everyone: object, tp: int, pp: int, chunks: int, timeout: float) -> None:
-    """Not again if they are the same: Megatron would destroy those that another engine of this process still uses."""
+def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeout: float) -> None:
+    """Makes Megatron's process groups. Making the same ones again would destroy those that an engine still uses."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tp,
         pp,
-        chunks if chunks > 1 else None,
+        virtual_stages if virtual_stages > 1 else None,
         distributed_timeout_minutes=math.ceil(collective_timeout(timeout).total_seconds() / 60),
         create_gloo_process_groups=False,
     )
@@ -27,33 +28,35 @@ def _make_groups(_everyone: object, tp: int, pp: int, chunks: int, timeout: floa
 
 @dataclass(frozen=True)
 class Layout:
+    """This rank's share of the data and of the model."""
+
     settings: ParallelSettings
     dp_rank: int
     dp_size: int
-    parts: list[Part]  # what this rank holds of the model
+    stages: list[StageSpec]  # what this rank holds of the model
 
     @classmethod
     def start(cls, settings: ParallelSettings, world: World) -> "Layout":
-        """All ranks must call it. It ends any earlier layout that has other groups."""
+        """Sets up the groups, which ends any earlier layout that has others. All ranks must call it."""
         run_megatron_on(world.device)
-        _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.chunks, settings.timeout)
+        _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.virtual_stages, settings.timeout)
         tp = TensorParallel()
         if settings.tp > 1:
             group = parallel_state.get_tensor_model_parallel_group()
-            tp = TensorParallel(group, group.rank(), group.size(), settings.splits_tokens)
-        stage = parallel_state.get_pipeline_model_parallel_rank()
-        parts = [Part(tp, stage, settings.pp, chunk, settings.chunks) for chunk in range(settings.chunks)]
+            tp = TensorParallel(group, group.rank(), group.size(), settings.sequence_parallel)
+        rank, count = parallel_state.get_pipeline_model_parallel_rank(), settings.virtual_stages
+        stages = [StageSpec(tp, rank, settings.pp, index, count) for index in range(count)]
         data = parallel_state.get_data_parallel_group()
-        return cls(settings, data.rank(), data.size(), parts)
+        return cls(settings, data.rank(), data.size(), stages)
 
     @property
     def tp(self) -> TensorParallel:
-        return self.parts[0].tp
+        return self.stages[0].tp
 
     @property
     def reports(self) -> bool:
-        """True on one of the ranks that work on the same sequences, and one that sees their loss."""
-        return self.parts[-1].is_last and self.tp.rank == 0
+        """Whether this is the one rank, of those that work on the same sequences, that reports their loss."""
+        return self.stages[-1].is_last and self.tp.rank == 0
 
     @property
     def holds_whole_model(self) -> bool:
@@ -61,8 +64,8 @@ class Layout:
 
     @property
     def dropout_key(self) -> str:
-        """Ranks that repeat each other's work must draw the same masks."""
-        return f"{self.dp_rank}/{self.parts[0].pp_rank}/{self.tp.rank if self.tp.splits_tokens else 0}"
+        """A seed for dropout, which is the same on ranks that repeat each other's work."""
+        return f"{self.dp_rank}/{self.stages[0].pp_rank}/{self.tp.rank if self.tp.sequence_parallel else 0}"
 
 
 class DeepSpeedGroups:

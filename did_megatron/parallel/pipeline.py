@@ -1,36 +1,22 @@
-"""Runs a step's packs through Megatron's schedules: plain accumulation, 1F1B or interleaved."""
+"""Runs a step's micro-batches through Megatron's schedules: gradient accumulation, 1F1B or interleaved."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.ops.packing import Packing
-from did_megatron.parallel.megatron import MegatronModule, schedules
+from did_megatron.objectives.batches import MicroBatch
+from did_megatron.parallel.compat.megatron import schedules
+from did_megatron.parallel.model_stage import ModelStage
 
-
-class Pack(Protocol):
-    @property
-    def tokens(self) -> Tensor: ...
-
-    @property
-    def roles(self) -> Tensor: ...
-
-    @property
-    def packing(self) -> Packing: ...
-
-    @property
-    def noise(self) -> Tensor: ...
-
-
-# Runs the network that ends the model on a pack.
-LossOf = Callable[[Any, Any], Tensor]
+# Runs the last stage on a micro-batch.
+LossOf = Callable[[ModelStage, MicroBatch], Tensor]
 
 
 def run_schedule(
-    networks: Sequence[MegatronModule], packs: Sequence[Pack], loss_of: LossOf, call: Callable[..., Tensor]
+    networks: Sequence[ModelStage], packs: Sequence[MicroBatch], loss_of: LossOf, call: Callable[..., Tensor]
 ) -> None:
     """Accumulates the gradient of the packs' summed loss, if gradients are on. Each pass goes through `call`."""
     # Every stage plans the same packs, so all know the largest message. Padding the others to its size spares
@@ -38,19 +24,19 @@ def run_schedule(
     rows = max(networks[0].message_rows(pack.packing) for pack in packs)
     no_tokens, failures = torch.zeros((), dtype=torch.int), list[Exception]()
 
-    def relay(network: MegatronModule, pack: Pack) -> Tensor:
+    def relay(network: ModelStage, pack: MicroBatch) -> Tensor:
         message = network(pack.tokens, pack.roles, pack.packing, pack.noise)
         return F.pad(message, (0, 0, 0, rows - len(message)))[:, None]
 
-    def forward_step(remaining: Iterator[Pack], network: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def forward_step(remaining: Iterator[MicroBatch], network: ModelStage) -> tuple[Tensor, Callable[[Tensor], Any]]:
         try:
-            output = call(loss_of if network.part.is_last else relay, network, next(remaining))
+            output = call(loss_of if network.stage.is_last else relay, network, next(remaining))
         except Exception as error:
             if torch.is_grad_enabled():
                 raise
             # The schedule runs to its end, or the other stages would wait for good.
             failures.append(error.with_traceback(None))
-            shape = () if network.part.is_last else (rows, 1, network.config.hidden_size)
+            shape = () if network.stage.is_last else (rows, 1, network.config.hidden_size)
             output = next(network.parameters()).new_zeros(shape)
         return output, lambda loss: (loss, no_tokens, None)
 

@@ -148,6 +148,8 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterato
         yield World(ranks.rank, ranks.size, device, ranks.store, watchdog, ranks.local_size)
         dist.destroy_process_group()
     finally:
+        if ranks.size == 1 and dist.is_initialized():  # after an error; a script may go on to another run
+            dist.destroy_process_group()
         watchdog.stop()
         # gloo's threads need the GIL to drop their last tensors, and abort the process if Python is already exiting.
         time.sleep(0.2)

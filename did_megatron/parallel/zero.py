@@ -1,13 +1,28 @@
-"""DeepSpeed's settings, and where its ZeRO stages keep each rank's share of the master weights."""
+"""DeepSpeed's ZeRO engine, set up for our recipe and our model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from did_megatron.recipes.schema import Recipe
+from did_megatron.model.block import TransformerBlock
+from did_megatron.parallel.compat.deepspeed import import_deepspeed, start_engine
+from did_megatron.parallel.layout import DeepSpeedGroups
+from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe
 
-REDUCE_BUCKET = 200_000_000  # gradients that travel together
+
+def zero_engine(module: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, device: torch.device) -> Any:
+    deepspeed = import_deepspeed(device)
+    from did_megatron.parallel.compat.zero1 import Zero1Engine
+
+    if recipe.parallel.zero == 3:  # gather a block at a time, outside its compiled graph
+        deepspeed.utils.set_z3_leaf_modules(module, [TransformerBlock])
+        for block in module.modules():
+            if isinstance(block, TransformerBlock):
+                let_gathered_weights_go(block)
+    config = deepspeed_config(recipe, sum(p.numel() for p in module.parameters()))
+    kind = Zero1Engine if recipe.parallel.overlaps else deepspeed.DeepSpeedEngine
+    return start_engine(kind, module, optimizer, DeepSpeedGroups(), config)
 
 
 def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
@@ -29,6 +44,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
             **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if parallel.offload else {}),
         },
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no build
+        "zero_allow_untested_optimizer": True,  # `optim.check_optimizer` has tested it
         # Stage 1 gets its hooks from the immediate update: DeepSpeed does not start our backward passes.
         "bf16": {"enabled": bf16, "immediate_grad_update": True},
         "data_types": {"grad_accum_dtype": "fp32"},
@@ -38,9 +54,9 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
 
 
 def let_gathered_weights_go(layer: nn.Module) -> None:
-    """Autograd saves views of weights, which would keep what ZeRO-3 gathered for a layer until its backward pass.
+    """Lets ZeRO-3 free a layer's gathered weights between its forward and backward passes.
 
-    The layer saves where to find them instead, and by then they have been gathered again.
+    Autograd would save views of them. The layer saves where to find them instead, once they are gathered again.
     """
     forward = layer.forward
 
@@ -58,47 +74,3 @@ def let_gathered_weights_go(layer: nn.Module) -> None:
             return forward(*arguments, **options)
 
     layer.forward = forward_saving_references
-
-
-class Span(NamedTuple):
-    """`shard[offset : offset + size]` holds a parameter's elements from `start` on."""
-
-    shard: Tensor
-    offset: int
-    size: int
-    start: int
-
-
-class FlatPartitions:
-    """Stages 1 and 2 lay a group's parameters end to end, and give each rank one stretch."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self.shards: list[Tensor] = [group["params"][0] for group in optimizer.optimizer.param_groups]
-
-    def span_of(self, parameter: Any) -> Span | None:
-        if (mapping := parameter._hp_mapping) is None:
-            return None
-        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
-        return Span(self.shards[mapping.param_group_index], there.start, there.numel, here.start)
-
-    def refresh_live_weights(self) -> None:
-        self._optimizer.update_lp_params()
-
-
-class WeightPartitions:
-    """Stage 3 gives each rank an equal stretch of every parameter, and pads the last."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self.shards: list[Tensor] = optimizer.fp32_partitioned_groups_flat
-
-    def span_of(self, parameter: Any) -> Span | None:
-        index, offset, count = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
-        start = count * self._optimizer.dp_process_group.rank()
-        return Span(self.shards[index], offset, max(0, min(count, parameter.ds_numel - start)), start)
-
-    def refresh_live_weights(self) -> None:
-        self._optimizer._partition_all_parameters()
-        for index in range(len(self.shards)):
-            self._optimizer._reassign_or_swap_out_partitioned_parameters(index)

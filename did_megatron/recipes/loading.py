@@ -1,76 +1,86 @@
-"""Reads a recipe and its `key=value` overrides.
+"""Reads a recipe and its `key=value` overrides, and types it with the keys of the plug-ins that it names."""
 
-Values stay text until the schema gives them a type, so `1e-4` is a number and a folder called `0012` keeps its name.
-"""
-
-import difflib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from did_megatron import configs
 from did_megatron.errors import InputError
-from did_megatron.recipes.layouts import check_layout
+from did_megatron.recipes.constraints import check_layout
+from did_megatron.recipes.keys import explain, from_text, known_key, split_override, takes_list
 from did_megatron.recipes.migrations import todays_name
+from did_megatron.recipes.plugins import (
+    PLUGIN_KINDS,
+    is_outside,
+    keys_of,
+    outside_names,
+    plugin_classes,
+    settings_for,
+    untrusted,
+)
 from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
-
-SHIPPED = Path(configs.__file__).parent
-MAX_YAML_BYTES = 2**16
-
-Entries = list[tuple[yaml.Node, yaml.Node]]
+from did_megatron.recipes.yaml_files import SHIPPED, YamlValue, find_yaml, read_yaml
 
 
 class RecipeText(NamedTuple):
+    """A recipe's values as text, before they are typed."""
+
     path: Path
     values: dict[str, str]
-    own: set[str]  # the keys that the user set, on the command line or in a file that is not shipped
+    own: dict[str, str]  # the keys that the user set, and not a shipped file; each with its place, for messages
 
 
-def shipped_names() -> list[str]:
-    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
-
-
-def load_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> Recipe:
-    return build_recipe(read_recipe(name, overrides, defaults).values)
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None, trust: bool = False
+) -> Recipe:
+    """Reads and types a recipe. Outside code is imported only if an override names it, or with `trust`."""
+    text = read_recipe(name, overrides, defaults)
+    check_trust(text, overrides, trust)
+    return build_recipe(text)
 
 
 def read_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> RecipeText:
-    path, own = find_recipe(name, Path()), set[str]()
+    path, own = find_yaml(name, "recipe"), dict[str, str]()
     values = {"run.dir": f"runs/{path.stem}", **(defaults or {})}
     for file, layer in _layers(path, ()):
         values |= layer
-        own.update(layer if file.resolve().parent != SHIPPED.resolve() else ())
+        own |= dict.fromkeys(layer if file.resolve().parent != SHIPPED.resolve() else (), f"{file}: ")
     for key, value in map(split_override, overrides):
-        values |= _clearing_alternatives({known_key(key, KEYS): value}, "")
-        own.add(todays_name(key))
+        values |= _clearing_alternatives({recipe_key(key): value}, "")
+        own[todays_name(key)] = ""
     return RecipeText(path, values, own)
 
 
-def or_null(key: str, text: str) -> str | None:
-    return None if type(None) in get_args(KEYS[key].annotation) and text.lower() in NULLS else text
+def check_trust(text: RecipeText, typed: Sequence[str], trust: bool) -> None:
+    """Refuses outside code that only a file names, and none of the overrides that the user typed."""
+    overrides = {todays_name(key): value for key, value in map(split_override, typed)}
+    for key in (kind.key for kind in PLUGIN_KINDS if not trust and kind.key not in overrides):
+        for name in filter(is_outside, text.values.get(key, "").split(",")):
+            raise InputError(f"{text.own.get(key, '')}{untrusted(key, name.strip())}")
 
 
-def as_typed(value: Any) -> str:
-    """A key's value as an override would give it."""
-    if isinstance(value, tuple):
-        return ",".join(map(str, value)) or "null"
-    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
-
-
-def build_recipe(values: dict[str, str]) -> Recipe:
-    sections: dict[str, dict[str, str | None]] = {section: {} for section in Recipe.model_fields}
-    for key, value in values.items():
-        section, leaf = key.split(".")
-        sections[section][leaf] = or_null(key, value)
-    try:
-        recipe = Recipe.model_validate(sections)
-    except ValidationError as error:
-        raise InputError(explain(error, KEYS)) from None
+def build_recipe(text: RecipeText) -> Recipe:
+    """Types a recipe that has passed `check_trust`, which imports its plug-ins."""
+    recipe = _without_plugins(text.values)
+    recipe = recipe.trusted() if outside_names(recipe) else recipe
+    keys = keys_of(recipe)
+    # A shipped recipe's keys for another plug-in, such as AdamW's betas, are dropped. The user's own are refused.
+    for key in filter(text.own.__contains__, text.values):
+        known_key(key, keys, text.own[key])
+    given = {key: from_text(value, keys[key]) for key, value in text.values.items() if key in keys}
+    own: dict[str, Any] = {}
+    for kind in PLUGIN_KINDS:
+        prefix = f"{kind.section}."
+        section = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
+        for cls in plugin_classes(recipe, kind):
+            settings = settings_for(cls, kind, section).model_dump(mode="json")
+            own |= {prefix + leaf: value for leaf, value in settings.items()}
+    for key, value in own.items():
+        if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(x, list | dict) for x in value)):
+            raise InputError(f"{key}: a plug-in's key must hold a number, a text, a boolean or a list of those")
+    recipe = recipe.changed(own)
     for group in ALTERNATIVES:
         if all(recipe.flat()[key] is None for key in group):
             raise InputError(f"one of {', '.join(group)} must be set")
@@ -78,11 +88,36 @@ def build_recipe(values: dict[str, str]) -> Recipe:
     return recipe
 
 
-def split_override(override: str) -> tuple[str, str]:
-    key, equals, value = override.partition("=")
-    if not equals:
-        raise InputError(f"{override!r} is not an override: write key=value, as in train.steps=100")
-    return key, value
+def load_resolved_recipe(path: Path) -> Recipe:
+    """Reads the recipe that a run wrote for itself, and imports nothing. YAML types its plug-ins' keys."""
+    recipe = _without_plugins(read_recipe(str(path.absolute())).values)
+    leaves = _leaves(read_yaml(path).entries(), set(Recipe.model_fields))
+    stored = {recipe_key(name): value for name, value in leaves if name != "extends"}
+    return recipe.changed({key: value.typed() for key, value in stored.items() if key not in KEYS})
+
+
+def default_keys() -> dict[str, FieldInfo]:
+    """The keys of a recipe with the default objective and optimizer."""
+    return keys_of(_without_plugins({"run.dir": ".", "data.train": "."}))
+
+
+def _without_plugins(values: dict[str, str]) -> Recipe:
+    sections: dict[str, dict[str, Any]] = {section: {} for section in Recipe.model_fields}
+    for key in filter(KEYS.__contains__, values):
+        section, leaf = key.split(".")
+        sections[section][leaf] = from_text(values[key], KEYS[key])
+    try:
+        return Recipe.model_validate(sections)
+    except ValidationError as error:
+        raise InputError(explain(error, KEYS)) from None
+
+
+def recipe_key(key: str, more: dict[str, FieldInfo] | None = None, place: str = "") -> str:
+    """Today's name of a key. One that may be a plug-in's is let through, to be checked when that has been imported."""
+    section, _, leaf = (name := todays_name(key)).partition(".")
+    if name in KEYS | (more or {}) or (leaf.isidentifier() and any(kind.section == section for kind in PLUGIN_KINDS)):
+        return name
+    return known_key(key, default_keys() | (more or {}), place)
 
 
 def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]:
@@ -95,82 +130,40 @@ def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]
     return values
 
 
-def find_recipe(name: str, beside: Path) -> Path:
-    if name in shipped_names():
-        return SHIPPED / f"{name}.yaml"
-    path = beside / Path(name).expanduser()
-    if not path.is_file():
-        raise InputError(f"no recipe {name!r}: give a YAML file, or one of {', '.join(shipped_names())}")
-    return path
-
-
-def compose_yaml(path: Path) -> yaml.Node | None:
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_YAML_BYTES:,} bytes for a file of settings")
-    try:
-        with path.open("rb") as file:
-            return yaml.compose(file)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-
-
 def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, str]]]:
     """The file and those that it extends, deepest first."""
     if path.resolve() in extended_by:
         raise InputError(f"{path} extends itself")
-    root = compose_yaml(path)
-    if not isinstance(root, yaml.MappingNode):
+    if not (root := read_yaml(path)).is_table:
         raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
-    values = read_keys(path, root.value, KEYS, ("extends",))
+    values = read_keys(path, root.entries(), others=("extends",))
     if "extends" in values:
-        yield from _layers(find_recipe(values.pop("extends"), path.parent), (*extended_by, path.resolve()))
+        base = find_yaml(values.pop("extends"), "recipe", beside=path.parent)
+        yield from _layers(base, (*extended_by, path.resolve()))
     yield path, values
 
 
-def read_keys(path: Path, entries: Entries, keys: dict[str, FieldInfo], others: Sequence[str] = ()) -> dict[str, str]:
-    """Dotted keys and their text. Each must be one of `keys` or `others`."""
+def read_keys(
+    path: Path,
+    entries: Iterable[tuple[str, YamlValue]],
+    more: dict[str, FieldInfo] | None = None,
+    others: Sequence[str] = (),
+) -> dict[str, str]:
+    """Reads dotted keys and their text: recipe keys, those in `more`, and the untyped `others`."""
     values: dict[str, str] = {}
-    for name, node, line in _leaves(entries, {key.partition(".")[0] for key in keys}):
-        place = f"{path}, line {line}: "
-        key = name if name in others else known_key(name, keys, place)
+    keys = KEYS | (more or {})
+    for name, value in _leaves(entries, {*Recipe.model_fields, *(key.partition(".")[0] for key in keys)}):
+        key = name if name in others else recipe_key(name, more, value.place)
         if key in values:
-            raise InputError(f"{place}{key} is set twice")
-        takes_list = key in keys and get_origin(keys[key].annotation) is tuple
-        items = node.value if takes_list and isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise InputError(f"{place}{key} takes {'a list of values' if takes_list else 'a single value'}")
-        values[key] = ",".join(item.value for item in items)
+            raise InputError(f"{value.place}{key} is set twice")
+        may_be_list = takes_list(keys[key]) if key in keys else key not in others
+        values[key] = ",".join(value.texts(key)) if may_be_list else value.text(key)
     return _clearing_alternatives(values, f"{path}: ")
 
 
-def _leaves(entries: Entries, sections: set[str]) -> Iterator[tuple[str, yaml.Node, int]]:
-    for name, node in entries:
-        if isinstance(node, yaml.MappingNode):
-            yield from ((f"{name.value}.{leaf.value}", value, leaf.start_mark.line + 1) for leaf, value in node.value)
-        elif not (str(name.value) in sections and node.value == ""):  # an empty section is harmless
-            yield str(name.value), node, name.start_mark.line + 1
-
-
-def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:
-    if todays_name(key) in keys:
-        return todays_name(key)
-
-    def likeness(known: str) -> float:
-        """The name within the section counts too, so that `train.lr` finds `optimizer.lr`."""
-        pairs = ((key, known), (key.rpartition(".")[2], known.rpartition(".")[2]))
-        return sum(difflib.SequenceMatcher(None, typed.lower(), real).ratio() ** 2 for typed, real in pairs)
-
-    raise InputError(f"{place}unknown key {key}; the nearest is {max(keys, key=likeness)}")
-
-
-def explain(error: ValidationError, keys: dict[str, FieldInfo], prefix: str = "") -> str:
-    def one(problem: Any) -> str:
-        if problem["type"] == "value_error":
-            return str(problem["ctx"]["error"])
-        path = prefix + ".".join(map(str, problem["loc"]))
-        key = ".".join(path.split(".")[:2])
-        if problem["type"] == "missing":
-            return f"{key} is required. {keys[key].description}"
-        return f"{path}={problem['input']}: {problem['msg'].removeprefix('Input ')}. {keys[key].description}"
-
-    return "\n".join(map(one, error.errors()))
+def _leaves(entries: Iterable[tuple[str, YamlValue]], sections: set[str]) -> Iterator[tuple[str, YamlValue]]:
+    for name, value in entries:
+        if value.is_table:
+            yield from ((f"{name}.{leaf}", inner) for leaf, inner in value.entries())
+        elif not (name in sections and value.scalar == ""):  # an empty section is harmless
+            yield name, value

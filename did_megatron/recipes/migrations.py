@@ -12,6 +12,8 @@ ADDED: dict[str, Any] = {
     "run.check_memory": True,
     "data.new_mix": False,
     "data.skip_steps": (),
+    "optimizer.name": "adamw",
+    "train.callbacks": (),
 }
 
 Sections = dict[str, dict[str, Any]]

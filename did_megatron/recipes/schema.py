@@ -1,16 +1,17 @@
-"""Every recipe key. docs/recipe-keys.md is generated from this file by `make docs`."""
+"""Every recipe key but a plug-in's own. `make docs` writes docs/recipe-keys.md from their descriptions."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
 
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
+REDUCE_BUCKET = 200_000_000  # the most gradients that ZeRO sends together
 _STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
 # Ways to say one thing. Setting one key of a group clears the others.
@@ -22,20 +23,29 @@ ALTERNATIVES = (
 
 
 def key(default: Any, description: str, **limits: Any) -> Any:
+    """Declares a recipe key, with limits such as `ge=0`. A default of `...` makes it required."""
     return Field(default, description=description, **limits)
 
 
-def _split_at_commas(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return [] if value.lower() in NULLS else list(dict.fromkeys(item.strip() for item in value.split(",")))
+def _distinct_items(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [] if value.lower() in NULLS else [item.strip() for item in value.split(",")]
+    return list(dict.fromkeys(value)) if isinstance(value, list) and all(isinstance(x, str) for x in value) else value
 
 
-FROM_COMMAS = BeforeValidator(_split_at_commas)
+FROM_COMMAS = BeforeValidator(_distinct_items)
 
 
 class Section(BaseModel):
+    """A group of typed keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class PluginSection(Section):
+    """A section to which plug-ins add keys. A recipe holds those as plain values, so reading it imports nothing."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class RunSettings(Section):
@@ -146,31 +156,19 @@ class ModelSettings(Section):
         return self
 
 
-class ObjectiveSettings(Section):
-    name: Literal["did", "masked", "ilm"] = key(
+class ObjectiveSettings(PluginSection):
+    """The keys under `objective.` that every objective has. Subclass it to add more."""
+
+    name: str = key(
         "did",
-        "Deletion-Insertion Diffusion, masked diffusion as in RADD and SMDM, or the insertion language model. "
-        "ILM has no time, so the next three keys do not apply to it.",
-    )
-    schedule: Literal["log-linear", "cosine"] = key(
-        "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
+        "`did` for Deletion-Insertion Diffusion, `masked` for masked diffusion as in RADD and SMDM, `ilm` for the "
+        "insertion language model, or [your own](extending.md) as `module:Class`. ILM has no time, so `min_t`, "
+        "`schedule` and `weighting` do not apply to it.",
     )
     min_t: float = key(0.001, "The smallest t drawn in training. Validation always covers all of (0, 1).", ge=0, lt=1)
-    weighting: Literal["bound", "simple"] = key(
-        "bound", "`bound` trains on the likelihood bound. `simple` drops its weight w(t), and is not a bound."
-    )
     pinned_fraction: float = key(
         0.0, "The share of examples in which random spans are given, to teach prompts and infilling.", ge=0, le=1
     )
-
-    @property
-    def has_bound(self) -> bool:
-        return self.name != "ilm"
-
-    @property
-    def lowest_t(self) -> float:
-        """ILM learns to stop from the lowest times, at which it drops nothing."""
-        return 0.0 if self.name == "ilm" else self.min_t
 
 
 class TrainSettings(Section):
@@ -187,26 +185,35 @@ class TrainSettings(Section):
     batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
     micro_batch_tokens: int = key(
         34_816,
-        "Tokens read in one forward pass. Lower it to save memory. A longer sequence goes alone. Keep it a sixteenth "
-        "above an even share of a rank's kept tokens, or half of the steps need one pass more.",
+        "Tokens read in one forward pass; gradient accumulation makes up the batch. Lower it to save memory. "
+        "A longer sequence goes alone. Keep it a sixteenth above an even share of a rank's kept tokens, or half of "
+        "the steps need one pass more.",
         ge=1,
     )
     precision: Literal["bf16", "fp32"] = key("bf16", "`bf16` keeps master weights and gradient sums in fp32.")
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory.")
     ema_decay: float | None = key(
         0.9999,
-        "Decay of the averaged weights that validation and sampling use; at step s it is at most "
-        "`(1 + s) / (10 + s)`. If null, no average is kept.",
+        "Decay of the EMA of the weights, which validation and sampling use; at step s it is at most "
+        "`(1 + s) / (10 + s)`. If null, no EMA is kept.",
         gt=0,
         lt=1,
     )
     max_bad_steps: int = key(
         5, "A step whose loss or gradient is not finite is skipped. This many in a row stop the run.", ge=1
     )
+    callbacks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+        (),
+        "`tensorboard`, `wandb` or [your own](extending.md#a-callback) as `module:Class`, with commas between them.",
+        max_length=100,
+    )
 
 
-class OptimizerSettings(Section):
-    lr: float = key(3e-4, "Peak learning rate of AdamW.", gt=0)
+class OptimizerSettings(PluginSection):
+    """The keys under `optimizer.` that every optimizer has. Subclass it to add more."""
+
+    name: str = key("adamw", "`adamw`, or [your own](extending.md#an-optimizer) as `module:Class`.")
+    lr: float = key(3e-4, "Peak learning rate.", gt=0)
     schedule: Literal["constant", "cosine", "wsd"] = key(
         "constant", "What follows the warm-up. `wsd` holds the peak, then decays linearly."
     )
@@ -214,9 +221,6 @@ class OptimizerSettings(Section):
     warmup_fraction: float | None = key(None, "Or the share of all steps that warm up.", ge=0, le=1)
     final_lr_ratio: float = key(0.1, "`cosine` and `wsd` end at this share of the peak.", ge=0, le=1)
     decay_fraction: float = key(0.1, "The share of all steps over which `wsd` decays.", gt=0, le=1)
-    beta1: float = key(0.9, "AdamW's first beta.", ge=0, lt=1)
-    beta2: float = key(0.999, "AdamW's second beta.", ge=0, lt=1)
-    eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = key(0.01, "Applies to matrices and embeddings, not to norms or biases.", ge=0)
     clip_norm: float = key(1.0, "Gradients are scaled down to this global norm. 0 turns clipping off.", ge=0)
     spike_ratio: float | None = key(
@@ -224,14 +228,23 @@ class OptimizerSettings(Section):
     )
 
 
+class CallbackSettings(PluginSection):
+    """The keys under `callbacks.`, of which there are none until a callback subclasses it."""
+
+
 class ParallelSettings(Section):
     processes: int = key(
         1, "Local ranks that `did train` starts, one for each GPU. Other launchers set their own.", ge=1
     )
     tp: int = key(1, "Tensor-parallel size. It must divide the heads and the MLP's width.", ge=1)
-    sequence: bool = key(False, "With `tp`: also split the tokens between the matrix products, to save memory.")
+    sequence: bool = key(
+        False,
+        "With `tp`: sequence parallelism, which also splits the tokens between the matrix products, to save memory.",
+    )
     pp: int = key(1, "Pipeline-parallel size. It must divide the layers.", ge=1)
-    interleave: int = key(1, "With `pp`: runs of layers on each rank. More of them shrink the pipeline's bubble.", ge=1)
+    interleave: int = key(
+        1, "With `pp`: virtual pipeline stages on each rank. More of them shrink the pipeline's bubble.", ge=1
+    )
     zero: int = key(
         1,
         "ZeRO stage: 1 shards the optimizer, 2 the gradients too, 3 the weights too. 2 and 3 need `pp=1`.",
@@ -247,17 +260,17 @@ class ParallelSettings(Section):
     )
 
     @property
-    def splits_tokens(self) -> bool:
+    def sequence_parallel(self) -> bool:
         return self.sequence and self.tp > 1
 
     @property
     def overlaps(self) -> bool:
-        """Whether gradients are reduced during the last backward pass, by `parallel/stage_one.py`."""
+        """Whether gradients are reduced during the last backward pass, by `parallel/compat/zero1.py`."""
         return self.zero == 1 and not self.offload
 
     @property
-    def chunks(self) -> int:
-        """Runs of layers on each rank."""
+    def virtual_stages(self) -> int:
+        """The number of virtual pipeline stages on each rank."""
         return self.interleave if self.pp > 1 else 1
 
 
@@ -315,6 +328,8 @@ class LogSettings(Section):
 
 
 class Recipe(Section):
+    """All of a run's settings. Until it is `trusted`, the outside code that it names cannot be imported."""
+
     run: RunSettings
     data: DataSettings
     model: ModelSettings = ModelSettings()
@@ -326,6 +341,17 @@ class Recipe(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     log: LogSettings = LogSettings()
+    callbacks: CallbackSettings = CallbackSettings()
+    _is_trusted: bool = PrivateAttr(False)  # no file can set it
+
+    @property
+    def is_trusted(self) -> bool:
+        return self._is_trusted
+
+    def trusted(self) -> "Recipe":
+        copy = self.model_copy()
+        copy._is_trusted = True
+        return copy
 
     def flat(self) -> dict[str, Any]:
         return {f"{section}.{name}": value for section, values in self for name, value in values}
@@ -338,11 +364,13 @@ class Recipe(Section):
         for name, value in values.items():
             section, leaf = name.split(".")
             sections[section][leaf] = value
-        return Recipe.model_validate(sections)
+        recipe = Recipe.model_validate(sections)
+        return recipe.trusted() if self.is_trusted else recipe
 
 
 def _fields(section: Any) -> Any:
     return section.annotation.model_fields.items()
 
 
+# `plugins.keys_of` adds those of a recipe's plug-ins.
 KEYS = {f"{name}.{leaf}": field for name, section in Recipe.model_fields.items() for leaf, field in _fields(section)}

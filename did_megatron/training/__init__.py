@@ -1,1 +1,1 @@
-"""The loop, batch planning and tracking."""
+"""The training loop, how a run starts, the batch planner and callbacks."""

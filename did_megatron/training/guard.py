@@ -7,13 +7,13 @@ from did_megatron.checkpoints.store import Health
 from did_megatron.errors import InputError
 from did_megatron.parallel.engine import Update
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.planning import Plan
+from did_megatron.training.batch_planner import StepPlan
 
 _UPDATES_BEFORE_SPIKES = 20
 _MEAN_DECAY = 0.95
 
 
-class Guard:
+class GradientGuard:
     """Every rank sees the same norms, so all reach the same verdicts."""
 
     def __init__(self, recipe: Recipe, start: Health, say: Callable[[str], None]) -> None:
@@ -25,7 +25,7 @@ class Guard:
             ratio * mean if ratio and mean and step - self.health.skipped_steps > _UPDATES_BEFORE_SPIKES else math.inf
         )
 
-    def review(self, plan: Plan, update: Update) -> None:
+    def review(self, plan: StepPlan, update: Update) -> None:
         health, limit, norm = self.health, self.norm_limit(plan.step), update.grad_norm
         health.skipped_steps += not update.applied
         health.bad_streak = health.bad_streak + 1 if math.isnan(norm) else 0

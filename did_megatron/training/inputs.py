@@ -10,6 +10,9 @@ from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import InputError
 from did_megatron.model.architecture import Architecture
+from did_megatron.objectives import objective_for
+from did_megatron.objectives.base import Objective
+from did_megatron.optim.base import check_optimizer
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed
 from did_megatron.training.schedule import Schedule, amount_per_step
@@ -17,15 +20,18 @@ from did_megatron.training.schedule import Schedule, amount_per_step
 
 @dataclass(frozen=True)
 class Inputs:
+    """A recipe with its data, its objective and its schedule."""
+
     recipe: Recipe
     train: Stream
     valid: Stream | None
-    architecture: Architecture
+    objective: Objective
     schedule: Schedule
 
     @classmethod
     def open(cls, recipe: Recipe) -> "Inputs":
-        """As for a new run."""
+        """Opens the data as for a new run."""
+        check_optimizer(recipe)
         train = open_stream(recipe, "data.train", recipe.data.train)
         valid = open_stream(recipe, "data.valid", recipe.data.valid) if recipe.data.valid else None
         ours = train.tokenizer.info
@@ -33,8 +39,12 @@ class Inputs:
             raise InputError(
                 f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}"
             )
-        architecture = Architecture.of(recipe, ours.vocab_size)
-        return cls(recipe, train, valid, architecture, Schedule.starting(recipe, step_on(train, recipe)))
+        objective = objective_for(recipe, ours.vocab_size, ours.separator)
+        return cls(recipe, train, valid, objective, Schedule.starting(recipe, step_on(train, recipe)))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.objective.architecture
 
     @property
     def steps(self) -> int:
@@ -45,15 +55,15 @@ class Inputs:
         return Path(self.recipe.run.dir).expanduser()
 
     def check_present(self) -> None:
-        """For one rank only: a large dataset has many shards."""
+        """Checks that every shard is there. One rank should call it, as a large dataset has many."""
         for dataset in self.train.datasets + (self.valid.datasets if self.valid else []):
             dataset.check_present()
 
 
 def step_on(stream: Stream, recipe: Recipe) -> Amount:
-    architecture = Architecture.of(recipe, stream.tokenizer.info.vocab_size)
+    objective = objective_for(recipe, stream.tokenizer.info.vocab_size, stream.tokenizer.info.separator)
     examples = sum(source.examples.size for source in stream.sources)
-    return amount_per_step(recipe, architecture, stream.mean_length, examples)
+    return amount_per_step(recipe, objective, stream.mean_length, examples)
 
 
 def open_stream(recipe: Recipe, key: str, mix: str) -> Stream:

@@ -10,7 +10,7 @@ import torch
 
 from did_megatron.checkpoints.store import Progress
 from did_megatron.parallel.world import World
-from did_megatron.training.planning import Plan
+from did_megatron.training.batch_planner import StepPlan
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -45,7 +45,11 @@ class Meter:
         self._kept_tokens = 0
         self._last_reading, self._clock = start, time.perf_counter()
 
-    def count(self, plan: Plan) -> None:
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    def count(self, plan: StepPlan) -> None:
         self._progress.step = plan.step
         self._progress.skipped_sequences = plan.position - self._progress.sequences
         self._progress.sequences += len(plan.corrupted.clean)
@@ -54,7 +58,7 @@ class Meter:
         self._own_flops += plan.flops
 
     def progress(self) -> Progress:
-        """All ranks must call it."""
+        """How far the run has come. All ranks must call it."""
         self._progress.flops += float(self._world.gather(torch.tensor([self._own_flops], dtype=torch.float64)).sum())
         self._own_flops = 0.0
         return self._progress.model_copy()

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.errors import InputError, Say
-from did_megatron.recipes.loading import RecipeText, as_typed, build_recipe, or_null, read_recipe
+from did_megatron.recipes.keys import as_text, from_text
+from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
 from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.run_folder import home_of
 
@@ -23,10 +24,15 @@ ORIGIN_KEYS = ("run.init_from", "run.branch_from")
 
 
 def resolve_recipe(
-    name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None, if_missing: Say | None = None
+    name: str,
+    overrides: Sequence[str] = (),
+    defaults: dict[str, str] | None = None,
+    if_missing: Say | None = None,
+    trust: bool = False,
 ) -> Recipe:
-    """As `load_recipe`, with the shape of the model that the run starts from. `if_missing` makes that optional."""
+    """Loads a recipe with the shape of the model that the run starts from. `if_missing` makes that optional."""
     text = read_in_place(name, overrides, defaults)
+    check_trust(text, overrides, trust)
     try:
         source = _source_of_shape(text.values)
     except InputError as error:
@@ -34,11 +40,11 @@ def resolve_recipe(
             raise
         if_missing(f"warning: {error}; assuming the recipe's own shape")
         source = None
-    return build_recipe(text.values | (_shape_from(*source, text) if source else {}))
+    return build_recipe(text._replace(values=text.values | (_shape_from(*source, text) if source else {})))
 
 
 def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] | None = None) -> RecipeText:
-    """As `read_recipe`, with `run.dir` following a run's own recipe through a copy or a move."""
+    """Reads a recipe with `run.dir` following a run's own recipe through a copy or a move."""
     text = read_recipe(name, overrides, defaults)
     if not any(override.startswith("run.dir=") for override in overrides):
         text.values["run.dir"] = home_of(text.path, text.values["run.dir"])
@@ -61,12 +67,12 @@ def find_initial_weights(name: str, fetches_files: bool = True) -> Weights:
 
 
 def was_and_is(key: str, before: Any, now: Any) -> str:
-    return f"{key} was {as_typed(before)} and is now {as_typed(now)}"
+    return f"{key} was {as_text(before)} and is now {as_text(now)}"
 
 
 def _source_of_shape(values: dict[str, str]) -> tuple[str, Recipe] | None:
-    """Once a run has a checkpoint, its origin is never read again."""
-    init_from, branch_from = (or_null(key, values.get(key, "")) for key in ORIGIN_KEYS)
+    """Finds the recipe whose shape the run takes. Once it has a checkpoint, its origin is never read again."""
+    init_from, branch_from = (from_text(values.get(key, ""), KEYS[key]) for key in ORIGIN_KEYS)
     if own := newest_readable(Path(values["run.dir"]).expanduser()):
         run = own.info.recipe.run
         return (f"the weights in {own.folder}", own.info.recipe) if run.init_from or run.branch_from else None
@@ -80,14 +86,14 @@ def _source_of_shape(values: dict[str, str]) -> tuple[str, Recipe] | None:
 
 
 def _shape_from(source: str, recipe: Recipe, text: RecipeText) -> dict[str, str]:
-    """It wins over a shipped recipe's, and must agree with the user's."""
+    """The source's shape keys, which win over a shipped recipe's and must agree with the user's."""
     shape, problems = {key: recipe.flat()[key] for key in SHAPE_KEYS}, []
     for key in filter(text.own.__contains__, shape):
-        given = or_null(key, text.values[key])
+        given = from_text(text.values[key], KEYS[key])
         with contextlib.suppress(ValidationError):
             given = TypeAdapter(KEYS[key].annotation).validate_python(given)
         if given != shape[key]:
             problems.append(was_and_is(key, shape[key], given))
     if problems:
         raise InputError(f"{source} do not fit: {'; '.join(problems)}. Leave the shape unset, and they bring their own")
-    return {key: as_typed(value) for key, value in shape.items()}
+    return {key: as_text(value) for key, value in shape.items()}

@@ -8,53 +8,64 @@ from pathlib import Path
 
 import torch
 
-from did_megatron.checkpoints.recovery import damage_in, newest_whole_checkpoint
+from did_megatron.checkpoints.recovery import damage_in, load_for_training, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
-from did_megatron.checkpoints.tensors import load_for_training, load_weights
+from did_megatron.checkpoints.tensors import load_weights
 from did_megatron.console import say
 from did_megatron.errors import InputError
-from did_megatron.model.network import Network
-from did_megatron.objectives import objective_for
-from did_megatron.objectives.interface import Objective
+from did_megatron.model.initialization import initialize_weights
+from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels, memory_of
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
-from did_megatron.recipes.layouts import describe_layout, host_bytes
+from did_megatron.recipes.constraints import describe_layout, host_bytes
+from did_megatron.recipes.plugins import CALLBACK, plugin_classes, settings_for
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.guard import Guard
+from did_megatron.training.batch_planner import BatchPlanner
+from did_megatron.training.callbacks import Callback, Callbacks, RunInfo
+from did_megatron.training.guard import GradientGuard
 from did_megatron.training.held_out import HeldOut, held_out_sets
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.meter import Meter, peak_flops
-from did_megatron.training.planning import Planner
-from did_megatron.training.run_folder import Facts, read_facts, read_metrics, record_start, sole_writer
-from did_megatron.training.sanity import Machines, check_sense
+from did_megatron.training.preflight import Machines, preflight_check
+from did_megatron.training.run_folder import LOG_FILE, Facts, read_facts, read_metrics, record_start, sole_writer
+from did_megatron.training.run_log import RunLog
 from did_megatron.training.start import Start, find_origin, first_start, resume
-from did_megatron.training.tracking import RunTracker, Tracker
+from did_megatron.training.trackers.console import Console
+from did_megatron.training.trackers.jsonl import JsonLines
+from did_megatron.training.trackers.mlflow import Mlflow
 from did_megatron.versions import commit, versions
 
 
 @dataclass(frozen=True)
 class Run:
+    """Everything that the loop needs, on one rank."""
+
     inputs: Inputs
     valid: list[HeldOut]
     world: World
     layout: Layout
     start: CheckpointInfo
     is_new_branch: bool
-    objective: Objective
     engine: Engine
-    planner: Planner
-    guard: Guard
+    planner: BatchPlanner
+    guard: GradientGuard
     meter: Meter
     saver: Saver
-    tracker: Tracker
+    log: RunLog
+    callbacks: Callbacks
 
     @property
     def recipe(self) -> Recipe:
         return self.inputs.recipe
+
+    @property
+    def objective(self) -> Objective:
+        return self.inputs.objective
 
 
 @contextlib.contextmanager
@@ -72,7 +83,7 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
         start, damage = _find_start(inputs, world)
         inputs, recipe, folder = start.inputs, start.inputs.recipe, start.inputs.folder
         with world.together():
-            doubts = check_sense(start, _machines(world))
+            doubts = preflight_check(start, _machines(world))
             for doubt in doubts if world.is_main and not quiet else []:
                 say(doubt)  # now, as what it warns of may come next
             valid = held_out_sets(inputs)
@@ -80,22 +91,28 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
         engine = _engine(start, kernels, layout, world)
         peaks, peak, peak_source = _peak(start, world)
 
-        run_id, tracker = "", Tracker()
+        log = RunLog(folder / LOG_FILE if world.is_main else None, quiet)
+        run_id, callbacks, meter = "", Callbacks(log), None
+
+        def end(error: type[BaseException] | None, *_: object) -> None:
+            world.watchdog.stop()  # a tracker keeps its own time limit
+            callbacks.on_end("failed" if error else "finished" if meter and meter.step == inputs.steps else "stopped")
+
         with world.together():
             if world.is_main:
-                run_id = _record(start, world, peaks)
+                run_id, callbacks = _record(start, world, peaks), _callbacks(recipe, log)
                 facts = _facts(inputs, kernels, world)
                 facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
                 past = [line for line in read_metrics(_past_of(start)) if line["step"] <= start.step]
-                tracker = RunTracker(inputs, run_id, start.step, past, facts | versions(), quiet)
-                stack.callback(tracker.close)
-                stack.callback(world.watchdog.stop)  # the tracker keeps its own time limit
+                stack.push(end)
+                callbacks.on_start(
+                    RunInfo(folder, run_id, recipe.flat(), start.step, inputs.steps, past, facts | versions(), log.say)
+                )
                 for line in [*_introduction(inputs, facts, world), *damage, *start.notes]:
-                    tracker.say(line)
+                    log.say(line)
                 for doubt in doubts:
-                    tracker.write_to_log(doubt)
+                    log.write(doubt)
         tokenizer, saved = inputs.train.tokenizer, start.checkpoint.info if start.checkpoint else None
-        objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
         info = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
@@ -106,34 +123,25 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
             stages=inputs.schedule.stages,
             kept=[step for step in kept if step <= start.step],
         )
-        planner = Planner(recipe, objective, engine.networks[0], layout, world.device)
-        saver = Saver(folder, tokenizer, engine, world, tracker.say)
-        guard, meter = Guard(recipe, info.health, tracker.say), Meter(info.progress, world, peak)
+        planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], layout, world.device)
+        saver = Saver(folder, tokenizer, engine.state, world, log.say, callbacks.on_save)
+        guard, meter = GradientGuard(recipe, info.health, log.say), Meter(info.progress, world, peak)
+        parts = engine, planner, guard, meter, saver, log, callbacks
         try:
-            yield Run(
-                inputs,
-                valid,
-                world,
-                layout,
-                info,
-                start.is_branch,
-                objective,
-                engine,
-                planner,
-                guard,
-                meter,
-                saver,
-                tracker,
-            )
-        except BaseException as error:
-            tracker.status = "FAILED"
-            if isinstance(error, InputError):  # every rank is alive, so a save under way can still finish
-                saver.join()
+            yield Run(inputs, valid, world, layout, info, start.is_branch, *parts)
+        except InputError:  # every rank is alive, so a save under way can still finish
+            saver.join()
             raise
 
 
+def _callbacks(recipe: Recipe, log: RunLog) -> Callbacks:
+    core: list[Callback] = [JsonLines(), Console(log), *([Mlflow(recipe)] if recipe.log.mlflow else [])]
+    named = (cls(settings_for(cls, CALLBACK, dict(recipe.callbacks))) for cls in plugin_classes(recipe, CALLBACK))
+    return Callbacks(log, core, dict(zip(recipe.train.callbacks, named, strict=True)))
+
+
 def _find_start(inputs: Inputs, world: World) -> tuple[Start, list[str]]:
-    """Also returns a warning for each damaged checkpoint."""
+    """Finds how the run starts, and a warning for each damaged checkpoint."""
     own, damage = newest_whole_checkpoint(inputs.folder, world, partial(resume, inputs))
     with world.together():
         origin = None if own else find_origin(inputs.recipe)
@@ -155,16 +163,16 @@ def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Eng
     recipe, architecture = start.inputs.recipe, start.inputs.architecture
     with world.together():
         networks = [
-            Network(architecture, kernels, recipe.train.activation_checkpointing, part) for part in layout.parts
+            ModelStage(architecture, kernels, stage, recipe.train.activation_checkpointing) for stage in layout.stages
         ]
         if start.weights:
             load_weights(start.weights, networks)
         elif not start.checkpoint:
             for network in networks:
-                network.initialize(recipe.run.seed)
+                initialize_weights(network, recipe.run.seed)
     engine = Engine(networks, recipe, layout, world.device)
     if start.checkpoint:
-        load_for_training(start.checkpoint, engine, world)
+        load_for_training(start.checkpoint, engine.state, world)
     return engine
 
 
@@ -174,7 +182,7 @@ def _past_of(start: Start) -> Path:
 
 
 def _peak(start: Start, world: World) -> tuple[dict[str, float], float, str]:
-    """Timed once for each kind of rank, since the timing's noise would show as a change of MFU."""
+    """The peak FLOP/s, timed once for each kind of rank, since noise in it would show as a change of MFU."""
     precision, facts = start.inputs.recipe.train.precision, read_facts(_past_of(start)) if world.is_main else None
     kind = f"{_describe_rank(world)}, {precision}"
     peaks = facts.peak_flops if facts else {}
@@ -193,7 +201,7 @@ def describe_hardware(world: World) -> str:
 
 
 def _record(start: Start, world: World, peaks: dict[str, float]) -> str:
-    """Returns the run's id."""
+    """Writes the recipe and the facts of this start, and returns the run's id."""
     inputs, run_id = start.inputs, start.checkpoint.info.run_id if start.checkpoint and not start.is_branch else None
     if run_id and start.is_complete:  # its records stay those of how it was trained
         return run_id
@@ -216,6 +224,7 @@ def _facts(inputs: Inputs, kernels: Kernels, world: World) -> dict[str, str]:
     kind = f"objective {recipe.objective.name}, {recipe.data.mode} length, {recipe.train.precision}"
     return {
         "model": f"{inputs.architecture.parameters:,} parameters, {kind}",
+        "optimizer": recipe.optimizer.name,
         "ranks": f"{describe_hardware(world)}, {describe_layout(recipe.parallel, world.size)}",
         "kernels": str(kernels),
     }

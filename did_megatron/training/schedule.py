@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from did_megatron.checkpoints.store import Amount, Progress, Stage
+from did_megatron.checkpoints.store import Amount, Phase, Progress
 from did_megatron.errors import InputError
-from did_megatron.model.architecture import Architecture
+from did_megatron.objectives.base import Objective
+from did_megatron.optim.lr_schedule import learning_rate
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.learning_rate import learning_rate
 
 _UNITS = ("steps", "tokens", "epochs", "flops")
 
@@ -19,16 +19,19 @@ def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
     return max(whole_sequences, mean_length)
 
 
-def amount_per_step(recipe: Recipe, architecture: Architecture, mean_length: float, examples: int | None) -> Amount:
+def amount_per_step(recipe: Recipe, objective: Objective, mean_length: float, examples: int | None) -> Amount:
     """`examples` are those of an epoch, if there is data to count them in."""
     if recipe.train.epochs and examples is None:
         raise InputError("train.epochs needs data.train, to count its examples")
     tokens = tokens_per_step(recipe, mean_length)
-    sequences, flops = tokens / mean_length, tokens * architecture.paper_flops_per_token(mean_length)
+    sequences, flops = (
+        tokens / mean_length,
+        tokens * objective.architecture.paper_flops(objective.read_share(mean_length)),
+    )
     return Amount(steps=1, sequences=sequences, tokens=tokens, epochs=sequences / (examples or math.inf), flops=flops)
 
 
-def _done_by(progress: Progress, stage: Stage) -> Amount:
+def _done_by(progress: Progress, stage: Phase) -> Amount:
     """As counted, where the stage has only averages."""
     start, rate = stage.start, stage.per_step
     return Amount(
@@ -45,11 +48,11 @@ class Schedule:
     """The rate is one curve over the tokens, epochs or FLOPs done, whatever batches they came in."""
 
     recipe: Recipe
-    stages: list[Stage]
+    stages: list[Phase]
 
     @classmethod
     def starting(cls, recipe: Recipe, per_step: Amount) -> "Schedule":
-        return cls(recipe, [Stage(start=Amount(), per_step=per_step)])
+        return cls(recipe, [Phase(start=Amount(), per_step=per_step)])
 
     @property
     def unit(self) -> str:
@@ -85,7 +88,7 @@ class Schedule:
         past = Schedule(recipe, [stage for stage in self.stages if stage.start.steps < progress.step])
         if per_step == past.per_step or past.steps <= progress.step:
             return past
-        stage = Stage(start=_done_by(progress, past.stages[-1]), per_step=per_step)
+        stage = Phase(start=_done_by(progress, past.stages[-1]), per_step=per_step)
         return Schedule(recipe, [*past.stages, stage])
 
     def as_counted(self, progress: Progress) -> "Schedule":
@@ -97,7 +100,7 @@ class Schedule:
         mean = {unit: done / step for unit, done in _done_by(progress, self.stages[0])}
         return Schedule.starting(self.recipe, Amount(**mean))
 
-    def _last_step(self, stage: Stage) -> int:
+    def _last_step(self, stage: Phase) -> int:
         left = (self.length - getattr(stage.start, self.unit)) / getattr(stage.per_step, self.unit)
         if left > 2**53:
             raise InputError(f"train.{self.unit}={self.length:g} is more steps than can be counted")

@@ -12,6 +12,7 @@ from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.errors import InputError
+from did_megatron.objectives import objective_for
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs, open_stream, step_on
 from did_megatron.training.origins import (
@@ -25,7 +26,7 @@ from did_megatron.training.schedule import Schedule
 
 # With any of these changed, saved weights would mean something else; with the others, the saved place in the data.
 _MODEL_KEYS = (*SHAPE_KEYS, "objective.name")
-_RUN_KEYS = (*_MODEL_KEYS, "run.seed", "data.seq_len", "data.long_documents")
+_RUN_KEYS = (*_MODEL_KEYS, "optimizer.name", "run.seed", "data.seq_len", "data.long_documents")
 _JUMP = 0.02  # a change of the rate by more than this share of it
 
 
@@ -60,7 +61,7 @@ def find_origin(recipe: Recipe) -> Checkpoint | Weights | None:
 
 
 def first_start(inputs: Inputs, origin: Checkpoint | Weights | None) -> Start:
-    """Of a run that has no checkpoint of its own."""
+    """The start of a run that has no checkpoint of its own."""
     if isinstance(origin, Checkpoint):
         return _go_on(inputs, origin, is_branch=True)
     if origin is None:
@@ -80,8 +81,8 @@ def resume(inputs: Inputs, checkpoint: Checkpoint) -> Start:
 
 
 def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
-    before = old.flat()
-    return {key: was_and_is(key, before[key], now) for key, now in new.flat().items() if before[key] != now}
+    before, now = old.flat(), new.flat()
+    return {key: was_and_is(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]}
 
 
 def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
@@ -127,7 +128,13 @@ def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
 
 
 def _conflicts(inputs: Inputs, saved: Recipe, theirs: TokenizerInfo, keys: tuple[str, ...]) -> Iterator[str]:
-    yield from (text for key, text in changed_keys(saved, inputs.recipe).items() if key in keys)
+    changes = changed_keys(saved, inputs.recipe)
+    yield from (text for key, text in changes.items() if key in keys)
+    own = [key for key in changes if key.startswith("objective.") and key in saved.flat()]
+    if own and not changes.keys() & set(_MODEL_KEYS):
+        earlier = inputs.recipe.changed({key: saved.flat()[key] for key in own})
+        if objective_for(earlier, theirs.vocab_size, theirs.separator).backbone() != inputs.objective.backbone():
+            yield f"{' and '.join(map(changes.__getitem__, own))}, for which the objective needs another network"
     if not (ours := inputs.train.tokenizer.info).same_as(theirs):
         yield f"data.train has another tokenizer ({ours.name}, not {theirs.name})"
 

@@ -1,4 +1,4 @@
-"""A look at the model during training: its bound on held-out text, and a few samples. Neither may end a run."""
+"""Evaluation during training: the ELBO on held-out text, and a few samples. Neither may end a run."""
 
 import contextlib
 import itertools
@@ -13,49 +13,50 @@ from torch import Tensor
 from did_megatron.console import say
 from did_megatron.data_pipeline.sequences import Batch
 from did_megatron.errors import InputError, first_line
-from did_megatron.generation.loaded import Loaded
-from did_megatron.generation.sampler import SamplerSettings, check_sample_count
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.generation.sampler import check_sample_count
 from did_megatron.generation.templates import Template
-from did_megatron.model.network import Network
-from did_megatron.objectives.bound import bound_times, estimate_bound
-from did_megatron.objectives.interface import MicroBatch
-from did_megatron.objectives.pinning import Marked
-from did_megatron.parallel.engine import WEIGHTS
-from did_megatron.parallel.pieces import Piece
+from did_megatron.model.shards import TensorShard
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives.batches import MicroBatch
+from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.elbo import elbo_times, estimate_elbo
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.optim import WEIGHTS
 from did_megatron.seeds import derive_seed
 from did_megatron.training.run import Run
 
-# There while the model is being looked at, so that a start can tell what ended the attempt before it.
+# There while the model is being evaluated, so that a start can tell what ended the attempt before it.
 _MARKER = ".validating"
 
 
 class _Failed(Exception):
-    """On all ranks at once."""
+    """A validation or its samples failed. It is raised on all ranks at once."""
 
 
-def last_look_was_fatal(run: Run) -> bool:
-    """Running out of the host's memory cannot be caught. All ranks must call it."""
+def last_evaluation_was_fatal(run: Run) -> bool:
+    """Whether the last attempt died while evaluating, as when the host's memory runs out. All ranks must call it."""
     if was_fatal := run.world.share((run.inputs.folder / _MARKER).exists())[0]:
-        run.tracker.say(
+        run.log.say(
             "warning: the last attempt ended during a validation or its samples, so this one saves before each. "
             "If memory ran out, lower eval.sequences or set eval.samples=0"
         )
     return was_fatal
 
 
-def look_at_model(run: Run, step: int) -> dict[str, float]:
-    """Logs the samples, and returns the figures. All ranks must call it."""
-    figures: dict[str, float] = {}
+def evaluate_model(run: Run, step: int) -> tuple[dict[str, float], list[str]]:
+    """Returns the validation's metrics, and on the first rank the samples. All ranks must call it."""
+    metrics, samples = dict[str, float](), list[str]()
     if not (run.valid or run.recipe.eval.samples):
-        return figures
+        return metrics, samples
     run.saver.wait()
     with _marked(run), run.engine.evaluating():
         with _or_warning(run, f"no validation at step {step}"):
             for suffix, batch in run.valid:
-                figures |= {name + suffix: value for name, value in validate(run, batch).items()}
+                metrics |= {name + suffix: value for name, value in validate(run, batch).items()}
         with _or_warning(run, f"no samples at step {step}"):
-            run.tracker.log_samples(step, sample_texts(run))
-    return figures
+            samples = sample_texts(run)
+    return metrics, samples
 
 
 @contextlib.contextmanager
@@ -73,7 +74,7 @@ def _or_warning(run: Run, what: str) -> Iterator[None]:
     try:
         yield
     except _Failed as failure:
-        run.tracker.say(f"warning: {what}, and training goes on: {failure}")
+        run.log.say(f"warning: {what}, and training goes on: {failure}")
 
 
 @contextlib.contextmanager
@@ -90,38 +91,40 @@ def _on_all_or_none(run: Run) -> Iterator[None]:
 
 
 def validate(run: Run, batch: Batch) -> dict[str, float]:
-    """The same sequences and noise every time, over all of t, so that the curve shows the model alone."""
+    """Estimates the ELBO with the same noise every time, over all of t, so that its curve shows the model alone."""
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    times = bound_times(len(batch), 1, rng)
+    times = elbo_times(len(batch), 1, rng)
 
-    def record(network: Network, pack: MicroBatch) -> Tensor:
-        loss = run.objective.loss(network, pack)
+    def record(network: Transformer, pack: MicroBatch) -> Tensor:
+        loss = run.objective.forward(network, pack)
         if run.layout.reports:
-            nats[next(members)] = loss.figures.double()
+            nats[next(members)] = loss.nats.double()
         return loss.total
 
     with _on_all_or_none(run):
-        corrupted = run.objective.corrupt(Marked.after_prompts(batch, batch.prompt_lengths), times.t[:, 0], rng)
-        share = run.planner.deal(corrupted)[run.layout.dp_rank]
+        corrupted = run.objective.corrupt(
+            PinnedSequences.after_prompts(batch, batch.prompt_lengths), times.t[:, 0], rng
+        )
+        share = run.planner.balance(corrupted)[run.layout.dp_rank]
         nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
         packs = [run.planner.micro_batch(corrupted, chosen) for chosen in share]
     with _on_all_or_none(run):
         run.engine.forward_only(packs, record)
-    bound = estimate_bound(run.world.gather(nats).sum(0).numpy(), corrupted.clean.free_counts, times)
-    return {f"valid_{run.objective.figure}": bound.nats_per_token, "valid_stderr": bound.stderr}
+    bound = estimate_elbo(run.world.gather(nats).sum(0).numpy(), corrupted.clean.free_counts, times)
+    return {f"valid_{run.objective.metric}": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
 def sample_texts(run: Run) -> list[str]:
     if not run.recipe.eval.samples:
         return []
-    network = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
+    network: Transformer | None = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
     with _on_all_or_none(run):
         texts = _sample(run, network) if network and run.world.is_main else []
     return texts
 
 
-def _sample(run: Run, network: Network) -> list[str]:
-    settings, model = run.recipe.eval, Loaded(network, run.objective, run.inputs.train.tokenizer)
+def _sample(run: Run, network: Transformer) -> list[str]:
+    settings, model = run.recipe.eval, InferenceModel(network, run.objective, run.inputs.train.tokenizer)
     check_sample_count(settings.samples)
     # A model that is being fine-tuned is shown the prompts that it is validated on.
     prompts: list[list[int]] = [[]]
@@ -132,24 +135,26 @@ def _sample(run: Run, network: Network) -> list[str]:
     return [one.text for one in model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)]
 
 
-def _whole_network(run: Run) -> Network | None:
-    """A copy of a sharded model on the first rank. All memory is taken before any tensor travels."""
+def _whole_network(run: Run) -> Transformer | None:
+    """Gathers a copy of a sharded model on the first rank. All memory is taken before any tensor travels."""
     own, world, live = defaultdict(list), run.world, run.engine.networks[0]
-    for piece in run.engine.pieces(WEIGHTS):
-        own[piece.name].append(piece)
+    for shard in run.engine.state.shards(WEIGHTS):
+        own[shard.name].append(shard)
     network, targets = None, []
     with _on_all_or_none(run):
         if world.is_main:
-            network = Network(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
-            targets = list(network.pieces())
-    shapes = world.share([(piece.name, piece.values.shape) for piece in targets])[0]
+            network = (
+                Transformer(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
+            )
+            targets = list(network.shards())
+    shapes = world.share([(shard.name, shard.values.shape) for shard in targets])[0]
     with _on_all_or_none(run):
         buffer = torch.empty(max(shape.numel() for _, shape in shapes), device=world.device)
     for index, (name, shape) in enumerate(shapes):
-        whole = Piece(name, 0, 0, buffer[: shape.numel()].view(shape).zero_())
-        for piece in own[name]:
-            whole.take_overlap(piece)
+        whole = TensorShard(name, 0, 0, buffer[: shape.numel()].view(shape).zero_())
+        for shard in own[name]:
+            whole.copy_overlap(shard)
         dist.reduce(whole.values, 0)
         if world.is_main:
-            targets[index].take_overlap(whole)
+            targets[index].copy_overlap(whole)
     return network

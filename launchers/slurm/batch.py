@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from did_megatron.launchers.slurm.cluster import Cluster
-from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
-from did_megatron.launchers.slurm.node import FIRST_NODE, run_node
-from did_megatron.launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 from submitit.helpers import clean_env
 
 from did_megatron.errors import InputError
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
+from did_megatron.launchers.slurm.node import FIRST_NODE, run_node
+from did_megatron.launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
 
 QUEUE_EVALUATIONS = f"{FOLDER}/queue-evaluations.sh"
 _QUEUE_SECONDS = 30
@@ -48,7 +48,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchScript:
     """One job, or an array if there are several tasks."""
 
     folder: Path

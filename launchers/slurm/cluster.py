@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from pydantic import ValidationError, field_validator, model_validator
 
 from did_megatron.console import say
 from did_megatron.errors import InputError
-from did_megatron.recipes.loading import SHIPPED, compose_yaml, explain, known_key, split_override
+from did_megatron.recipes.keys import explain, known_key, split_override
 from did_megatron.recipes.schema import NULLS, Section, key
+from did_megatron.recipes.yaml_files import find_yaml, read_yaml
 
 PREFIX = "cluster."
 _TABLES, _LISTS = ("env", "sbatch"), ("setup", "srun")
@@ -86,16 +86,9 @@ class Cluster(Section):
 CLUSTER_KEYS = {PREFIX + name: field for name, field in Cluster.model_fields.items()}
 
 
-def shipped_clusters() -> list[str]:
-    return sorted(path.stem for path in (SHIPPED / "clusters").glob("*.yaml"))
-
-
 def take_cluster(name: str, overrides: Sequence[str]) -> tuple[Cluster, list[str]]:
     """A profile with the `cluster.` overrides applied, and the other overrides."""
-    path = SHIPPED / "clusters" / f"{name}.yaml" if name in shipped_clusters() else Path(name).expanduser()
-    if not path.is_file():
-        raise InputError(f"no cluster profile {name!r}: give a YAML file, or one of {', '.join(shipped_clusters())}")
-    values = _read(path)
+    values = _read(find_yaml(name, "cluster profile", "clusters"))
     for full_key, value in (split_override(override) for override in overrides if override.startswith(PREFIX)):
         field, dot, entry = full_key.removeprefix(PREFIX).partition(".")
         known_key(PREFIX + field if field in _TABLES else full_key, CLUSTER_KEYS)
@@ -110,7 +103,7 @@ def take_cluster(name: str, overrides: Sequence[str]) -> tuple[Cluster, list[str
 
 
 def _with_the_shells_options(values: dict[str, Any]) -> dict[str, str]:
-    """sbatch lets them beat a script. Here they go into the script, where the profile is silent, or nowhere."""
+    """The sbatch options, with the shell's SBATCH_ variables only where the profile is silent."""
     options, ignored = dict(values.get("sbatch", {})), []
     for variable in sorted(name for name in os.environ if name.startswith("SBATCH_")):
         option = _FROM_THE_SHELL.get(variable.removeprefix("SBATCH_"), "")
@@ -126,36 +119,14 @@ def _with_the_shells_options(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Values stay text, or YAML would read 24:00:00 as the number 86400."""
-
-    def refuse(node: yaml.Node, problem: str) -> InputError:
-        return InputError(f"{path}, line {node.start_mark.line + 1}: {problem}")
-
-    def text(node: yaml.Node) -> str:
-        if not isinstance(node, yaml.ScalarNode):
-            raise refuse(node, "expected a single value; put it in quotes if it has a colon or a bracket")
-        return node.value
-
-    def table(node: yaml.Node) -> dict[str, yaml.Node]:
-        if not isinstance(node, yaml.MappingNode):
-            raise refuse(node, "expected lines of `name: value`")
-        entries = {}
-        for name, value in node.value:
-            if text(name) in entries:
-                raise refuse(name, f"{name.value} is set twice")
-            entries[name.value] = value
-        return entries
-
-    if (root := compose_yaml(path)) is None:
+    if not (root := read_yaml(path)).is_table:
         raise InputError(f"{path} is not a cluster profile: expected keys such as `nodes:`")
     values: dict[str, Any] = {}
-    for name, node in table(root).items():
-        known_key(PREFIX + name, CLUSTER_KEYS, f"{path}, line {node.start_mark.line + 1}: ")
+    for name, value in root.table().items():
+        key = known_key(PREFIX + name, CLUSTER_KEYS, value.place)
         if name in _TABLES:
-            values[name] = {entry: text(value) for entry, value in table(node).items()} if node.value else {}
-        elif name in _LISTS:
-            lines = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            values[name] = list(filter(None, map(text, lines)))
+            entries = {} if value.scalar == "" else value.table()
+            values[name] = {entry: inner.text(f"{key}.{entry}") for entry, inner in entries.items()}
         else:
-            values[name] = text(node)
+            values[name] = list(filter(None, value.texts(key))) if name in _LISTS else value.text(key)
     return values

@@ -1,18 +1,16 @@
 """`did submit --eval`: a job for each checkpoint that a run keeps for good."""
 
-import argparse
 import shlex
 from pathlib import Path
-from typing import NoReturn
-
-from did_megatron.launchers.options import add_eval_options
-from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, Batch
-from did_megatron.launchers.slurm.cluster import Cluster
-from did_megatron.launchers.slurm.jobs import FOLDER
+from typing import NamedTuple
 
 from did_megatron.checkpoints.store import folder_for
 from did_megatron.console import say
-from did_megatron.errors import InputError
+from did_megatron.evaluation.evaluation import EvalRequest
+from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, BatchScript
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.jobs import FOLDER
+from did_megatron.recipes.plugins import trust_flag
 from did_megatron.training.inputs import Inputs
 
 _JOB_SCRIPT, _QUEUED = f"{FOLDER}/evaluate.sh", f"{FOLDER}/evaluations"
@@ -34,27 +32,25 @@ done
 """
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"--eval: {message}")
+class EvalJob(NamedTuple):
+    """Options of `did eval`, and what they ask for."""
+
+    words: list[str]
+    request: EvalRequest
 
 
-def evaluation_scripts(options: str, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
-    """By path. The options are checked now, and not first in a job a week from now."""
-    from did_megatron.launchers.evaluating import request_of
-
-    parser, files = _Parser(add_help=False, allow_abbrev=False), dict[Path, str]()
-    add_eval_options(parser)
-    parser.add_argument("--weights", choices=("auto", "ema", "raw"))
-    try:
-        given = shlex.split(options)
-    except ValueError as error:
-        raise InputError(f"--eval: {error}") from None
-    request = request_of(parser.parse_args(given))
+def evaluation_scripts(job: EvalJob, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
+    """Returns the scripts by path. The options are checked now, and not first in a job a week from now."""
+    request, files = job.request, dict[Path, str]()
     for inputs in runs:
         recipe = inputs.recipe
         request.open_data(recipe, inputs.train.tokenizer.info, say)
-        words = [f"--processes={recipe.parallel.processes}", f"--device={recipe.run.device}", *given]
+        words = [
+            f"--processes={recipe.parallel.processes}",
+            f"--device={recipe.run.device}",
+            *trust_flag(recipe),
+            *job.words,
+        ]
         arguments = f'-m did_megatron.launchers.cli eval "$1" {shlex.join(words)}'
         files |= scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
     request.fetch(with_weights=not dry_run)
@@ -62,9 +58,9 @@ def evaluation_scripts(options: str, runs: list[Inputs], cluster: Cluster, dry_r
 
 
 def scripts_for(arguments: str, every: int, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
-    """Python runs with these arguments, which are shell text, on every so many steps. `$1` is the checkpoint."""
+    """Scripts that run Python every so many steps. Its arguments are shell text, in which `$1` is the checkpoint."""
     run_dir, one_node = Path(inputs.recipe.run.dir), cluster.model_copy(update={"nodes": 1})
-    job = Batch(run_dir, one_node, inputs.recipe.parallel.processes, [], prefix="eval-")
+    job = BatchScript(run_dir, one_node, inputs.recipe.parallel.processes, [], prefix="eval-")
     queue = _QUEUE.format(
         run=shlex.quote(str(run_dir)), queued=_QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
     )

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from did_megatron.data_pipeline.files import replace_text
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from did_megatron.data_pipeline.files import replace_text
 from did_megatron.errors import InputError
 from did_megatron.training.run_folder import JOB_FILE
 

@@ -4,10 +4,10 @@ import os
 import sys
 import zlib
 
-from did_megatron.launchers.local import Node, run_local_ranks
 from submitit import JobEnvironment
 
 from did_megatron.console import IN_JOB
+from did_megatron.launchers.local import Node, run_local_ranks
 
 FIRST_NODE = "DID_FIRST_NODE"  # the batch script sets it to the node that it runs on
 # Below the ports that Linux hands out by itself.

@@ -1,8 +1,7 @@
 """How a job's script ends. It is shell, so that it works when Python does not, and outside any container."""
 
-from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE
-
 from did_megatron.console import INPUT_ERROR_STATUS
+from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE
 
 NEWEST_CHECKPOINT = """ls "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1"""
 

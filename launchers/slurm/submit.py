@@ -8,23 +8,24 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from did_megatron.data_pipeline.files import replace_text
-from did_megatron.data_pipeline.locations import absolute_mix
-from did_megatron.launchers.slurm.batch import Batch, Task, require_slurm
-from did_megatron.launchers.slurm.cluster import Cluster
-from did_megatron.launchers.slurm.evaluations import evaluation_scripts
-from did_megatron.launchers.slurm.jobs import refuse_if_queued
-
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
+from did_megatron.data_pipeline.files import replace_text
+from did_megatron.data_pipeline.locations import absolute_mix
 from did_megatron.errors import InputError
-from did_megatron.recipes.layouts import check_ranks
-from did_megatron.recipes.loading import as_typed, known_key, split_override
-from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.launchers.slurm.batch import BatchScript, Task, require_slurm
+from did_megatron.launchers.slurm.cluster import Cluster
+from did_megatron.launchers.slurm.evaluations import EvalJob, evaluation_scripts
+from did_megatron.launchers.slurm.jobs import refuse_if_queued
+from did_megatron.recipes.constraints import check_ranks
+from did_megatron.recipes.keys import as_text, split_override
+from did_megatron.recipes.loading import recipe_key
+from did_megatron.recipes.plugins import keys_of, trust_flag
+from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import read_in_place, resolve_recipe
+from did_megatron.training.preflight import Machines, preflight_check
 from did_megatron.training.run_folder import FROZEN_RECIPE_FILE, sole_writer
-from did_megatron.training.sanity import Machines, check_sense
 from did_megatron.training.start import Start, expected_start
 
 MAX_SWEEP = 1000  # Slurm's default limit for an array
@@ -33,12 +34,18 @@ _MIX_KEYS = ("data.train", "data.valid")
 
 
 def submit(
-    name: str, overrides: Sequence[str], cluster: Cluster, sweeps: Sequence[str], evaluation: str | None, dry_run: bool
+    name: str,
+    overrides: Sequence[str],
+    cluster: Cluster,
+    sweeps: Sequence[str],
+    evaluation: EvalJob | None,
+    dry_run: bool,
+    trust: bool,
 ) -> None:
     points = _sweep_points(sweeps)
     folder = Path(read_in_place(name, overrides).values["run.dir"]).expanduser().absolute()
     own = ([*point, f"run.dir={folder / subfolder}"] if sweeps else [] for subfolder, point in points.items())
-    recipes = [fitted_to(cluster, resolve_recipe(name, [*overrides, *keys])) for keys in own]
+    recipes = [fitted_to(cluster, resolve_recipe(name, [*overrides, *keys], trust=trust)) for keys in own]
     starts = []
     for recipe in recipes:
         if (start := expected_start(Inputs.open(recipe))).is_complete:
@@ -59,22 +66,28 @@ def review(starts: list[Start], cluster: Cluster) -> None:
         machines = Machines(
             cluster.nodes * ranks, ranks, cluster.gpus > 0, cluster.gpu_memory if cluster.gpus else None
         )
-        lines += [*start.notes, *check_sense(start, machines)]
+        lines += [*start.notes, *preflight_check(start, machines)]
     for line in dict.fromkeys(lines):
         say(line)
 
 
 def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: dict[Path, str], dry_run: bool) -> None:
-    """As one job or one array. The recipes must be fitted to the cluster."""
+    """Queues the runs as one job or one array. Their recipes must be fitted to the cluster."""
     tasks, files = [], dict(evaluation_files)
     for inputs in runs:
         run_dir = Path(inputs.recipe.run.dir)
-        tasks.append(Task(run_dir, ["did_megatron.train", str(run_dir / FROZEN_RECIPE_FILE)], inputs.steps))
+        tasks.append(
+            Task(
+                run_dir,
+                ["did_megatron.train", str(run_dir / FROZEN_RECIPE_FILE), *trust_flag(inputs.recipe)],
+                inputs.steps,
+            )
+        )
         files[run_dir / FROZEN_RECIPE_FILE] = inputs.recipe.to_yaml()
     ranks, *others = {inputs.recipe.parallel.processes for inputs in runs}
     if others:
         raise InputError("the runs of one array must have the same parallel.processes")
-    batch = Batch(folder, cluster, ranks, tasks, evaluates=bool(evaluation_files))
+    batch = BatchScript(folder, cluster, ranks, tasks, evaluates=bool(evaluation_files))
     if dry_run:
         print(batch.script(), end="")
         shown = "\n".join(_what_else_runs(batch, runs, evaluation_files))
@@ -93,13 +106,14 @@ def queue(folder: Path, runs: list[Inputs], cluster: Cluster, evaluation_files: 
     say("`did status`, `did logs --follow` and `did cancel` take the run's folder")
 
 
-def _what_else_runs(batch: Batch, runs: list[Inputs], files: dict[Path, str]) -> Iterator[str]:
+def _what_else_runs(batch: BatchScript, runs: list[Inputs], files: dict[Path, str]) -> Iterator[str]:
     for task, inputs in zip(batch.tasks, runs, strict=True):
-        values = {key: value for key, value in inputs.recipe.flat().items() if value != KEYS[key].default}
+        keys = keys_of(inputs.recipe)
+        values = {key: value for key, value in inputs.recipe.flat().items() if value != keys[key].default}
         yield f"\n==> Through submitit, each of {batch.cluster.nodes} x {batch.ranks} ranks runs:"
         yield batch.command_of(task)
         yield "==> That recipe will hold the defaults, and:"
-        yield from (shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
+        yield from (shlex.quote(f"{key}={as_text(value)}") for key, value in values.items())
     yield from (f"\n==> {path}\n{text}" for path, text in files.items() if path.suffix == ".sh")
 
 
@@ -107,7 +121,7 @@ def _sweep_points(sweeps: Sequence[str]) -> dict[str, list[str]]:
     """Each run's overrides, by the name of its folder. With no sweep there is one, whose name is empty."""
     axes: dict[str, list[str]] = {}
     for key, values in map(split_override, sweeps):
-        if key.startswith("cluster.") or known_key(key, KEYS) in ("run.dir", "parallel.processes"):
+        if key.startswith("cluster.") or recipe_key(key) in ("run.dir", "parallel.processes"):
             raise InputError(f"{key} cannot be swept: the runs of a sweep share one folder and one size of job")
         if key in axes:
             raise InputError(f"{key} is swept twice")

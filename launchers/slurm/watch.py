@@ -6,7 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from did_megatron.checkpoints.store import checkpoint_folders, newest_readable, step_of
+from did_megatron.console import printable, say, time_left
 from did_megatron.data_pipeline.files import is_taken
+from did_megatron.errors import InputError
 from did_megatron.launchers.slurm.jobs import (
     ATTEMPTS_FILE,
     CANCELLED_FILE,
@@ -17,10 +20,6 @@ from did_megatron.launchers.slurm.jobs import (
     in_queue,
     jobs_of,
 )
-
-from did_megatron.checkpoints.store import checkpoint_folders, newest_readable, step_of
-from did_megatron.console import printable, say, time_left
-from did_megatron.errors import InputError
 from did_megatron.training.run_folder import LOG_FILE, METRICS_FILE, read_facts, read_metrics
 
 _READ_SECONDS, _ASK_SLURM_SECONDS = 0.25, 5.0

@@ -2,18 +2,17 @@
 
 import os
 import sys
-from argparse import Namespace
 from pathlib import Path
 
-from did_megatron.launchers.evaluating import measure
-from did_megatron.launchers.local import Node, run_local_ranks
 from filelock import FileLock
 from pydantic import BaseModel
 
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.runs import has_metrics
-from did_megatron.evaluation.evaluation import Request
+from did_megatron.evaluation.evaluation import EvalRequest
+from did_megatron.launchers.evaluating import EvalOptions, measure
+from did_megatron.launchers.local import Node, run_local_ranks
 from did_megatron.parallel.world import Rendezvous, as_rank
 
 MODULE = "did_megatron.launchers.studies.measuring"
@@ -21,21 +20,20 @@ ORDER_FILE = "study-evaluations.json"
 
 
 class Order(BaseModel):
-    requests: list[Request]
+    requests: list[EvalRequest]
     device: str
     processes: int
     runs: list[Path]  # of the whole study
     page: Path
 
 
-def main(run_dir: Path) -> int:
+def main(run_dir: Path, trust: bool) -> int:
     order = Order.model_validate_json((run_dir / ORDER_FILE).read_bytes())
     if order.processes > 1 and "WORLD_SIZE" not in os.environ:
-        return run_local_ranks(order.processes, [MODULE, str(run_dir)], Node.only())
+        return run_local_ranks(order.processes, [MODULE, *sys.argv[1:]], Node.only())
 
     def work(ranks: Rendezvous) -> int:
-        options = Namespace(model=run_dir, weights="auto", device=order.device, compile=False, json=False, out=None)
-        measure(ranks, order.requests, options)
+        measure(ranks, order.requests, EvalOptions(run_dir, trust=trust, device=order.device))
         if ranks.rank == 0:
             with FileLock(order.page.with_name(".comparison.lock")):  # or an older view could be written last
                 write_page(Comparison.of(list(filter(has_metrics, order.runs))), order.page)
@@ -45,4 +43,4 @@ def main(run_dir: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), "--trust" in sys.argv[2:]))

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from did_megatron.data_pipeline.locations import parse_mix
-from did_megatron.launchers.studies.reading import Study, StudySettings, run_folder
-
 from did_megatron.checkpoints.store import checkpoint_folders
 from did_megatron.console import say
+from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
-from did_megatron.evaluation.evaluation import Request
+from did_megatron.evaluation.evaluation import EvalRequest
 from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
-from did_megatron.recipes.loading import load_recipe
+from did_megatron.launchers.studies.reading import Study, StudySettings, run_folder
+from did_megatron.objectives import objective_class
+from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE
@@ -34,7 +34,7 @@ _LEARNING_KEYS = (
 @dataclass(frozen=True)
 class Member:
     start: Start
-    requests: list[Request]  # the evaluations that it lacks
+    requests: list[EvalRequest]  # the evaluations that it lacks
 
     @property
     def inputs(self) -> Inputs:
@@ -67,9 +67,9 @@ def members_of(study: Study) -> Iterator[Member]:
 
 
 def _refuse_changes(recipe: Recipe, folder: Path) -> None:
-    """`did train` lets them take effect. Here, old results would pass for those of the new settings."""
+    """Refuses changes that `did train` would allow, as old results would pass for those of the new settings."""
     if checkpoint_folders(folder) and (folder / RECIPE_FILE).is_file():
-        changes = changed_keys(load_recipe(str((folder / RECIPE_FILE).absolute())), recipe)
+        changes = changed_keys(load_resolved_recipe(folder / RECIPE_FILE), recipe)
         if problems := [text for key, text in changes.items() if key.startswith(_LEARNING_KEYS)]:
             raise InputError(
                 f"{folder} was trained otherwise: {'; '.join(problems)}. Rename the run, or change run.dir"
@@ -80,27 +80,27 @@ def _paper_flops(inputs: Inputs) -> float:
     return inputs.steps * inputs.schedule.per_step.flops
 
 
-def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[Request]:
+def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
     """Each run has its own noise, so the spread between seeds includes the evaluation's error."""
     mix, seed, has_bound = (
         parse_mix(recipe.data.valid) if recipe.data.valid else [],
         recipe.run.seed,
-        recipe.objective.has_bound,
+        objective_class(recipe).has_bound,
     )
     data = mix[0][1] if len(mix) == 1 else None  # a mix has only its validation
     if data and has_bound and not settings.samples:
-        yield Request(data, draws=settings.draws, seed=seed)
+        yield EvalRequest(data, draws=settings.draws, seed=seed)
     for number, steps in enumerate(sorted(settings.sample_steps) if settings.samples else []):
         # The bound, and the figures of real text, are needed once.
         own, draws = (None, None) if number else (data, settings.draws)
-        yield Request(
+        yield EvalRequest(
             own, samples=settings.samples, judge=settings.judge, draws=draws, seed=seed, sampling={"steps": steps}
         )
     if settings.tasks and has_bound:
-        yield Request(tasks=parse_tasks(list(settings.tasks)), seed=seed)
+        yield EvalRequest(tasks=parse_tasks(list(settings.tasks)), seed=seed)
 
 
-def _has_report(request: Request, inputs: Inputs) -> bool:
+def _has_report(request: EvalRequest, inputs: Inputs) -> bool:
     recipe = inputs.recipe
     try:
         examples = request.open_data(recipe, inputs.train.tokenizer.info, say)

@@ -6,23 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import yaml
-from did_megatron.launchers.options import DEFAULT_JUDGE
-from did_megatron.launchers.slurm.submit import MAX_SWEEP
 from pydantic import PositiveInt, ValidationError, field_validator
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.loading import (
-    SHIPPED,
-    compose_yaml,
-    explain,
-    find_recipe,
-    known_key,
-    read_keys,
-    read_recipe,
-    split_override,
-)
-from did_megatron.recipes.schema import FROM_COMMAS, KEYS, NULLS, Recipe, Section, key
+from did_megatron.evaluation import DEFAULT_JUDGE
+from did_megatron.launchers.slurm.submit import MAX_SWEEP
+from did_megatron.recipes.keys import explain, split_override
+from did_megatron.recipes.loading import check_trust, read_keys, read_recipe, recipe_key
+from did_megatron.recipes.schema import FROM_COMMAS, NULLS, Recipe, Section, key
+from did_megatron.recipes.yaml_files import find_yaml, read_yaml
 from did_megatron.training.origins import resolve_recipe
 
 PREFIX = "study."
@@ -39,7 +31,7 @@ class StudySettings(Section):
     )
     judge: str | None = key(DEFAULT_JUDGE, "A causal model that judges the samples, or `none`.")
     tasks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
-        (), "As for `did eval --tasks`, with commas between them. ILM's runs skip them."
+        (), "As for `did eval --tasks`, with commas between them. Runs whose objective has no bound skip them."
     )
 
     @field_validator("judge", mode="before")
@@ -64,16 +56,10 @@ class Study:
     entries: dict[str, Entry]
 
 
-def shipped_studies() -> list[str]:
-    return sorted(path.stem for path in (SHIPPED / "studies").glob("*.yaml"))
-
-
-def load_study(name: str, overrides: Sequence[str]) -> Study:
-    path = SHIPPED / "studies" / f"{name}.yaml" if name in shipped_studies() else Path(name).expanduser()
-    if not path.is_file():
-        raise InputError(f"no study {name!r}: give a YAML file, or one of {', '.join(shipped_studies())}")
+def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Study:
+    path = find_yaml(name, "study", "studies")
     shared, runs = _read(path)
-    typed = [(known_key(key, KEYS | STUDY_KEYS), value) for key, value in map(split_override, overrides)]
+    typed = [(recipe_key(key, STUDY_KEYS), value) for key, value in map(split_override, overrides)]
     own = {key.removeprefix(PREFIX): value for key, value in [*shared.items(), *typed] if key in STUDY_KEYS}
     try:
         settings = StudySettings.model_validate(own)
@@ -83,12 +69,14 @@ def load_study(name: str, overrides: Sequence[str]) -> Study:
         raise InputError(f"the study has {count:,} runs, and the limit is {MAX_SWEEP:,}")
 
     # A file names other files from where it lies, and the command line from where it was typed.
-    common = find_recipe(settings.recipe, Path() if "study.recipe" in dict(typed) else path.parent)
+    common = find_yaml(settings.recipe, "recipe", beside=Path() if "study.recipe" in dict(typed) else path.parent)
     entries = {}
     for run, values in runs.items():
-        base = find_recipe(values["recipe"], path.parent) if "recipe" in values else common
+        base = find_yaml(values["recipe"], "recipe", beside=path.parent) if "recipe" in values else common
         layers = [("run.dir", f"runs/{path.stem}"), *shared.items(), *values.items(), *typed]
-        recipe = _recipe_of(run, base, [f"{key}={value}" for key, value in layers if key in KEYS])
+        keys = [f"{key}={value}" for key, value in layers if key.partition(".")[0] in Recipe.model_fields]
+        check_trust(read_recipe(str(base.absolute()), keys), overrides, trust)  # only `overrides` were typed
+        recipe = _recipe_of(run, base, keys)
         rival = values.get("equal_flops")
         if rival is not None and (rival not in runs or "equal_flops" in runs[rival]):
             raise InputError(f"{path}: {run} has equal_flops: {rival}, which must be a run with a length of its own")
@@ -101,30 +89,27 @@ def run_folder(study_dir: str, run: str, seed: int | str) -> Path:
 
 
 def _recipe_of(run: str, base: Path, overrides: list[str]) -> Recipe:
-    """Its first seed's folder, once there is one, knows the shape that it took from `run.init_from`."""
+    """Resolves a run's recipe in its first seed's folder, which knows any shape taken from `run.init_from`."""
     name = str(base.absolute())
     values = read_recipe(name, overrides).values
     first = values["run.dir"] and run_folder(values["run.dir"], run, values.get("run.seed", 0))
-    return resolve_recipe(name, [*overrides, f"run.dir={first}"]).changed({"run.dir": values["run.dir"]})
+    return resolve_recipe(name, [*overrides, f"run.dir={first}"], trust=True).changed({"run.dir": values["run.dir"]})
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
-    root = compose_yaml(path)
-    entries = root.value if isinstance(root, yaml.MappingNode) else []
-    listed = [node for name, node in entries if name.value == "runs"]
-    if len(listed) != 1 or not isinstance(listed[0], yaml.MappingNode) or not listed[0].value:
+    entries = root.entries() if (root := read_yaml(path)).is_table else []
+    listed = [value for name, value in entries if name == "runs"]
+    if len(listed) != 1 or not listed[0].is_table or not listed[0].entries():
         raise InputError(f"{path} is not a study: expected one `runs:`, and under it a name for each run")
     runs: dict[str, dict[str, str]] = {}
-    for name, node in listed[0].value:
-        place = f"{path}, line {name.start_mark.line + 1}: "
-        if not isinstance(name, yaml.ScalarNode) or not _RUN_NAME.fullmatch(name.value):
-            raise InputError(f"{place}a run's name is also its folder's: use up to 60 letters, digits and _.+=-")
-        if name.value.casefold() in map(str.casefold, runs):
-            raise InputError(f"{place}two runs are called {name.value}")
-        is_empty = isinstance(node, yaml.ScalarNode) and node.value.lower() in NULLS
-        if not is_empty and not isinstance(node, yaml.MappingNode):
-            raise InputError(f"{place}{name.value} takes recipe keys, such as `objective.name: masked`, or nothing")
-        runs[name.value] = read_keys(path, [] if is_empty else node.value, KEYS, ("recipe", "equal_flops"))
-        if "run.dir" in runs[name.value]:
-            raise InputError(f"{place}run.dir is the whole study's folder, so {name.value} cannot have its own")
-    return read_keys(path, [entry for entry in entries if entry[0].value != "runs"], KEYS | STUDY_KEYS), runs
+    for name, value in listed[0].entries():
+        if not _RUN_NAME.fullmatch(name):
+            raise InputError(f"{value.place}a run's name is also its folder's: use up to 60 letters, digits and _.+=-")
+        if name.casefold() in map(str.casefold, runs):
+            raise InputError(f"{value.place}two runs are called {name}")
+        if not value.is_table and (value.scalar is None or value.scalar.lower() not in NULLS):
+            raise InputError(f"{value.place}{name} takes recipe keys, such as `objective.name: masked`, or nothing")
+        runs[name] = read_keys(path, value.entries() if value.is_table else [], others=("recipe", "equal_flops"))
+        if "run.dir" in runs[name]:
+            raise InputError(f"{value.place}run.dir is the whole study's folder, so {name} cannot have its own")
+    return read_keys(path, [entry for entry in entries if entry[0] != "runs"], STUDY_KEYS), runs

@@ -10,8 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+
+from did_megatron.comparison.printing import compare
+from did_megatron.comparison.runs import has_metrics
+from did_megatron.console import say, status_after
 from did_megatron.data_pipeline.files import exclusive, replace_text
-from did_megatron.launchers.comparing import compare
+from did_megatron.errors import InputError
 from did_megatron.launchers.local import pass_on, start
 from did_megatron.launchers.slurm.cluster import Cluster, take_cluster
 from did_megatron.launchers.slurm.evaluations import allow_again, scripts_for
@@ -20,11 +24,8 @@ from did_megatron.launchers.slurm.submit import MAX_SWEEP, fitted_to, queue, rev
 from did_megatron.launchers.studies.measuring import MODULE, ORDER_FILE, Order
 from did_megatron.launchers.studies.members import Member, members_of
 from did_megatron.launchers.studies.reading import load_study
-
-from did_megatron.comparison.runs import has_metrics
-from did_megatron.console import say, status_after
-from did_megatron.errors import InputError
-from did_megatron.recipes.layouts import check_ranks
+from did_megatron.recipes.constraints import check_ranks
+from did_megatron.recipes.plugins import trust_flag
 from did_megatron.signals import stop_requests
 from did_megatron.training.run_folder import sole_writer
 
@@ -34,13 +35,13 @@ _RECIPE_FILE, _OUTPUT_FILE = "study-recipe.yaml", "study.log"
 Process = subprocess.Popen[bytes]
 
 
-def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: int, dry_run: bool) -> int:
+def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: int, dry_run: bool, trust: bool) -> int:
     if not 1 <= jobs <= MAX_SWEEP:
         raise InputError(f"--jobs must be from 1 to {MAX_SWEEP:,}")
     cluster, overrides = take_cluster(profile, overrides) if profile else (None, overrides)
     if stray := [override for override in overrides if override.startswith("cluster.")]:
         raise InputError(f"{stray[0]} goes with --cluster")
-    study = load_study(name, overrides)
+    study = load_study(name, overrides, trust)
     for run, entry in study.entries.items():
         if cluster:
             study.entries[run] = entry._replace(recipe=fitted_to(cluster, entry.recipe))
@@ -80,7 +81,7 @@ def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, pa
     if not dry_run:
         refuse_if_queued(*(member.folder for member in members))
     for member in members:
-        arguments = shlex.join(["-m", MODULE, str(member.folder)])
+        arguments = shlex.join(["-m", MODULE, str(member.folder), *trust_flag(member.inputs.recipe)])
         files |= scripts_for(arguments, member.inputs.steps, member.inputs, cluster)
         if not dry_run:
             allow_again(member.folder, member.inputs.steps)
@@ -123,9 +124,14 @@ def _work(waiting: Iterator[Member], variables: dict[str, str], failures: list[i
     for member in waiting:
         log, stages = member.folder / _OUTPUT_FILE, {}
         if member.needs_training:
-            stages["training"] = ["did_megatron.launchers.cli", "train", str((member.folder / _RECIPE_FILE).absolute())]
+            stages["training"] = [
+                "did_megatron.launchers.cli",
+                "train",
+                str((member.folder / _RECIPE_FILE).absolute()),
+                *trust_flag(member.inputs.recipe),
+            ]
         if member.requests:
-            stages["evaluating"] = [MODULE, str(member.folder)]
+            stages["evaluating"] = [MODULE, str(member.folder), *trust_flag(member.inputs.recipe)]
         for stage, command in stages.items():
             say(f"{time.strftime('%H:%M:%S')} {stage} {member.folder}{f'; its output is in {log}' * quiet}")
             with log.open("ab") if quiet else contextlib.nullcontext(sys.stderr) as output:

@@ -1,0 +1,111 @@
+"""One pre-norm transformer block over a pack of sequences, in the GPT or the Llama style."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.embeddings import apply_rope
+from did_megatron.model.modules import Linear, Norm
+from did_megatron.ops.attention import Attend
+from did_megatron.ops.compiling import Dropout, compiled_for_any_size
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.segments import Segments
+
+
+class Context(NamedTuple):
+    """What all blocks share for one pack."""
+
+    attend: Attend
+    cos: Tensor  # of the RoPE angles: [tokens, 1, head size / 2]
+    sin: Tensor
+    time: Tensor | None  # [segments, time width]
+    segments: Segments | None  # which row of `time` each token takes
+
+
+class Modulation(Linear):
+    """adaLN: each sequence's time gives a shift and a scale for a norm's output, and if `gated` a residual gate."""
+
+    def __init__(self, architecture: Architecture, gated: bool) -> None:
+        settings = architecture.settings
+        self.parts = 3 if gated else 2
+        super().__init__(settings.time_width, self.parts * settings.width)
+
+    def modulate(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
+        assert context.segments is not None
+        # Repeated in float32, so that the backward pass does not add up a thousand tokens in bf16.
+        shift, scale, *gate = self(context.time).float().chunk(self.parts, -1)  # each [segments, width]
+        shift, scale, *gate = (context.segments.repeat(part) for part in (shift, 1 + scale, *gate))  # [tokens, width]
+        return torch.addcmul(shift, x, scale).to(x.dtype), gate
+
+
+class Attention(nn.Module):
+    """Multi-head self-attention with RoPE, within each sequence of the pack."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, self.head_size = architecture.settings.width, architecture.settings.head_size
+        self.qkv = Linear(width, 3 * width, bias=False)
+        self.out = Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        # The rows of `qkv` go head by head, so that any run of whole heads is a tensor-parallel shard.
+        query, key, value = self.qkv(x).unflatten(-1, (-1, 3, self.head_size)).unbind(-2)  # [tokens, heads, head size]
+        query, key = apply_rope(query, context.cos, context.sin), apply_rope(key, context.cos, context.sin)
+        return self.out(context.attend(query, key, value).flatten(1))
+
+
+class Mlp(nn.Module):
+    """A GELU MLP with biases in the GPT style, and SwiGLU in the Llama style."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        settings = architecture.settings
+        width, inner, gpt = settings.width, settings.inner_width, settings.style == "gpt"
+        self.gate = None if gpt else Linear(width, inner, bias=False)
+        self.up = Linear(width, inner, bias=gpt)
+        self.out = Linear(inner, width, bias=gpt)
+
+    def forward(self, x: Tensor, _: Context) -> Tensor:
+        return self.out(F.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x))
+
+
+class Residual(nn.Module):
+    """`x + branch(norm(x))`, or with a time input `x + gate * branch(shift + scale * norm(x))`."""
+
+    def __init__(self, branch: nn.Module, architecture: Architecture, kernels: Kernels) -> None:
+        super().__init__()
+        self.norm = Norm(architecture, kernels)
+        self.modulation = Modulation(architecture, gated=True) if architecture.spec.time_input else None
+        self.branch = branch
+        self.dropout = Dropout(architecture.settings.dropout)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        if self.modulation is None:
+            return x + self.dropout(self.branch(self.norm(x), context))
+        modulated, (gate,) = self.modulation.modulate(self.norm(x), context)
+        return torch.addcmul(x, gate, self.dropout(self.branch(modulated, context))).to(x.dtype)
+
+
+class TransformerBlock(nn.Module):
+    """Attention and then an MLP, on hidden states [tokens, width]. It is the unit that is compiled and recomputed."""
+
+    def __init__(self, architecture: Architecture, kernels: Kernels, activation_checkpointing: bool) -> None:
+        super().__init__()
+        self.attention = Residual(Attention(architecture), architecture, kernels)
+        self.mlp = Residual(Mlp(architecture), architecture, kernels)
+        self.kernels, self.activation_checkpointing = kernels, activation_checkpointing
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        compiled = self.kernels.compile if self.training else self.kernels.compile_inference
+        run = compiled_for_any_size(_run) if compiled else _run
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(run, self, x, context, use_reentrant=False)
+        return run(self, x, context)
+
+
+def _run(block: TransformerBlock, x: Tensor, context: Context) -> Tensor:
+    return block.mlp(block.attention(x, context), context)

@@ -1,0 +1,32 @@
+"""A new model's weights."""
+
+import math
+
+import torch
+
+from did_megatron.model.architecture import Architecture
+from did_megatron.model.shards import Placement, TensorShard
+from did_megatron.model.transformer import Transformer
+from did_megatron.seeds import derive_seed
+
+
+def initialize_weights(network: Transformer, seed: int) -> None:
+    """Draws each tensor whole from the seed and its name, so that its values do not depend on the layout."""
+    for parameter, placement in network.placements:
+        name = placement.name
+        if name.endswith("norm.weight"):
+            parameter.detach().fill_(1)
+        # adaLN-zero: the modulations stay zero, so each block starts as the identity.
+        elif name.endswith("weight") and "modulation" not in name and name != "pins.weight":
+            generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
+            whole = torch.randn(placement.shape, generator=generator) * _std(placement, network.architecture)
+            for shard in placement.shards(parameter.detach().view(-1)):
+                shard.copy_overlap(TensorShard(name, 0, 0, whole))
+
+
+def _std(placement: Placement, architecture: Architecture) -> float:
+    std = math.sqrt(0.4 / placement.shape[1])  # near GPT-2's 0.02 at its width
+    # Without adaLN's gates, the residual stream would grow with depth from the start.
+    if placement.name.endswith("out.weight") and not architecture.spec.time_input:
+        return std / math.sqrt(architecture.settings.layers)
+    return std

@@ -1,0 +1,48 @@
+"""The model's smallest parts: linear maps, embeddings and norms. They start at zero, and draw no random numbers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from did_megatron.model.architecture import Architecture
+from did_megatron.ops.kernels import Kernels
+
+NORM_EPS = 1e-5
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+
+class Norm(nn.Module):
+    """LayerNorm in the GPT style, and RMSNorm in the Llama style."""
+
+    def __init__(self, architecture: Architecture, kernels: Kernels) -> None:
+        super().__init__()
+        width = architecture.settings.width
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if architecture.settings.style == "gpt" else None
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = self.weight.shape
+        if self.kernels.norm == "apex":
+            # Apex's modules quietly fall back to torch when compiled; its functions do not.
+            from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
+
+            if self.bias is None:
+                return fused_rms_norm_affine(x, self.weight, shape, NORM_EPS)
+            return fused_layer_norm_affine(x, self.weight, self.bias, shape, NORM_EPS)
+        if self.bias is None:
+            return F.rms_norm(x, shape, self.weight, NORM_EPS)
+        if not torch.is_grad_enabled():
+            return F.layer_norm(x, shape, self.weight, self.bias, NORM_EPS)
+        # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
+        return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), NORM_EPS).to(x.dtype)

@@ -1,0 +1,73 @@
+"""The interface of an optimizer, and the check that one is safe to shard."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from did_megatron.errors import InputError, first_line
+from did_megatron.optim import EMA, WEIGHTS, optimizer_for
+from did_megatron.recipes.schema import OptimizerSettings, Recipe
+
+
+class Optimizer(ABC):
+    """Builds a torch optimizer. ZeRO hands it flat slices of the weights, so it must update each element by itself."""
+
+    Settings: ClassVar[type[OptimizerSettings]] = OptimizerSettings
+    # The tensors that it keeps in `state[weight]`, each of the weight's shape. They start at zero, as does "step".
+    state_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Returns the optimizer of these parameter groups. Each has its `weight_decay`, and gets each step's `lr`."""
+
+
+def zero_state(weight: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
+    return {name: torch.zeros_like(weight) for name in names}
+
+
+def check_optimizer(recipe: Recipe) -> None:
+    """Refuses an optimizer whose result would depend on the layout, or would change at a resume."""
+    optimizer, label = optimizer_for(recipe), f"optimizer.name={recipe.optimizer.name}"
+    if recipe.kernels.optimizer == "apex" and not hasattr(optimizer, "build_on_apex"):
+        raise InputError(f"Apex has no kernel for {label}: set kernels.optimizer=torch")
+    for name in optimizer.state_names:
+        if name in (WEIGHTS, EMA, "step") or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise InputError(f"{label}: state_names may not hold {name!r}; use other names of a-z, 0-9 and _")
+    try:
+        whole, split, resumed = (_moves(optimizer, *case) for case in ((1, False), (3, False), (1, True)))
+    except Exception as error:
+        raise InputError(
+            f"{label} failed on a flat vector with the state {', '.join(('step', *optimizer.state_names))}: "
+            f"{type(error).__name__}: {first_line(error)}"
+        ) from error
+    for other, problem in (
+        (split, "does not update each element by itself, and ZeRO would hand it arbitrary slices of the weights"),
+        (resumed, "keeps state that its state_names do not list, which a checkpoint would lose"),
+    ):
+        if not (other - whole).norm() <= 1e-6 * whole.norm():
+            raise InputError(f"{label} {problem}")
+
+
+def _moves(optimizer: Optimizer, slices: int, resumes: bool) -> Tensor:
+    """How far a few steps move a vector that is cut into slices, perhaps with a resume before each step."""
+    generator, names = torch.Generator().manual_seed(0), optimizer.state_names
+    start, *gradients = torch.randn(9, 48, generator=generator, dtype=torch.float64) * torch.linspace(0.1, 3, 48)
+    weights = [part.clone() for part in start.chunk(slices)]
+    states = [zero_state(weight, names) for weight in weights]
+    for step, gradient in enumerate(gradients):
+        if resumes or not step:
+            built = optimizer.build([{"params": weights, "lr": 0.01, "weight_decay": 0.1}])
+            for weight, state in zip(weights, states, strict=True):
+                built.state[weight] = {name: state[name] for name in names} | {"step": torch.tensor(float(step))}
+        for weight, part in zip(weights, gradient.chunk(slices), strict=True):
+            weight.grad = part.clone()
+        built.step()
+        states = [built.state[weight] for weight in weights]
+    return torch.cat(weights) - start

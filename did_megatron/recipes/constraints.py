@@ -1,0 +1,86 @@
+"""Which layouts a model allows. Each refusal names the key at fault and the values that would work."""
+
+import math
+import os
+from collections.abc import Iterable
+
+from did_megatron.errors import InputError
+from did_megatron.recipes.schema import ModelSettings, ParallelSettings, Recipe
+
+_RANK_GIB = 0.2  # less than torch and Megatron take, once imported
+
+
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def tensor_parallel_sizes(model: ModelSettings) -> list[int]:
+    return divisors(math.gcd(model.heads, model.inner_width))
+
+
+def check_layout(recipe: Recipe) -> None:
+    model, parallel = recipe.model, recipe.parallel
+    if parallel.tp not in (sizes := tensor_parallel_sizes(model)):
+        raise InputError(
+            f"parallel.tp={parallel.tp} must divide the {model.heads} heads and the MLP's width of "
+            f"{model.inner_width}; parallel.tp could be {_listed(sizes)}"
+        )
+    if model.layers % parallel.pp:
+        raise InputError(
+            f"parallel.pp={parallel.pp} must divide the {model.layers} layers; "
+            f"parallel.pp could be {_listed(divisors(model.layers))}"
+        )
+    if (own := model.layers // parallel.pp) % parallel.virtual_stages:
+        raise InputError(
+            f"parallel.interleave={parallel.interleave} must divide the {own} layers of a pipeline rank; "
+            f"parallel.interleave could be {_listed(divisors(own))}"
+        )
+    if parallel.zero > 1 and parallel.pp > 1:
+        raise InputError(
+            f"parallel.zero={parallel.zero} does not work with parallel.pp={parallel.pp}: "
+            "set parallel.zero=1, or parallel.pp=1"
+        )
+    if parallel.offload and recipe.kernels.optimizer == "apex":
+        raise InputError("parallel.offload updates on the host, where Apex cannot: set kernels.optimizer=torch")
+
+
+def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:
+    """`source` names whatever sets the number of ranks."""
+    tp, pp = recipe.parallel.tp, recipe.parallel.pp
+    if ranks % (tp * pp):
+        pairs = (
+            f"{tensor} x {pipeline}"
+            for tensor in tensor_parallel_sizes(recipe.model)
+            for pipeline in divisors(recipe.model.layers)
+            if ranks % (tensor * pipeline) == 0
+        )
+        raise InputError(
+            f"parallel.tp={tp} x parallel.pp={pp} needs a multiple of {tp * pp} ranks, and {source} is {ranks}. "
+            f"Make it {_listed(tp * pp * count for count in (1, 2, 3))} or more, or make tp x pp {_listed(pairs)}"
+        )
+
+
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_processes(recipe: Recipe) -> None:
+    """Whether they can start here at all. They check the rest themselves."""
+    count, gib = recipe.parallel.processes, host_bytes() / 2**30
+    if recipe.run.check_memory and count * _RANK_GIB > gib:
+        raise InputError(f"parallel.processes={count} cannot start in this machine's {gib:,.0f} GiB of memory")
+
+
+def describe_layout(parallel: ParallelSettings, ranks: int) -> str:
+    extras = {
+        "sequence parallel": parallel.sequence_parallel,
+        f"interleaved {parallel.virtual_stages} times": parallel.virtual_stages > 1,
+        "optimizer offloaded": parallel.offload,
+    }
+    sizes = f"dp {ranks // (parallel.tp * parallel.pp)} x tp {parallel.tp} x pp {parallel.pp}"
+    return ", ".join([sizes, f"ZeRO-{parallel.zero}", *(name for name, used in extras.items() if used)])
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))

@@ -1,0 +1,124 @@
+"""Finds the objective, optimizer and callbacks that a recipe names. Built-in ones come the same way, by short names."""
+
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from did_megatron.errors import InputError, first_line
+from did_megatron.recipes.keys import explain
+from did_megatron.recipes.schema import KEYS, Recipe
+
+_DOTTED = r"(?!\d)\w+(\.(?!\d)\w+)*"
+
+
+class PluginKind(NamedTuple):
+    key: str  # which names the classes
+    section: str  # where their own keys go
+    package: str  # its `BASE` names their base class, and its `BUILT_IN` the classes that have short names
+
+
+OBJECTIVE = PluginKind("objective.name", "objective", "did_megatron.objectives")
+OPTIMIZER = PluginKind("optimizer.name", "optimizer", "did_megatron.optim")
+CALLBACK = PluginKind("train.callbacks", "callbacks", "did_megatron.training.trackers")
+PLUGIN_KINDS = (OBJECTIVE, OPTIMIZER, CALLBACK)
+
+
+def is_outside(name: str) -> bool:
+    return ":" in name
+
+
+def plugin_names(recipe: Recipe, kind: PluginKind) -> list[str]:
+    named = recipe.flat()[kind.key]
+    return [named] if isinstance(named, str) else list(named)
+
+
+def outside_names(recipe: Recipe) -> list[str]:
+    return [name for kind in PLUGIN_KINDS for name in plugin_names(recipe, kind) if is_outside(name)]
+
+
+def trust_flag(recipe: Recipe) -> list[str]:
+    """The arguments with which another process may import what this recipe, which the user trusts, names."""
+    return ["--trust"] if recipe.is_trusted else []
+
+
+def untrusted(key: str, name: str) -> InputError:
+    return InputError(
+        f"{key}={name} names code from outside did-megatron, and importing it would run it. "
+        "If you trust that code, add --trust (in Python, trust=True)"
+    )
+
+
+def plugin_classes(recipe: Recipe, kind: PluginKind) -> list[Any]:
+    return [_plugin_class(kind, name, recipe.is_trusted) for name in plugin_names(recipe, kind)]
+
+
+def own_keys(recipe: Recipe, kind: PluginKind) -> dict[str, FieldInfo]:
+    fields = (cls.Settings.model_fields.items() for cls in plugin_classes(recipe, kind))
+    return {f"{kind.section}.{leaf}": field for items in fields for leaf, field in items}
+
+
+def keys_of(recipe: Recipe) -> dict[str, FieldInfo]:
+    """Every key that this recipe takes, with those of its plug-ins."""
+    return KEYS | {key: field for kind in PLUGIN_KINDS for key, field in own_keys(recipe, kind).items()}
+
+
+def settings_for(cls: Any, kind: PluginKind, values: Mapping[str, Any]) -> Any:
+    """Types a plug-in's settings from the values of its section. Several callbacks share theirs."""
+    fields, prefix = cls.Settings.model_fields, f"{kind.section}."
+    if kind != CALLBACK and (lost := [leaf for leaf in values if leaf not in fields]):
+        raise InputError(f"{prefix}{lost[0]} is set, and {cls.__module__}:{cls.__name__} has no such key")
+    try:
+        return cls.Settings.model_validate({leaf: value for leaf, value in values.items() if leaf in fields})
+    except ValidationError as error:
+        raise InputError(explain(error, {prefix + leaf: fields[leaf] for leaf in fields}, prefix)) from None
+
+
+def _plugin_class(kind: PluginKind, name: str, is_trusted: bool) -> Any:
+    package, label = importlib.import_module(kind.package), f"{kind.key}={name}"
+    if name not in package.BUILT_IN:
+        if not re.fullmatch(rf"{_DOTTED}:{_DOTTED}", name):
+            choices = ", ".join(package.BUILT_IN)
+            raise InputError(f"{label}: should be {choices} or module:Class, as in my_idea:MyClass for my_idea.py")
+        if not is_trusted:
+            raise untrusted(kind.key, name)
+        # Last, so that no file of the user's can shadow an installed package.
+        sys.path += [str(Path.cwd())] * (str(Path.cwd()) not in sys.path)
+    found, base = _imported(package.BUILT_IN.get(name, name), label), _imported(package.BASE, label)
+    if problem := next(_problems(found, base), None):
+        raise InputError(f"{label} {problem}")
+    return found
+
+
+def _imported(name: str, label: str) -> Any:
+    module_name, _, attribute = name.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        is_itself = f"{module_name}.".startswith(f"{error.name}.")
+        advice = ". Install it, put it in the working folder or add its folder to PYTHONPATH" * is_itself
+        raise InputError(f"{label}: {first_line(error)}{advice}") from None
+    found: Any = module
+    for part in attribute.split("."):
+        if not (found := getattr(found, part, None)):
+            raise InputError(f"{label}: {getattr(module, '__file__', None) or module_name} has no {attribute}")
+    return found
+
+
+def _is_subclass(found: Any, base: type) -> bool:
+    return inspect.isclass(found) and issubclass(found, base)
+
+
+def _problems(found: Any, base: Any) -> Iterator[str]:
+    if not _is_subclass(found, base):
+        yield f"is not a subclass of did_megatron.extend.{base.__name__}"
+    elif missing := getattr(found, "__abstractmethods__", ()):
+        yield f"does not define {', '.join(sorted(missing))}"
+    elif not _is_subclass(found.Settings, base.Settings):
+        yield f"needs Settings that are a subclass of did_megatron.extend.{base.Settings.__name__}"

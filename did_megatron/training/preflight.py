@@ -1,0 +1,90 @@
+"""Warns of a job that makes no sense, and refuses one that cannot run. `did submit` and every start do it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from did_megatron.checkpoints.store import Progress
+from did_megatron.errors import InputError
+from did_megatron.estimates.compute import TokenCost
+from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
+from did_megatron.training.start import Start
+
+_GIB = 2**30
+_FAR_PAST = 1.5  # well beyond the estimate's error
+_USUAL_GPU_GIB, _LARGE_BATCH_GIB = 80, 4
+_MANY_EPOCHS = 100
+# What a rank holds of the global batches while it plans them.
+_BYTES_A_TOKEN, _BYTES_A_SEQUENCE = 64, 300
+
+
+@dataclass(frozen=True)
+class Machines:
+    ranks: int
+    ranks_a_node: int
+    has_gpus: bool
+    gpu_gib: float | None = None  # None where a size is not known
+    host_gib: float | None = None
+
+
+def preflight_check(start: Start, machines: Machines) -> list[str]:
+    """Refuses a run that cannot fit, and returns warnings about one that is doubtful."""
+    if start.is_complete:
+        return []
+    found = [*_memory(start, machines), *_layout(start, machines), *_repeats(start)]
+    return [f"warning: {text}" for text in found]
+
+
+def _memory(start: Start, machines: Machines) -> Iterator[str]:
+    inputs, recipe = start.inputs, start.inputs.recipe
+    step, length = inputs.schedule.per_step, inputs.train.mean_length
+    work = TokenCost.of(inputs.objective, np.array([length]))
+    model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).peak / _GIB
+    validated = recipe.eval.sequences if inputs.valid else 0
+    sequences = max(step.sequences, validated)
+    batch_gib = sequences * (_BYTES_A_SEQUENCE + _BYTES_A_TOKEN * length) / _GIB
+    size = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
+    batch = f"{'eval.sequences' if validated > step.sequences else size} makes a batch of {sequences:,.0f} sequences"
+    model = f"the model has {inputs.architecture.parameters:,} parameters, and `did plan` looks for a layout that fits"
+
+    def over(need: float, size: float, room: str, cause: str) -> Iterator[str]:
+        text = f"the run needs about {need:,.0f} GiB {room} {size:,.0f}: {cause}"
+        if need > _FAR_PAST * size and recipe.run.check_memory:
+            raise InputError(f"{text}. To try all the same, set run.check_memory=false")
+        yield from [text] * (need > size)
+
+    if machines.gpu_gib:
+        yield from over(model_gib, machines.gpu_gib, "a GPU, and each has", model)
+    elif not machines.host_gib and model_gib > _USUAL_GPU_GIB:
+        yield f"the run needs about {model_gib:,.0f} GiB a rank, more than an {_USUAL_GPU_GIB} GiB GPU has: {model}"
+    if machines.host_gib:
+        # The copy that checkpoints are written from, and any offloaded state.
+        copies = checkpoint_bytes(recipe, inputs.architecture) / machines.ranks / _GIB * (1 + recipe.parallel.offload)
+        weights_gib = copies + (0 if machines.has_gpus else model_gib)
+        need, cause = machines.ranks_a_node * (weights_gib + batch_gib), batch if batch_gib > weights_gib else model
+        yield from over(need, machines.host_gib, "of this machine's memory, which has", cause)
+    if batch_gib > _LARGE_BATCH_GIB:
+        yield f"{batch}, and every rank holds all of it: about {batch_gib:,.0f} GiB of the host's memory"
+
+
+def _layout(start: Start, machines: Machines) -> Iterator[str]:
+    parallel, sequences = start.inputs.recipe.parallel, start.inputs.schedule.per_step.sequences
+    if machines.has_gpus and machines.ranks_a_node % parallel.tp:
+        yield (
+            f"parallel.tp={parallel.tp} does not fit nodes of {machines.ranks_a_node} GPUs, "
+            "so every layer waits for the network between nodes"
+        )
+    if (dp := machines.ranks // (parallel.tp * parallel.pp)) > round(sequences):
+        yield (
+            f"{dp:,} data-parallel ranks share a batch of {sequences:,.0f} sequences, so {dp - round(sequences):,} of "
+            "them are idle: raise the batch, or use fewer"
+        )
+
+
+def _repeats(start: Start) -> Iterator[str]:
+    inputs, done = start.inputs, start.checkpoint.info.progress if start.checkpoint else Progress()
+    end = done.position + round((inputs.steps - done.step) * inputs.schedule.per_step.sequences)
+    for source, mark in zip(inputs.train.sources, inputs.train.bookmarks(end), strict=False):
+        if (epochs := mark.taken / source.examples.size) > _MANY_EPOCHS:
+            yield f"the run makes {epochs:,.0f} epochs of {source.examples.dataset.location}, and may learn it by heart"

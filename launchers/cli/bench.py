@@ -1,0 +1,76 @@
+"""`did bench`."""
+
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from did_megatron.bench import BARE, BASELINE, MASKED, OURS
+from did_megatron.columns import aligned
+from did_megatron.errors import InputError
+
+MAX_ROUNDS = 1000
+_TITLES = {"n-ratio": "the N-ratio of a batch", "train": "a training step", "sample": "a batch of samples"}
+_BASELINES = {
+    "n-ratio": "the full table of counts",
+    "train": "the full table of counts, and logits for every gap, uncompiled",
+    "sample": "a float64 table of gaps by vocabulary at each step, uncompiled",
+}
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("what", choices=("n-ratio", "train", "sample"))
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as train.batch_size=8 or data.train=DIR")
+    add("--recipe", help="the model to time (default: small-fixed on a GPU, tiny on a CPU)")
+    add("--rounds", type=int, default=5, metavar="N", help="timed turns for each variant (default: 5)")
+    add("--steps", type=int, metavar="K", help="sample: steps for a sample (default: 64)")
+    add("--masked", action="store_true", help="train: also time masked diffusion on our trainer")
+    add("--bare", action="store_true", help="train: also time our forward, backward and optimizer kernels alone")
+    add("--no-baseline", action="store_true", help="for sizes at which it does not fit")
+    add("--json", action="store_true", help="print the figures as JSON")
+
+
+def run(arguments: Namespace) -> None:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the memory profiler warns of tensors older than itself
+    from did_megatron.bench.benchmark import BenchRequest, run_benchmark
+    from did_megatron.objectives.decoding import SamplerSettings
+
+    if not 1 <= arguments.rounds <= MAX_ROUNDS:
+        raise InputError(f"--rounds must be from 1 to {MAX_ROUNDS:,}")
+    if arguments.what != "train" and (arguments.masked or arguments.bare):
+        raise InputError("--masked and --bare go with `did bench train`")
+    if arguments.what != "sample" and arguments.steps is not None:
+        raise InputError("--steps goes with `did bench sample`")
+    steps = SamplerSettings(64 if arguments.steps is None else arguments.steps).steps
+    wanted = {OURS: True, BASELINE: not arguments.no_baseline, MASKED: arguments.masked, BARE: arguments.bare}
+    variants = [name for name, chosen in wanted.items() if chosen]
+    report = run_benchmark(
+        BenchRequest(arguments.what, arguments.recipe, arguments.overrides, variants, arguments.rounds, steps)
+    )
+    print(json.dumps(report) if arguments.json else "\n".join(_lines(report)))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    what, variants = report["benchmark"], report["sides"]
+    steps = " in {sample_steps} steps" * (what == "sample")
+    size = "{batch_size:,} x {seq_len:,} tokens" + steps + ", {mode} length, vocabulary {vocab_size:,}"
+    yield f"{_TITLES[what]}: {size.format(**report)}"
+    if what != "n-ratio":
+        yield "model: {model}, {parameters:,} parameters, {precision}".format(**report)
+    yield "on {hardware}; {kernels}\n".format(**report)
+    rows = [["", "median ms", "fastest", "slowest", "x ours", "peak MiB", "clean tokens/s", "MFU"]]
+    for name, variant in variants.items():
+        times = [f"{1000 * variant[key]:,.1f}" for key in ("seconds", "fastest_seconds", "slowest_seconds")]
+        sizes = f"{1024 * variant['peak_memory_gib']:,.0f}", f"{variant['clean_tokens_per_second']:,.0f}"
+        mfu = "-" if variant["mfu"] is None else f"{variant['mfu']:.1%}"
+        rows.append([name, *times, f"{variant['seconds'] / variants[OURS]['seconds']:,.2f}", *sizes, mfu])
+    yield from aligned(rows, [False] + [True] * 7)
+    yield ""
+    if what != "n-ratio":
+        yield f"MFU is useful work over {report['peak_flops'] / 1e12:.3g} TFLOP/s, {report['peak_source']}."
+    if report["speedup"] is not None:
+        yield f"The baseline is the paper's algorithm in plain torch: {_BASELINES[what]}."
+        yield "The two agree within {disagreement:.2g} in {compared}.".format(**report)
+        yield f"speedup: {report['speedup']:,.2f}x"

@@ -1,0 +1,18 @@
+"""`did compare`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or a study")
+    command.add_argument(
+        "--out", type=Path, default=Path("comparison.html"), metavar="FILE", help="the page (default: comparison.html)"
+    )
+    command.add_argument("--json", action="store_true", help="print the tables as JSON")
+
+
+def run(arguments: Namespace) -> None:
+    from did_megatron.comparison.printing import compare
+
+    compare(arguments.runs, arguments.out, arguments.json)

@@ -1,0 +1,84 @@
+"""`did eval`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from did_megatron.errors import InputError
+from did_megatron.evaluation import DEFAULT_JUDGE
+from did_megatron.launchers.cli.options import (
+    add_model,
+    add_sampling,
+    sampling_of,
+)
+from did_megatron.launchers.local import Node, run_local_ranks
+
+if TYPE_CHECKING:
+    from did_megatron.evaluation.evaluation import EvalRequest
+
+MAX_PROCESSES = 64
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add_model(command)
+    add_eval_options(command)
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.processes > 1 and "WORLD_SIZE" not in os.environ:
+        request_of(arguments)
+        return run_local_ranks(arguments.processes, [str(__package__), *arguments.words], Node.only())
+
+    from did_megatron.launchers.evaluating import EvalOptions, measure
+    from did_megatron.parallel.world import as_rank
+
+    options = EvalOptions(**{name: getattr(arguments, name) for name in EvalOptions._fields})
+    return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], options))
+
+
+def add_eval_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", metavar="DIR", help="prepared data: the likelihood bound on all of it")
+    add("--convention", default="bound", choices=("bound", "paper"), help="paper: t from 0.001, and BOS is counted")
+    add("--samples", type=int, metavar="N", help="the quality of N samples, beside that of --data")
+    add("--judge", metavar="NAME", help=f"a causal model, or none (default: {DEFAULT_JUDGE})")
+    add(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="TASK[=FILE]",
+        help="of lm-evaluation-harness, a task's YAML file, paper-perplexity, paper-downstream or paper-gsm8k",
+    )
+    add("--limit", type=int, metavar="N", help="only each task's first N documents")
+    add("--shots", type=int, metavar="N", help="examples in a task's prompt (default: the task's own)")
+    add("--draws", type=int, metavar="K", help="corruptions of each sequence (default: 8; of a task's answer, 128)")
+    add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
+    add("--device", default="auto", choices=("auto", "cpu", "cuda"))
+    add("--processes", type=int, default=1, metavar="N", help="ranks that share the work, one for each GPU")
+    add("--out", type=Path, metavar="DIR", help="for the results (default: evaluations, in the run folder or here)")
+    add("--json", action="store_true", help="print the results as JSON")
+    add_sampling(command)
+
+
+def request_of(arguments: Namespace) -> "EvalRequest":
+    from did_megatron.evaluation.evaluation import EvalRequest
+    from did_megatron.evaluation.task_names import parse_tasks
+
+    if arguments.judge and arguments.samples is None:
+        raise InputError("--judge goes with --samples")
+    if not 1 <= arguments.processes <= MAX_PROCESSES:
+        raise InputError(f"--processes must be from 1 to {MAX_PROCESSES}")
+    return EvalRequest(
+        data=arguments.data,
+        as_paper=arguments.convention == "paper",
+        samples=arguments.samples,
+        judge=None if arguments.judge == "none" or not arguments.samples else arguments.judge or DEFAULT_JUDGE,
+        tasks=parse_tasks(arguments.tasks),
+        limit=arguments.limit,
+        shots=arguments.shots,
+        draws=arguments.draws,
+        seed=arguments.seed,
+        sampling=sampling_of(arguments),
+    )

@@ -1,0 +1,49 @@
+"""The arguments that several subcommands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+_RECIPES = (
+    "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, gsm8k, "
+    "radd-{small,medium,large}, smdm-1.1b or ilm-small"
+)
+PROFILES = "a YAML file, cpu, one-node or eight-nodes"
+_SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "max_tokens")
+
+
+def add_recipe(command: ArgumentParser, example: str = "data.train=DIR") -> None:
+    command.add_argument("recipe", metavar="RECIPE", help=_RECIPES)
+    add_overrides(command, example)
+    add_trust(command, "the recipe's file")
+
+
+def add_overrides(command: ArgumentParser, example: str) -> None:
+    command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}")
+
+
+def add_trust(command: ArgumentParser, what: str) -> None:
+    command.add_argument("--trust", action="store_true", help=f"import the outside code that {what} names")
+
+
+def add_model(command: ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export or a Hub name")
+    command.add_argument(
+        "--weights", default="auto", choices=("auto", "ema", "raw"), help="auto takes the averaged ones, if it has any"
+    )
+    add_trust(command, "the model")
+
+
+def add_sampling(command: ArgumentParser) -> None:
+    add = command.add_argument_group("sampling").add_argument
+    add("--steps", type=int, metavar="K", help="(default: 128)")
+    add("--grid", choices=("uniform", "cosine", "adaptive"), help="spacing of the steps in time (default: uniform)")
+    add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
+    add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
+    add("--compile", action="store_true", help="torch.compile the layers, which pays on long jobs")
+
+
+def sampling_of(arguments: Namespace) -> dict[str, Any]:
+    """The sampling options that were given."""
+    return {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}

@@ -1,0 +1,29 @@
+"""`did study`."""
+
+from argparse import ArgumentParser, Namespace
+
+from did_megatron.launchers.cli.options import (
+    PROFILES,
+    add_overrides,
+    add_trust,
+)
+
+_STUDIES = "a YAML file, laptop, cpu-books, cpu-stories, openwebtext, stories or slimpajama"
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    command.add_argument("study", metavar="STUDY", help=_STUDIES)
+    add_overrides(command, "study.seeds=3")
+    place = command.add_mutually_exclusive_group()
+    place.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once on this machine (default: 1)")
+    place.add_argument("--cluster", metavar="PROFILE", help=f"submit a Slurm array: {PROFILES}")
+    command.add_argument("--dry-run", action="store_true", help="check everything, and say what would run")
+    add_trust(command, "the study's file")
+
+
+def run(arguments: Namespace) -> int:
+    from did_megatron.launchers.studies.running import run_study
+
+    return run_study(
+        arguments.study, arguments.overrides, arguments.cluster, arguments.jobs, arguments.dry_run, arguments.trust
+    )

@@ -1,0 +1,35 @@
+"""`did train`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from did_megatron.launchers.cli.options import (
+    add_recipe,
+)
+
+
+def add_arguments(command: ArgumentParser) -> None:
+    add_recipe(command)
+
+
+def run(arguments: Namespace) -> int:
+    # Under another launcher this process is already one of the ranks.
+    if "WORLD_SIZE" not in os.environ:
+        from did_megatron.launchers.local import Node, run_local_ranks
+        from did_megatron.recipes.constraints import check_processes, check_ranks
+        from did_megatron.recipes.plugins import trust_flag
+        from did_megatron.training.origins import resolve_recipe
+
+        recipe = resolve_recipe(arguments.recipe, arguments.overrides, trust=arguments.trust)
+        check_ranks(recipe, processes := recipe.parallel.processes, "parallel.processes")
+        check_processes(recipe)
+        if processes > 1:
+            return run_local_ranks(
+                processes,
+                ["did_megatron.train", *trust_flag(recipe), arguments.recipe, *arguments.overrides],
+                Node.only(),
+            )
+
+    from did_megatron.train import run_rank
+
+    return run_rank(arguments.recipe, arguments.overrides, arguments.trust)

@@ -1,0 +1,1 @@
+"""`did doctor`: this machine's `environment`, the `distributed` check, and the `acceptance` test."""

@@ -1,0 +1,158 @@
+"""One rank of `did doctor --distributed`: checks the nodes, their locks and network, the kernels and each layout."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from did_megatron.data_pipeline.files import exclusive
+from did_megatron.diagnostics.parity import TOLERANCES, largest_error, train_alone
+from did_megatron.errors import InputError, OutageError
+from did_megatron.launchers.doctor.recipe import doctor_recipe
+from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
+from did_megatron.ops.n_ratio_library import library_for
+from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
+from did_megatron.recipes.constraints import describe_layout
+from did_megatron.recipes.schema import Recipe
+from did_megatron.training.meter import timed_flops
+from did_megatron.versions import versions
+
+_GRADIENT_BYTES_OF_1B = 4.6e9
+_LAYOUTS: list[dict[str, Any]] = [
+    {},
+    {"zero": 2},
+    {"zero": 3},
+    {"offload": True},
+    {"tp": 2},
+    {"tp": 2, "sequence": True, "zero": 3},
+    {"pp": 2},
+    {"pp": 2, "interleave": 2},
+    {"tp": 2, "sequence": True, "pp": 2},
+]
+Finding = tuple[bool, str]
+
+
+def examine_ranks(overrides: Sequence[str]) -> int:
+    def work(ranks: Rendezvous) -> int:
+        recipe, failures = doctor_recipe(overrides, ranks.size), 0
+        with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
+            for check in (_machines, locks, _bandwidth, compare_layouts):
+                for passed, text in check(recipe, world):
+                    failures += not passed
+                    world.watchdog.note_progress()
+                    if world.is_main:
+                        print(f"{'ok' if passed else 'FAILED':<7}{text}", flush=True)
+            if world.is_main:
+                print(f"{failures} of the checks FAILED" if failures else "all checks passed", flush=True)
+            world.largest(0)  # none leaves before the verdict is out
+        return int(failures > 0)
+
+    return as_rank(work)
+
+
+def _machines(_: Recipe, world: World) -> Iterator[Finding]:
+    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+    hosts = world.share(socket.gethostname())
+    counts = Counter(zip(hosts, world.share(device), strict=True))
+    yield True, "ranks: " + ", ".join(f"{count} x {name} on {host}" for (host, name), count in counts.items())
+    software = dict(zip(world.share(", ".join(map(" ".join, versions().items()))), hosts, strict=True))
+    yield len(software) == 1, "versions: " + "; ".join(f"{text} on {host}" for text, host in software.items())
+    speeds = world.share(timed_flops(world.device, precision_for(world.device)) / 1e12)
+    slowest = speeds.index(min(speeds))
+    # CPU ranks may share their cores, so only GPUs are held to one speed.
+    yield (
+        world.device.type == "cpu" or min(speeds) > 0.7 * max(speeds),
+        f"matrix products: {max(speeds):.3g} TFLOP/s at best, {min(speeds):.3g} on rank {slowest} ({hosts[slowest]})",
+    )
+
+
+def locks(recipe: Recipe, world: World) -> Iterator[Finding]:
+    """A lock can succeed and exclude nothing on other nodes, as on Lustre mounted with `localflock`."""
+    place = Path(recipe.run.dir).expanduser().absolute()
+    place = next(folder for folder in (place, *place.parents) if folder.is_dir())
+    with contextlib.ExitStack() as stack:
+        folder, problem = "", ""
+        try:
+            if world.is_main:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".did-doctor-", dir=place))
+                stack.enter_context(exclusive(Path(folder), ""))
+        except (InputError, OSError) as error:
+            problem = str(error)
+        folder, problem = world.share((folder, problem))[0]
+        if not (problem or world.is_main):
+            problem = _lock_problem(Path(folder))
+        problems = list(dict.fromkeys(filter(None, world.share(problem))))
+    hosts = len(set(world.share(socket.gethostname())))
+    verdict = f"one rank's lock keeps out the others, on {hosts} host{'s' * (hosts > 1)}" if world.size > 1 else "work"
+    yield not problems, f"locks in {place}: {'; '.join(problems[:3]) or verdict}"
+
+
+def _lock_problem(taken: Path) -> str:
+    if not taken.is_dir():
+        return f"{socket.gethostname()} does not see this folder"
+    try:
+        with exclusive(taken, ""):
+            return (
+                f"a rank on {socket.gethostname()} took a lock that the first rank holds, so two jobs could write one "
+                "run. Lustre must be mounted with flock, not localflock, and NFS without local_lock or nolock"
+            )
+    except InputError as error:
+        return "" if isinstance(error, OutageError) else str(error)
+
+
+def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
+    if world.size == 1:
+        return
+    values, seconds = torch.empty(2**27 if world.device.type == "cuda" else 2**22, device=world.device), []
+    for _round in range(5):
+        values.fill_(world.rank + 1)
+        world.largest(0)
+        start = time.perf_counter()
+        dist.all_reduce(values)
+        values[0].item()
+        seconds.append(time.perf_counter() - start)
+    rate = values.nbytes / max(world.share(sorted(seconds)[2]))
+    yield (
+        not world.largest(int((values != world.size * (world.size + 1) // 2).any())),
+        f"all-reduce over {dist.get_backend()}: {rate * 2 * (world.size - 1) / world.size / 1e9:.3g} GB/s of bus "
+        f"bandwidth; the 1.1B model's fp32 gradients would take {_GRADIENT_BYTES_OF_1B / rate:.2g} s a step",
+    )
+
+
+def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:
+    """fp32 on the plainest kernels checks the layout closely. Then come the precision and kernels of a real run."""
+    precision = precision_for(world.device)
+    with world.together():
+        fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)
+        library_for(world.device if fast.n_ratio == "cuda" else torch.device("cpu"))
+    yield len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}"
+    reference = train_alone(recipe)
+    for keys in layouts:
+        changed = recipe.changed({f"parallel.{key}": value for key, value in keys.items()})
+        if world.size % (changed.parallel.tp * changed.parallel.pp) or (
+            keys.get("offload") and fast.optimizer == "apex"
+        ):
+            continue
+        layout = Layout.start(changed.parallel, world)
+        for kind, kernels in dict.fromkeys([("fp32", Kernels()), (precision, fast)]):
+            torch.compiler.reset()  # each layout has its own graphs, and torch would stop compiling after eight
+            variant = changed.changed({"train.precision": kind, "kernels.optimizer": kernels.optimizer})
+            error = largest_error(reference, variant, kernels, layout, world)
+            yield (
+                error <= TOLERANCES[kind],
+                f"{describe_layout(changed.parallel, world.size)}, {kind}{' on those kernels' * (kernels is fast)}: "
+                f"{error:.0e} from one process (limit {TOLERANCES[kind]:.0e})",
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(examine_ranks(sys.argv[1:]))

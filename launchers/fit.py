@@ -1,0 +1,78 @@
+"""`did_megatron.fit`: trains from a script or a notebook."""
+
+import inspect
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from did_megatron.console import INPUT_ERROR_STATUS, status_after
+from did_megatron.errors import InputError
+from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.recipes.constraints import check_processes, check_ranks
+from did_megatron.recipes.keys import as_text
+from did_megatron.recipes.plugins import outside_names, trust_flag
+from did_megatron.recipes.schema import Recipe
+from did_megatron.signals import stop_requests
+from did_megatron.train import train_rank
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.start import expected_start
+
+
+def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: Any) -> Path:
+    """Trains or resumes as `did train` does, and returns the run's folder, which `load` opens.
+
+    An override is a section, as in `train={"steps": 100}`, or a dotted key, as in `**{"train.steps": 100}`. A class
+    stands for its `module:Class`. A run that a signal stops is saved, and then raises KeyboardInterrupt or SystemExit.
+    """
+    from did_megatron.parallel.world import Rendezvous
+
+    words = [f"{key}={_text_of(value)}" for key, value in _dotted(overrides).items()]
+    resolved = resolve_recipe(os.fspath(recipe), words, trust=trust)
+    if resolved.parallel.processes > 1 and "WORLD_SIZE" not in os.environ:
+        status = _start_ranks(resolved, [os.fspath(recipe), *words])
+    else:
+        with stop_requests() as request:
+            stop = train_rank(resolved, Rendezvous.from_launcher(), request)
+        status = status_after(stop) if stop else 0
+    if status == status_after(signal.SIGINT):
+        raise KeyboardInterrupt
+    if status > status_after(0):
+        raise SystemExit(status)
+    if status:
+        kind = InputError if status == INPUT_ERROR_STATUS else RuntimeError
+        raise kind(f"the ranks ended with status {status}, after printing the cause")
+    return Path(resolved.run.dir).expanduser().absolute()
+
+
+def _start_ranks(recipe: Recipe, arguments: list[str]) -> int:
+    for name in (name for name in outside_names(recipe) if name.startswith("__main__:")):
+        raise InputError(
+            f"other processes cannot import {name}: move it to a module, or start the script with torchrun"
+        )
+    check_ranks(recipe, recipe.parallel.processes, "parallel.processes")
+    check_processes(recipe)
+    expected_start(Inputs.open(recipe))  # so that the usual mistakes are raised here
+    command = ["did_megatron.train", *trust_flag(recipe), "--", *arguments]
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the ranks import what this script can
+    return run_local_ranks(recipe.parallel.processes, command, Node.only(), variables=path)
+
+
+def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in overrides.items():
+        values |= {f"{name}.{leaf}": value[leaf] for leaf in value} if isinstance(value, Mapping) else {name: value}
+    return values
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return as_text([_text_of(item) for item in value])
+    if not inspect.isclass(value):
+        return as_text(value)
+    if "<locals>" in value.__qualname__:
+        raise InputError(f"define {value.__name__} at the top of a module: a checkpoint has to be able to name it")
+    return f"{value.__module__}:{value.__qualname__}"

@@ -1,0 +1,91 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.optim.lr_schedule import learning_rate
+from did_megatron.recipes.loading import load_recipe
+from did_megatron.recipes.schema import OptimizerSettings
+from did_megatron.recipes.yaml_files import shipped_names
+from did_megatron.training.batch_planner import BatchPlanner, corrupt_for_training
+from did_megatron.training.load_balancing import balance, filler_for
+from helpers import objective_of, train
+
+
+def test_every_sequence_is_dealt_once_and_within_budget():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        lengths = rng.integers(1, rng.integers(2, 200), rng.integers(1, 80))
+        ranks, budget = int(rng.integers(1, 9)), int(rng.integers(1, 600))
+        assignments = balance(lengths, lengths + lengths**2 / 50, ranks, budget)
+        batches = [members for micro_batches in assignments for members in micro_batches]
+        assert len(assignments) == ranks
+        assert len({len(micro_batches) for micro_batches in assignments}) == 1
+        assert sorted(index for members in batches for index in members) == list(range(len(lengths)))
+        assert all(lengths[members].sum() <= budget or len(members) == 1 for members in batches)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_a_full_size_batch_is_balanced_with_little_filler(ranks):
+    lengths = 1 + np.random.default_rng(0).binomial(1023, (np.arange(512) + 0.5) / 512)
+    costs = lengths + lengths**2 / 4608
+    assignments = balance(lengths, costs, ranks, 16_384)
+    loads = [sum(costs[members].sum() for members in micro_batches) for micro_batches in assignments]
+    sizes = [int(lengths[members].sum()) for micro_batches in assignments for members in micro_batches]
+    assert max(loads) < 1.01 * min(loads)
+    assert min(sizes) > 0.6 * 16_384
+    assert all(filler_for(size, 1024) < 0.02 * size for size in sizes)
+    assert len({size + filler_for(size, 1024) for size in sizes}) <= 4
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
+    recipe = load_recipe(name, ["data.train=unused"])
+    length, budget = recipe.data.seq_len, recipe.train.micro_batch_tokens
+    count = recipe.train.batch_size or recipe.train.batch_tokens // length
+    clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        kept = corrupt_for_training(objective_of(recipe), clean, rng).noisy.lengths
+        costs = objective_of(recipe, 257).architecture.layer_flops(kept)
+        mean = count * length * (1 if recipe.objective.name == "masked" else 0.5)
+        for ranks in (8, 16, 64):
+            assert len(balance(kept, costs, ranks, budget)[0]) == np.ceil(mean / ranks / budget), ranks
+
+
+def _report_thread_counts():
+    torch.set_num_threads(2)
+    plan = BatchPlanner.plan
+
+    def reporting(*arguments):
+        with ThreadPoolExecutor(1) as later:  # as autograd's thread for a GPU starts during the first step
+            counts = torch.get_num_threads(), later.submit(torch.get_num_threads).result()
+        os.write(2, f"threads: {counts}\n".encode())
+        return plan(*arguments)
+
+    BatchPlanner.plan = reporting
+
+
+def test_the_planner_limits_its_own_thread_and_no_later_one(data, tmp_path):
+    assert train(tmp_path, data, {"train.steps": 2}, prelude=_report_thread_counts).stderr.count("threads: (1, 2)") == 2
+
+
+def test_filler_is_never_empty_or_longer_than_attention_allows():
+    assert all(1 <= filler_for(tokens, 24) <= 24 for tokens in range(0, 50_000, 7))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [1, 2, 2, 2, 2, 2]),
+        ("cosine", [1, 2, 1.25 + 0.75 / 2**0.5, 1.25, 1.25 - 0.75 / 2**0.5, 0.5]),
+        ("wsd", [1, 2, 2, 1.5, 1, 0.5]),
+    ],
+)
+def test_learning_rates(schedule, expected):
+    settings = OptimizerSettings(lr=2, schedule=schedule, warmup_steps=2, final_lr_ratio=0.25, decay_fraction=0.5)
+    assert [learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx(expected)
+    assert [learning_rate(settings, steps, steps) for steps in (1, 2)] == [1, 2]
