@@ -1,1 +1,1 @@
-"""Files to token shards to a deterministic stream. Knows nothing of diffusion or models."""
+"""Turns files into token shards, and shards into a deterministic stream. It knows nothing of diffusion or models."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files to numbered records."""
+"""Reads Parquet and Arrow files as numbered records."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -37,7 +37,7 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
 
 
 def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, list[str]]:
-    """Each field's column, and the way from there through its structs."""
+    """Each field's path: its column, and then the keys through any nested structs."""
     import pyarrow
 
     def layout(columns: Any) -> dict[str, Any]:

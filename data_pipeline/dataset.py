@@ -1,4 +1,4 @@
-"""A folder written by `did prepare`, on disk or at a URL. Whatever is read from it is checked first."""
+"""Reads a folder written by `did prepare`, on disk or at a URL, and checks whatever it reads."""
 
 import hashlib
 from collections import Counter
@@ -14,6 +14,8 @@ from did_megatron.errors import InputError
 
 
 class Dataset:
+    """A prepared folder's manifest and tokenizer, with its shards read on demand."""
+
     def __init__(self, location: str | Path, access: Access | None = None) -> None:
         self.location, self._folder = str(location), Path(location).expanduser()
         self._remote = Remote(self.location, access or Access()) if is_url(self.location) else None
@@ -29,11 +31,11 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same tokens in the same shards, wherever the folder is."""
+        """A hash that is the same for the same tokens in the same shards, wherever the folder is."""
         return hashlib.sha256("".join(shard.sha256 for shard in self.manifest.shards).encode()).hexdigest()
 
     def check_present(self) -> None:
-        """A quick look at a folder on disk, so that a missing shard is not first found in the third week."""
+        """Checks that a local folder has every shard at its size, so that none is found missing weeks into a run."""
         if not self._remote:
             for shard in self.manifest.shards:
                 shard.present_in(self._folder)

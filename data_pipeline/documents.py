@@ -1,4 +1,4 @@
-"""A list of files to its documents, with bad records refused, or skipped and counted."""
+"""Reads the documents of a list of files, with bad records refused, or skipped and counted."""
 
 import errno
 import lzma
@@ -50,6 +50,8 @@ Document = tuple[str, ...]  # a text, or a prompt and its response
 
 
 class Documents:
+    """An iterable over the documents of several files, which counts the bytes read and the records skipped."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -66,7 +68,7 @@ class Documents:
 
     @property
     def bytes_read(self) -> int:
-        """Of the files as they are stored."""
+        """The bytes read so far, counted as stored (before decompression)."""
         return self._finished_bytes + (self._file.tell() if self._file and not self._file.closed else 0)
 
     def __iter__(self) -> Iterator[Document]:
@@ -129,7 +131,7 @@ def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Record
 
 
 def json_rows(path: Path) -> list[dict[str, Any]]:
-    """A small JSON Lines file, whole."""
+    """Reads all the records of a small JSON Lines file."""
     (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
     with _open(source, lambda: None) as file:
         for place, record in read_records(file, source, ReadOptions(has_flags=False)):

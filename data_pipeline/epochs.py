@@ -36,7 +36,10 @@ class _Pool:
 
 
 class Epochs:
-    """An epoch shuffles the groups, deals them into pools, and shuffles the examples of each pool together."""
+    """An endless sequence of one dataset's examples, in shuffled epochs.
+
+    An epoch shuffles the groups, divides them into pools, and shuffles the examples of each pool together.
+    """
 
     def __init__(self, examples: Examples, pool_size: int, seed: int) -> None:
         self.examples, self._pool_size, self._seed = examples, pool_size, seed
@@ -46,7 +49,7 @@ class Epochs:
         self.gives_up: Callable[[], bool] = lambda: False  # asked while a shard is awaited
 
     def bodies(self, position: int) -> Iterator[Body]:
-        """From `position` on, without end. Seeking reads only the pool that holds it."""
+        """Yields the examples from `position` on, without end. Seeking reads only the pool that holds it."""
         while True:
             if not 0 <= position - self._pool.start < len(self._pool.order):
                 self._load_pool(self.place_of(position))
@@ -89,7 +92,7 @@ class Epochs:
             threading.Thread(target=self._read, args=(wanted,), name="shards", daemon=True).start()
 
     def _read(self, wanted: dict[int, Future[Group]]) -> None:
-        """A failure waits until its pool is needed, so training goes as far as it can."""
+        """Reads groups into their futures. An error waits until its pool is needed, so training goes on until then."""
         try:
             for index, future in wanted.items():
                 future.set_result(self.examples.read(index))

@@ -18,6 +18,8 @@ MAX_RECOUNTED_TOKENS = 2**34
 
 @dataclass(frozen=True)
 class Cutting:
+    """The settings by which documents are cut into examples."""
+
     mode: Literal["fixed", "variable"]
     seq_len: int
     long_documents: Literal["split", "truncate"] = "split"
@@ -33,7 +35,7 @@ class Cutting:
 
 @dataclass(frozen=True)
 class Group:
-    """Its examples without their BOS."""
+    """The examples cut from one or more consecutive shards, without their BOS."""
 
     tokens: np.ndarray
     starts: np.ndarray
@@ -95,7 +97,7 @@ class Examples:
 
     @property
     def tokens(self) -> int:
-        """In all examples, without their BOS."""
+        """The number of tokens in all examples, without their BOS."""
         manifest, room = self.dataset.manifest, self._cutting.room
         if self._cutting.mode == "fixed":
             whole = self._cutting.part_windows and not self._has_prompts
@@ -139,7 +141,7 @@ class Examples:
         return self._cutting.seq_len.bit_count() > 1 and self._is_split(shard)
 
     def _refuse_long_pairs(self) -> None:
-        """The second half of a pair would have no prompt, and the first would teach a false ending."""
+        """Refuses to split a pair: its second half would have no prompt, and its first would teach a false ending."""
         longest = max(shard.longest_document for shard in self.dataset.manifest.shards)
         if self._has_prompts and self._cutting.long_documents == "split" and longest > self._cutting.room:
             raise InputError(

@@ -1,4 +1,4 @@
-"""A field's name may lead into nested objects, as `question.stem` does."""
+"""Resolves field names, which may lead into nested objects as `question.stem` does."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ _LISTED_DEPTH = 8
 
 
 def path_to(field: str, record: Any) -> list[str]:
-    """The keys that lead to it, or none. Keys may hold dots themselves, and the longest is tried first."""
+    """The keys that lead to a field, or an empty list. Keys may hold dots, and the longest is tried first."""
     if not isinstance(record, dict):
         return []
     if field in record:

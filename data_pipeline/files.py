@@ -26,7 +26,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
-    """The system drops the lock when its process dies, so a killed job blocks nobody."""
+    """Holds an exclusive lock on a folder. The system drops it when its process dies, so a killed job blocks nobody."""
     try:
         held = FileLock(folder / _LOCK, _GLANCE_SECONDS, fallback_to_soft=False).acquire()
     except Timeout:
@@ -38,7 +38,7 @@ def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
 
 
 def is_taken(folder: Path) -> bool:
-    """Whether a process holds it as `exclusive`. It writes nothing, so it works on someone else's folder."""
+    """Whether a process holds a folder's `exclusive` lock. It writes nothing, so it works on someone else's folder."""
     try:
         with (folder / _LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -81,7 +81,7 @@ def flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The system's error for a write, as on a full disk, does not say which file it was."""
+    """Adds `path` to any OSError raised inside, since a failed write, as on a full disk, does not name its file."""
     try:
         yield
     except OSError as error:
@@ -95,6 +95,8 @@ def _sha256(path: Path) -> str:
 
 
 class StoredFile(BaseModel):
+    """A file's name, size and checksum, against which it is verified when read."""
+
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # never a path out of the folder
     size: int
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -155,7 +157,7 @@ class Index(BaseModel):
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """What any release wrote, as this one would write it."""
+        """Converts the content that any release wrote to what this one would write."""
         return content
 
     @classmethod

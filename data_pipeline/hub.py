@@ -1,4 +1,4 @@
-"""The Hugging Face Hub fails now and then, and limits its users' requests. Ours wait for it."""
+"""Requests to the Hugging Face Hub that wait out its outages and rate limits."""
 
 import contextlib
 import email.utils
@@ -23,7 +23,7 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 class HubFile(AbstractBufferedFile):
-    """Read by ranges from the address that its commit gives it. The Hub's own file system would list its folder."""
+    """A Hub file, read by byte ranges from its commit's URL. The Hub's own file system would list its folder."""
 
     def __init__(self, location: str, size: int, while_waiting: Callable[[], None]) -> None:
         super().__init__(None, location, size=size)
@@ -54,9 +54,9 @@ class HubFile(AbstractBufferedFile):
 
 @contextlib.contextmanager
 def patiently() -> Iterator[None]:
-    """For calls into `datasets` and `huggingface_hub`, which get an answer to each request or end in an OutageError.
+    """Retries each Hub request that `datasets` or `huggingface_hub` makes inside, or ends in an OutageError.
 
-    To retry a whole call would not do. They take a failed request for a missing file, and go on without it.
+    Retrying a whole call would not do, as they take a failed request for a missing file and go on without it.
     """
     session, outages, answers = get_session(), list[OutageError](), list[httpx.Response]()
     plain_send = session.send
@@ -112,7 +112,7 @@ def _persist(
 
 
 def _asked_pause(response: httpx.Response) -> int:
-    """Retry-After holds seconds or a date, and the Hub also has a header of its own."""
+    """The seconds that a response asks us to wait, by Retry-After (seconds or a date) or the Hub's own header."""
     if (after := response.headers.get("Retry-After", "")).isdecimal():
         return int(after)
     if date := email.utils.parsedate_tz(after):

@@ -1,4 +1,4 @@
-"""A clone made without Git LFS holds a few lines of text in the place of each large file."""
+"""Detects Git LFS pointers, the few lines that a clone made without LFS holds in place of each large file."""
 
 import re
 

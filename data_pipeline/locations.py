@@ -29,7 +29,7 @@ def parse_mix(text: str) -> list[tuple[Fraction, str]]:
 
 
 def absolute_mix(text: str) -> str:
-    """The same data, from any working folder."""
+    """The mix with its folders made absolute, so that it names the same data from any working folder."""
     return ",".join(
         (weight and f"{weight}:") + (location if is_url(location) else str(Path(location).expanduser().absolute()))
         for weight, location in _split(text)
@@ -37,7 +37,7 @@ def absolute_mix(text: str) -> str:
 
 
 def _split(text: str) -> list[tuple[str, str]]:
-    """Text that does not start with a weight is one location, whatever commas it holds."""
+    """Splits a mix into weights and locations. Text that starts with no weight is one location, commas and all."""
     if not re.match(_WEIGHT, text):
         return [("", text)]
     _, *words = re.split(f"(?:^|,){_WEIGHT}", text)

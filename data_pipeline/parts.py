@@ -1,4 +1,4 @@
-"""A part is a run of input files that one process turns into shards. It can stop anywhere, and resume."""
+"""Turns input files into shards, one part to a process. A part can stop anywhere, and resume."""
 
 import dataclasses
 import hashlib
@@ -30,6 +30,8 @@ _READERS = 1  # goes up when the readers find documents that they once passed ov
 
 @dataclass(frozen=True)
 class Settings:
+    """How `did prepare` reads, splits and shards its input."""
+
     read: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     valid_fraction: float = 0.0
     shard_tokens: int = 2**24
@@ -56,6 +58,8 @@ class Written(BaseModel):
 
 
 class PartRecord(BaseModel):
+    """A part's saved progress, from which it resumes."""
+
     key: str
     readers: int = 0
     finished: bool = False
@@ -72,6 +76,8 @@ class _Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
+    """A run of consecutive input files that one process turns into shards."""
+
     number: int
     sources: list[Source]
     settings: Settings
@@ -101,7 +107,7 @@ class Part:
         return record if usable else PartRecord(key=key)
 
     def run(self, threads: int, report: Callable[[int, int], None]) -> None:
-        """`report` is told the bytes read and the tokens made so far."""
+        """Writes the part's remaining shards, and tells `report` the bytes read and the tokens made so far."""
         record = self.record()
         tokens = sum(shard.tokens for written in record.splits.values() for shard in written.shards)
         if not record.finished:
@@ -143,7 +149,10 @@ class Part:
         replace_text(self._record_file, json.dumps(record.model_dump()))  # which can spell any file's name
 
     def _batches(self, documents: Documents, record: PartRecord) -> Iterator[tuple[str, list[Document]]]:
-        """A shard ends where a batch does, so passing over the finished shards' documents gives the same batches."""
+        """Yields batches of the documents that no finished shard holds, each with its split.
+
+        A shard ends where a batch does, so a resumed part gets the same batches.
+        """
         done = {split: sum(shard.documents for shard in written.shards) for split, written in record.splits.items()}
         batches: dict[str, list[Document]] = {TRAIN: [], VALID: []}
         weights, fraction = Counter[str](), self.settings.valid_fraction
@@ -188,5 +197,5 @@ class Part:
 
 
 def _stable_draw(text: str) -> float:
-    """From 0 to 1. Copies of a text fall on one side of the split, in whichever files they are."""
+    """Hashes a text to a number from 0 to 1, so that its copies fall in the same split, whichever files hold them."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) / 2**64

@@ -26,7 +26,7 @@ _FROZEN_FILE = "preparation.json"
 
 @dataclass(frozen=True)
 class Preparation:
-    """The output depends on these alone, and not on who does which part."""
+    """One `did prepare` job. Its output depends on these fields alone, and not on who does which part."""
 
     sources: list[Source]
     settings: Settings
@@ -82,7 +82,7 @@ class Preparation:
             yield
 
     def assemble(self, say: Say) -> dict[Path, Manifest]:
-        """Once every part is finished."""
+        """Gathers the parts' shards, writes the manifests and publishes the folder. Every part must be finished."""
         splits = {TRAIN: Written()} | ({VALID: Written()} if self.settings.valid_fraction else {})
         skipped, first_skips = 0, list[str]()
         for part in self.parts():
@@ -130,7 +130,7 @@ class Preparation:
         return manifest
 
     def freeze_in(self, folder: Path) -> None:
-        """For jobs that run later, and with no network."""
+        """Saves the preparation and its tokenizer in `folder`, for jobs that run later and with no network."""
         self.tokenizer.store_in(folder)
         content = {
             "sources": [vars(source) for source in self.sources],

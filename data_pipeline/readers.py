@@ -1,4 +1,4 @@
-"""Files of text to numbered records: JSON Lines, plain text and tables. The other readers share its terms."""
+"""Reads JSON Lines, plain text and tables as numbered records, and holds what all the readers share."""
 
 import bz2
 import contextlib
@@ -26,6 +26,8 @@ MAX_DOCUMENT_CHARACTERS = 2**24
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """Which fields to read from each record, and how to decode and parse the files."""
+
     fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and the response's
     encoding: str = "utf-8"
     delimiter: str | None = None
@@ -102,7 +104,7 @@ def whole_text(file: IO[bytes], options: ReadOptions) -> str | BadRecord:
 
 
 def _lines(file: IO[bytes], options: ReadOptions) -> Iterator[tuple[int, str]]:
-    """A line that is over the limit is cut just past it."""
+    """Yields a file's numbered lines. One that is over the limit is cut just past it."""
     with _as_text(file, options) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
             # On any line, because files that were joined with `cat` keep their byte-order marks.
@@ -156,7 +158,7 @@ def read_text(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
 
 
 def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
-    """Every cell stays text."""
+    """Yields the rows of a CSV or TSV file as records. Every cell stays text."""
     numbered = itertools.dropwhile(lambda line: _is_blank(line[1]), _lines(file, options))
     if not (first := next(numbered, None)):
         return
@@ -206,14 +208,14 @@ def _row(cells: list[str], header: list[str], delimiter: str) -> Record:
 
 
 def _delimiter_of(header: str) -> str:
-    """From the header alone: the prose under it is full of commas."""
+    """Guesses a table's delimiter from its header alone, since the prose under it is full of commas."""
     with contextlib.suppress(csv.Error):
         return csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
     return "\0"  # one column
 
 
 def _header(names: list[str], options: ReadOptions) -> list[str]:
-    """People type `Text` for `text`."""
+    """The column names, with any that differs from a missing field only in case (`Text`, `text`) renamed to it."""
     absent = {field.lower(): field for field in options.fields if field not in names}
     return [name if name in options.fields else absent.get(name.lower(), name) for name in names]
 

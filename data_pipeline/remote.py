@@ -22,6 +22,8 @@ _CACHED = ".did-shard"
 
 @dataclass(frozen=True)
 class Access:
+    """The retry and cache settings for reading remote data."""
+
     retries: int = 10
     cache_dir: str | None = None
     cache_gib: float = 4.0
@@ -29,6 +31,8 @@ class Access:
 
 
 class Remote:
+    """A prepared folder at a URL, whose files are fetched with retries and cached on disk."""
+
     def __init__(self, url: str, access: Access) -> None:
         import aiohttp
         import fsspec
@@ -44,7 +48,7 @@ class Remote:
             raise InputError(f"cannot read {url}: {first_line(error)}") from None
 
     def fetch(self, name: str, check: Callable[[bytes, str], T]) -> T:
-        """A transfer that `check` finds damaged is tried again, like one that fails."""
+        """Downloads a file and returns what `check` makes of it. A damaged transfer is retried, like a failed one."""
         url, retries = f"{self.url}/{name}", self._access.retries
         for attempt in range(retries + 1):
             try:
@@ -107,7 +111,7 @@ def _text_of(note: Path) -> str:
 
 
 def _evict(cache: Path, room: float) -> None:
-    """Keeps the most recently used files that fit."""
+    """Deletes cached files, except the most recently used that fit in `room` bytes."""
     held = [(path.stat(), path) for path in cache.glob(f"*{_CACHED}")]
     for status, path in sorted(held, key=lambda entry: -entry[0].st_mtime_ns):
         room -= status.st_size

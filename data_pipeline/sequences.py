@@ -13,6 +13,8 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sequences:
+    """Token sequences of any lengths, held as one flat array and its offsets."""
+
     tokens: np.ndarray
     offsets: np.ndarray  # from 0 to len(tokens)
 

@@ -19,6 +19,8 @@ LONGEST_COUNTED = 2**15
 
 
 class Shard(StoredFile):
+    """A shard's entry in the manifest: its file, and the counts of what it holds."""
+
     documents: PositiveInt
     tokens: NonNegativeInt
     longest_document: NonNegativeInt
@@ -26,6 +28,8 @@ class Shard(StoredFile):
 
 
 class Manifest(Index):
+    """The index of a prepared folder: its tokenizer, totals, length histogram and shards."""
+
     FILE = "manifest.json"
     FORMAT = "did-megatron shards"
     VERSION = 1
@@ -48,7 +52,7 @@ class Manifest(Index):
 
 @dataclass(frozen=True)
 class Block:
-    """Whole documents. A WebDataset sample for each document would be mostly tar headers."""
+    """Whole documents, stored as one WebDataset sample. A sample for each document would be mostly tar headers."""
 
     documents: Sequences
     prompt_lengths: np.ndarray | None
@@ -94,7 +98,7 @@ def write_shard(path: Path, blocks: list[Block]) -> Shard:
 
 
 def parse_shard(content: bytes, shard: Shard, manifest: Manifest, path: str) -> Block:
-    """All of its blocks as one."""
+    """Parses a shard's bytes into one block, and checks it against the manifest."""
     try:
         with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
 

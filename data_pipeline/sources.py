@@ -1,4 +1,4 @@
-"""From what a user names (files, folders, globs, Hugging Face datasets) to the list of files to read."""
+"""Resolves what a user names (files, folders, globs, Hugging Face datasets) to the list of files to read."""
 
 import glob
 import os
@@ -34,6 +34,8 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|valid(?:ation)?)(?!
 
 @dataclass(frozen=True)
 class Source:
+    """An input file: where it is, and how to read it."""
+
     name: str  # as the user would write it
     location: str  # an absolute path, or a URL on the Hub
     format: str
@@ -45,6 +47,8 @@ class Source:
 
 @dataclass(frozen=True)
 class FindOptions:
+    """The user's choices of format and text unit, and of a Hugging Face dataset's config and split."""
+
     format: str | None = None
     text_unit: str | None = None
     config: str | None = None
@@ -52,7 +56,7 @@ class FindOptions:
 
 
 def find_sources(inputs: Sequence[str], options: FindOptions, say: Say) -> list[Source]:
-    """Refuses what can be seen to be wrong before hours go into the files ahead of it."""
+    """Lists the files that the inputs name, and refuses visible mistakes before hours go into earlier files."""
     if (options.config or options.split) and not any(name.startswith(HUB_PREFIX) for name in inputs):
         raise InputError(f"--config and --split choose from a Hugging Face dataset: write its name as {HUB_PREFIX}NAME")
     sources = []
@@ -130,7 +134,7 @@ def _is_our_output(folder: Path) -> bool:
 
 
 def _in_dataset(name: str, options: FindOptions) -> list[Source]:
-    """`datasets` knows which files make a split. Reading them is the same as for any other file."""
+    """The files of a Hugging Face dataset's split, as `datasets` resolves them. They are read like any others."""
     import datasets
     import fsspec
 

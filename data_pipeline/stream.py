@@ -31,7 +31,7 @@ class Bookmark(BaseModel):
 
 
 class Stream:
-    """Sources take turns so that each has its share of the tokens, and each goes through epochs of its own."""
+    """A seekable mix of datasets, which take turns so that each has its share of the tokens and its own epochs."""
 
     def __init__(self, mix: str, cutting: Cutting, seed: int, access: Access | None = None) -> None:
         self._shares, locations = zip(*parse_mix(mix), strict=True)
@@ -71,7 +71,7 @@ class Stream:
         return hashlib.sha256(",".join(parts).encode()).hexdigest()
 
     def bookmarks(self, position: int) -> list[Bookmark]:
-        """Of its sources in their order, and then of any that an earlier mix had."""
+        """The bookmarks at `position`: its sources' in their order, and then those of any that an earlier mix had."""
         own = zip(self._own, self._turns(position), strict=True)
         return [mark.model_copy(update={"taken": mark.taken + turns}) for mark, turns in own] + self._dropped
 
@@ -107,7 +107,10 @@ class Stream:
         return [Epochs(examples, mark.pool_size, self._seed + mark.number) for examples, mark in pairs]
 
     def _claimed(self, position: int, source: int) -> tuple[int, int]:
-        """Its count is position x claim, rounded. So a seek is a division, and its turn is when that count rises."""
+        """How many earlier positions a source takes (position x claim, rounded), and the division's remainder.
+
+        So a seek is a division, and the source's turn is when that count rises.
+        """
         numerator, denominator = self._claims[source]
         return divmod(position * numerator + denominator // 2, denominator)
 
@@ -118,7 +121,7 @@ class Stream:
             position -= taken
 
     def _bodies(self, position: int, first: int = 0) -> Iterator[Body]:
-        """Of the mix of the sources from `first` on."""
+        """The examples from `position` on, in the mix of the sources from `first` on."""
         (taken, excess), (numerator, denominator) = self._claimed(position, first), self._claims[first]
         own = self.sources[first].bodies(self._own[first].taken + taken)
         if first == len(self.sources) - 1:

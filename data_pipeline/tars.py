@@ -1,4 +1,4 @@
-"""A tar to records. WebDataset takes files in a row whose names agree up to the first dot for one sample."""
+"""Reads a tar as WebDataset records. Consecutive files whose names agree up to the first dot are one sample."""
 
 import io
 import itertools
@@ -29,30 +29,34 @@ _Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that
 
 @dataclass(frozen=True)
 class TarEntry:
+    """A file or link in a tar, with its name divided as WebDataset does."""
+
     stem: str  # its path up to the first dot of its name
     ending: str  # what follows that dot
     info: tarfile.TarInfo
 
     @property
     def key(self) -> str:
-        """Its path up to the last dot."""
+        """The entry's path up to the last dot."""
         return ".".join([self.stem, *self.ending.split(".")[:-1]])
 
 
 class Tar:
+    """A tar read in order, which knows the field that each of its files stands for."""
+
     def __init__(self, file: IO[bytes], fields: tuple[str, ...]) -> None:
         self._file, self._fields, self.wanted = file, fields, (*fields, "json")
         self._archive: Any = tarfile.TarFile(fileobj=file)
 
     def __iter__(self) -> Iterator[TarEntry]:
-        """A link counts only where it stands for a file that would be read."""
+        """Yields the tar's files, and only those links that stand for a file that would be read."""
         return (one for one in _members(self._archive) if one.info.isfile() or self.name_of(one) in self.wanted)
 
     def open(self, member: TarEntry) -> IO[bytes]:
         return self._archive.extractfile(member.info)
 
     def name_of(self, member: TarEntry) -> str:
-        """The field that it is, or `json`, or else its ending."""
+        """A member's name in its sample: the field that it holds, or `json`, or else its ending."""
         last = member.ending.rpartition(".")[2]
         if member.ending in self._fields:
             return member.ending
@@ -61,7 +65,7 @@ class Tar:
         return last if last == "json" else member.ending
 
     def has(self, key: str, name: str) -> bool:
-        """Whether that sample has such a file anywhere. The first call reads the tar through once more."""
+        """Whether the tar has a file `name` for the sample `key` anywhere. The first call reads it through again."""
         return key in self._keys[name]
 
     @cached_property
@@ -105,7 +109,7 @@ def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Re
 
 
 def _samples(tar: Tar, source: Source, options: ReadOptions) -> Iterator[tuple[str, _Files]]:
-    """A file that would take another's place starts a new sample."""
+    """Yields each sample's key and files. A file that would take another's place starts a new sample."""
     for stem, members in itertools.groupby(tar, key=lambda member: member.stem):
         key, files, has_dots, spare = stem, _Files(), set[bool](), None
         for member in members:
@@ -153,7 +157,7 @@ def _holds_a_field(content: str | BadRecord, options: ReadOptions) -> bool:
 
 
 def _sample(files: _Files, options: ReadOptions) -> Record:
-    """A field is the sample's file with that ending or, if it has none, that key of its `.json`."""
+    """A sample's record, in which a field is the file with that ending or, failing that, that key of its `.json`."""
     own = {field: files[field] for field in options.fields if field in files}
     described = files.get("json", "{}") if len(own) < len(set(options.fields)) else "{}"
     for content in (*own.values(), described):

@@ -1,4 +1,4 @@
-"""Text to token ids and back. A tokenizer is stored with data and checkpoints, so later steps need no network."""
+"""Encodes and decodes text. A tokenizer is stored with data and checkpoints, so later steps need no network."""
 
 import contextlib
 import functools
@@ -23,6 +23,8 @@ _SEPARATOR_NAMES = ("</s>", "[SEP]", "<|end_of_text|>", "<eos>", "<|endoftext|>"
 
 
 class TokenizerInfo(BaseModel):
+    """What data and checkpoints record of their tokenizer."""
+
     name: str
     vocab_size: int
     bos: int
@@ -34,6 +36,8 @@ class TokenizerInfo(BaseModel):
 
 
 class Tokenizer:
+    """A Hugging Face tokenizer or the byte tokenizer, with a BOS and a separator."""
+
     def __init__(self, info: TokenizerInfo, definition: bytes | None) -> None:
         self.info = info
         self._definition = definition
@@ -43,7 +47,7 @@ class Tokenizer:
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
-        """`bytes`, a tokenizer.json or a folder with one, or a name on the Hugging Face Hub."""
+        """Loads `bytes`, a tokenizer.json or a folder with one, or a name on the Hugging Face Hub."""
         if name == "bytes":
             return cls(TokenizerInfo(name=name, vocab_size=257, bos=256, separator=256, file=None), None)
         definition = _find_definition(name).read_bytes()
@@ -75,7 +79,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _spellings(self) -> dict[int, list[int]]:
-        """Each special token as ordinary ones. The unknown token is what a tokenizer may rightly give for text."""
+        """Each special token spelled in ordinary ones, except the unknown token, which text may rightly give."""
         assert self._definition is not None
         model, added = json.loads(self._definition)["model"], self._backend.get_added_tokens_decoder()
         return {
@@ -105,7 +109,7 @@ class Tokenizer:
         return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
 
     def encode_after_text(self, text: str) -> list[int]:
-        """Ids for the middle of a document. At its start, some tokenizers add a space."""
+        """Encodes text as in the middle of a document, since some tokenizers add a space at the start of one."""
         before, together, alone = (self.encode([part]).tokens.tolist() for part in ("\n", "\n" + text, text))
         return together[len(before) :] if together[: len(before)] == before else alone
 
@@ -115,7 +119,7 @@ class Tokenizer:
         return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
 
     def decode(self, tokens: list[int]) -> str:
-        """The text without special tokens."""
+        """Decodes ids to text, leaving out special tokens."""
         tokens = [token for token in tokens if token not in (self.info.bos, self.info.separator)]
         if self._definition is None:
             return bytes(tokens).decode(errors="replace")

@@ -81,7 +81,7 @@ def _run(part: Part, slot: int, threads: int) -> None:
 
 @contextlib.contextmanager
 def _progress(total: int, say: Say) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """Yields a function that shows progress: as a bar on a terminal, and otherwise as a line now and then."""
     said = time.monotonic()
 
     def show(bytes_read: int, tokens: int) -> None:

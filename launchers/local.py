@@ -41,7 +41,7 @@ class Node:
 def start(
     module_and_arguments: list[str], variables: dict[str, str], output: IO[Any] | None = None
 ) -> subprocess.Popen[bytes]:
-    """A Python process that does not outlive this one."""
+    """Starts a Python module in a process that does not outlive this one."""
     launcher = os.getpid()
 
     def die_with_launcher() -> None:

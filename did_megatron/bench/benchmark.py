@@ -1,4 +1,4 @@
-"""Runs one benchmark, and gathers its figures."""
+"""Runs one benchmark, and gathers its metrics."""
 
 import contextlib
 import tempfile
@@ -23,14 +23,16 @@ from did_megatron.training.run import describe_hardware
 
 @dataclass(frozen=True)
 class BenchRequest:
+    """Which benchmark to run, on which recipe and variants, and for how many rounds."""
+
     what: str
     recipe: str | None
     overrides: Sequence[str]
     variants: Sequence[str]
     rounds: int
     sample_steps: int
-    profiles: bool = False  # one more turn of ours
-    trace: Path | None = None  # where to save that
+    profiles: bool = False  # whether to profile one more turn of ours
+    trace: Path | None = None  # where to save that profile
 
 
 def run_benchmark(request: BenchRequest) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def run_benchmark(request: BenchRequest) -> dict[str, Any]:
 
 
 def _profile(record: Timings, device: torch.device, trace: Path | None) -> dict[str, dict[str, float]]:
-    """Seconds for one step or batch."""
+    """Profiles one more turn, and returns the seconds of one step or batch by kernel and by kind of kernel."""
     assert record.variant is not None
     turn = record.variant.next_turn()
     with profiling(device) as result:

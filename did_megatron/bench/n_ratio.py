@@ -1,4 +1,4 @@
-"""`did bench n-ratio`."""
+"""`did bench n-ratio`: times the N-ratio targets of a batch."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from did_megatron.training.inputs import Inputs
 
 
 class _NRatio:
-    """From a corrupted batch on the host to its targets on the device."""
+    """A variant that turns a corrupted batch on the host into its targets on the device."""
 
     def __init__(self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         self._objective = kind.of(inputs.recipe, inputs.objective.vocab_size, inputs.objective.separator)

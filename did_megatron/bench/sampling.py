@@ -1,4 +1,4 @@
-"""`did bench sample`."""
+"""`did bench sample`: times the sampling of a batch."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ _GREEDY = SamplerSettings(temperature=0)
 
 
 class _Sampling:
-    """A batch of whole samples from an untrained model, which costs what a trained one does."""
+    """A variant that draws a batch of whole samples from an untrained model, which costs what a trained one does."""
 
     def __init__(
         self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device, steps: int

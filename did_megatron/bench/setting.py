@@ -45,7 +45,7 @@ _FIXED = {
 
 
 def bench_recipe(what: str, name: str | None, overrides: Sequence[str], folder: Path) -> tuple[Recipe, torch.device]:
-    """With text in `folder`, unless `data.train` names some."""
+    """A benchmark's recipe and device. Text is prepared in `folder`, unless `data.train` names some."""
     # An untrained model's samples have their true length only at fixed length.
     fixed = _FIXED | {"run.dir": folder / "run"} | ({"data.mode": "fixed"} if what == "sample" else {})
     for key, _ in map(split_override, overrides):
@@ -84,7 +84,7 @@ def _batch_size(what: str, device: torch.device) -> int:
 
 
 def _prepare_text(out: Path, vocab_size: int, seq_len: int) -> None:
-    """Python's language reference with a token for each word, cut into documents that fill a sequence."""
+    """Prepares Python's language reference as data, with a token for each word and documents that fill a sequence."""
     from tokenizers import Tokenizer as Backend
     from tokenizers import models, pre_tokenizers
 

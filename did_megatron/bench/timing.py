@@ -17,8 +17,10 @@ from did_megatron.profiler import silence_profiler, wait_for
 
 
 class WorkDone(NamedTuple):
+    """The tokens and FLOPs of one timed turn."""
+
     clean_tokens: int
-    flops: float | None  # useful ones
+    flops: float | None  # only the useful FLOPs
     repeats: int = 1  # how many steps or batches this was
 
 
@@ -30,6 +32,8 @@ class Variant(Protocol):
 
 
 class Benchmark(NamedTuple):
+    """The variants to time, and the check that ours agrees with the baseline."""
+
     variants: Mapping[str, Callable[[], Variant]]
     disagreement: Callable[[Any, Any], float]  # between ours and the baseline
     compared: str
@@ -38,6 +42,8 @@ class Benchmark(NamedTuple):
 
 @dataclass
 class Timings:
+    """A variant's peak memory and timed turns."""
+
     peak_bytes: int = 0
     turns: list[tuple[float, WorkDone]] = field(default_factory=list)
     variant: Variant | None = None

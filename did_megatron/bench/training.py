@@ -1,4 +1,4 @@
-"""`did bench train`."""
+"""`did bench train`: times a training step."""
 
 import contextlib
 import functools
@@ -40,7 +40,7 @@ def _work(plans: list[StepPlan]) -> WorkDone:
 
 
 class _Trainer:
-    """The loop of `did train`."""
+    """A variant that runs the loop of `did train`."""
 
     def __init__(self, recipe: Recipe, world: World, stack: contextlib.ExitStack) -> None:
         self.run = stack.enter_context(opened_run(recipe, world, quiet=True))
@@ -81,7 +81,7 @@ class _WithoutEngine:
 
 
 class _Baseline(_WithoutEngine):
-    """A plain loop: targets, autocast, clipping, fused AdamW and the average."""
+    """The paper's algorithm in a plain loop: targets, autocast, clipping, fused AdamW and the EMA."""
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
@@ -110,7 +110,7 @@ class _Baseline(_WithoutEngine):
 
 
 class _Bare(_WithoutEngine):
-    """Our kernels on batches made beforehand, with no engine, clipping, average or log."""
+    """A variant that runs our kernels on batches made beforehand, with no engine, clipping, EMA or log."""
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         super().__init__(DeletionInsertion, inputs, kernels, device)
@@ -139,7 +139,10 @@ class _Bare(_WithoutEngine):
 
 
 def _disagreement(ours: _Trainer, baseline: _Baseline) -> float:
-    """Relative: each step's loss and norm, and Adam's first moment, which is a sum of their gradients."""
+    """The largest relative difference in a step's loss or gradient norm, or in Adam's first moment.
+
+    That moment is a weighted sum of the steps' gradients.
+    """
     network = baseline.network
     moments = (
         placement.shards(baseline.adam.state[weight]["exp_avg"].view(-1)) for weight, placement in network.placements

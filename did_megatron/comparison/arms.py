@@ -1,4 +1,4 @@
-"""An arm is the runs that differ only in their seed. Its figures are means over them."""
+"""Groups runs that differ only in their seed into arms, whose metrics are means over the seeds."""
 
 import math
 import re
@@ -17,12 +17,14 @@ _SEED_IN_NAME = re.compile(r"[-_,]?(?:run\.seed=|seed[-_=]?)\d+")
 
 
 class Estimate(NamedTuple):
+    """A mean, and its standard error if that is known."""
+
     mean: float
     stderr: float | None
 
     @classmethod
     def over_seeds(cls, metrics: Iterable[tuple[float | None, float | None]]) -> "Estimate | None":
-        """From each seed's value and error. A few seeds can agree by luck, so their own errors are a floor."""
+        """Pools each seed's value and error. A few seeds can agree by luck, so their own errors are a floor."""
         pairs = list(metrics)
         if not pairs or any(value is None or not math.isfinite(value) for value, _ in pairs):
             return None  # a mean of the others would hide a run that diverged
@@ -53,6 +55,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Arm:
+    """The runs that differ only in their seed."""
+
     runs: list[RunRecord]
 
     @property
@@ -67,14 +71,14 @@ class Arm:
 
     @property
     def has_bound(self) -> bool:
-        """Whether its objective has an ELBO. The log says so, and an outside objective need not be imported."""
+        """Whether the arm's objective has an ELBO. It is read from the log, so no outside objective is imported."""
         return "bound" in self.runs[0].metrics[-1]
 
     def estimate(self, metric: Callable[[RunRecord], float]) -> Estimate | None:
         return Estimate.over_seeds((metric(run), None) for run in self.runs)
 
     def samplings(self) -> list[Sampling]:
-        """Where a run was measured twice in one way, the report with more samples counts."""
+        """The arm's sample reports, grouped by setting. Of a run's two in a group, the one with more samples counts."""
         groups: dict[tuple[str, str, int], dict[str, SavedReport]] = defaultdict(dict)
         sampled = [(run, report) for run in self.runs for report in run.reports if "samples" in report.content]
         for run, report in sorted(sampled, key=lambda pair: (pair[1].settings["samples"], "data" in pair[1].content)):
@@ -94,7 +98,7 @@ class Arm:
 
 
 def arms_of(runs: list[RunRecord]) -> list[Arm]:
-    """A run that repeats a seed is no new evidence, so it starts another arm."""
+    """Groups runs into arms. A run that repeats a seed is no new evidence, so it starts another arm."""
     groups: list[tuple[Any, list[RunRecord]]] = []
     for run in runs:
         facts = (

@@ -12,6 +12,8 @@ from did_megatron.comparison.runs import RunRecord, SavedReport, read_runs
 
 @dataclass(frozen=True)
 class Comparison:
+    """The arms being compared, with their bounds all taken from the same kind of measurement."""
+
     arms: list[Arm]
 
     @classmethod
@@ -28,7 +30,7 @@ class Comparison:
 
     @functools.cached_property
     def evaluated(self) -> dict[str, SavedReport]:
-        """By run, if `did eval` has measured every bound on the same data. The most precise report counts."""
+        """Each run's most precise `did eval` report, by name. Empty unless all bounds were measured on one dataset."""
         runs = [run for arm in self.bounded for run in arm.runs]
         kinds: dict[Any, dict[str, SavedReport]] = defaultdict(dict)
         scored = [(run, one) for run in runs for one in run.reports if one.content.get("nats_per_token") is not None]

@@ -1,4 +1,4 @@
-"""Why some figures of a comparison cannot stand side by side."""
+"""Warnings about the metrics of a comparison that are not comparable."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -89,7 +89,7 @@ def _speeds(arms: list[Arm]) -> str:
 
 
 def _texts(key: str, arm: Arm) -> str:
-    """The first samples of its first seed, at its most steps."""
+    """HTML for the first samples of an arm's first seed, at its largest number of steps."""
     if not (samplings := arm.samplings()):
         return ""
     sampling = max(samplings, key=lambda one: one.steps)

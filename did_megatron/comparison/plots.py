@@ -40,7 +40,7 @@ def style_of(number: int) -> tuple[str, str, str]:
 
 
 def bound_plots(comparison: Comparison) -> Iterator[str]:
-    """With no validation at all, the training batches' bound stands in."""
+    """Plots the validation bound against steps, FLOPs and time. If no run has one, the training bound stands in."""
     runs = [run for arm in comparison.bounded for run in arm.runs]
     key = "valid_bound" if any(np.isfinite(run.series("valid_bound")).any() for run in runs) else "bound"
     label = f"{'validation' if key == 'valid_bound' else 'training'} bound, nats a token"
@@ -65,7 +65,7 @@ def bound_plots(comparison: Comparison) -> Iterator[str]:
 
 
 def _curves(arm: Arm, x_key: str, y_key: str) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each seed, at the steps where all have a value."""
+    """Each seed's x and y values, at the steps where all seeds have a value."""
     logged = [set(run.series("step")[np.isfinite(run.series(y_key))].tolist()) for run in arm.runs]
     steps = sorted(set.intersection(*logged))
     steps = steps[:: -(1 + len(steps) // _MOST_POINTS)]
@@ -105,7 +105,10 @@ def _point(sampling: Sampling, name: str, timed: bool) -> tuple[float, float, fl
 
 
 def length_plots(comparison: Comparison) -> Iterator[str]:
-    """One for each number of steps, or for a few from the least to the most. Fixed lengths need none."""
+    """Plots the length distribution for each number of steps, or for a few from the least to the most.
+
+    There are no plots if every arm has a fixed length.
+    """
     if all(arm.recipe.data.mode == "fixed" for arm in comparison.arms):
         return
     made = [
@@ -135,7 +138,7 @@ def _axes(x_label: str, y_label: str) -> Axes:
 
 
 def _log_scale(axes: Axes, which: str) -> None:
-    """With plain numbers, and enough of them on a short range."""
+    """Makes an axis logarithmic, with plain numbers as ticks and enough of them on a short range."""
     options: dict[str, Any] = {f"{which}scale": "log"}
     axes.set(**options)
     axis = axes.xaxis if which == "x" else axes.yaxis

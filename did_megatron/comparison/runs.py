@@ -1,4 +1,4 @@
-"""What a run's folder says of it. No checkpoint and no data is needed, so the logs of a run are enough."""
+"""Reads what runs' folders record. It needs no checkpoint and no data, so a run's logs are enough."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ MAX_RUNS = 1000
 
 @dataclass(frozen=True)
 class SavedReport:
+    """An evaluation report, and the file that it was read from."""
+
     path: Path
     content: Report
 
@@ -33,6 +35,8 @@ class SavedReport:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What a run's folder records: its recipe, facts, logged metrics and last evaluations."""
+
     name: str
     recipe: Recipe
     facts: Facts | None
@@ -51,7 +55,7 @@ class RunRecord:
         return self.metrics[-1]["step"]
 
     def series(self, key: str) -> np.ndarray:
-        """For each logged step, with NaN where it has no value. `seconds` are those spent on training steps."""
+        """A metric at each logged step, with NaN where it has no value. `seconds` is the time in training steps."""
         if key == "seconds":
             return (np.diff(self.series("step"), prepend=0) / self.series("steps_per_second")).cumsum()
         return np.array([line.get(key) for line in self.metrics], dtype=float)

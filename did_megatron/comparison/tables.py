@@ -22,6 +22,8 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A named table with a note, which gives its rows as text or as JSON records."""
+
     name: str
     note: str
     columns: list[Column]
@@ -29,7 +31,7 @@ class Table:
 
     @classmethod
     def of(cls, name: str, note: str, columns: list[Column], rows: list[dict[str, Any]]) -> "Table":
-        """Without the columns that are empty."""
+        """Builds a table, leaving out the columns that are empty."""
         filled = [column for column in columns if any(row[column.key] not in (None, "") for row in rows)]
         return cls(name, note, filled, rows)
 
@@ -55,7 +57,7 @@ def tables_of(comparison: Comparison) -> list[Table]:
 
 
 def speed_of(arm: Arm) -> Estimate | None:
-    """The median leaves out the first steps, which compile."""
+    """An arm's clean tokens a second, from each run's median, which leaves out the first steps that compile."""
     return arm.estimate(lambda run: float(np.median(run.series("clean_tokens_per_second"))))
 
 

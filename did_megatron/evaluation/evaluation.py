@@ -1,4 +1,4 @@
-"""`did eval`: what was asked for, opened and checked first, and then measured."""
+"""`did eval`: opens and checks everything that was asked for, and then measures it."""
 
 import dataclasses
 import importlib.util
@@ -44,6 +44,8 @@ _LENGTHS_COMPARED = 10_000
 
 @dataclass(frozen=True)
 class EvalRequest:
+    """What to measure and with which options, checked on construction."""
+
     data: str | None = None
     as_paper: bool = False
     samples: int | None = None
@@ -113,6 +115,8 @@ class EvalRequest:
 
 
 class Evaluation:
+    """One request run on one model, which gives a report and its attachments."""
+
     def __init__(
         self, request: EvalRequest, weights: Weights, model: InferenceModel, parallel_map: ParallelMap, say: Say
     ) -> None:
@@ -172,7 +176,7 @@ class Evaluation:
         return report
 
     def _real_examples(self) -> Sequences | None:
-        """A random choice, cut as in training. Samples have no prompt, so pairs are nothing to compare with."""
+        """Random real examples, cut as in training. There are none for SFT pairs, since samples have no prompt."""
         if not self._examples or self._examples.dataset.manifest.has_prompts:
             return None
         data = self._weights.recipe.data

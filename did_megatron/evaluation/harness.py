@@ -23,7 +23,10 @@ _SAMPLER_KEYS = [field.name for field in dataclasses.fields(SamplerSettings)]
 
 @register_model("did")
 class HarnessModel(LM):
-    """Its log-likelihoods are estimates of a lower bound. A context that does not fit loses its start."""
+    """A model as lm-evaluation-harness sees it, whose log-likelihoods are estimates of a lower bound.
+
+    A context that does not fit loses its start.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class HarnessModel(LM):
         return list(itertools.chain(*self._spread(score, batches)))
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        """Each text in windows that do not see one another."""
+        """Each text's ELBO, summed over windows that do not see one another."""
         return self._spread(self._log_prob, [self._windows("", request.args[0]) for request in requests])
 
     def generate_until(self, requests: list[Any]) -> list[str]:
@@ -73,7 +76,7 @@ class HarnessModel(LM):
         return texts
 
     def _windows(self, context: str, continuation: str) -> list[tuple[list[int], list[int]]]:
-        """Prompts and texts that each fit the model. Only the first has a prompt."""
+        """Cuts a request into (prompt, text) windows that each fit the model. Only the first has a prompt."""
         kept, room = context.rstrip(" "), self._model.room  # a space belongs to the word after it
         prompt, text = self._model.encode_pair(kept, context[len(kept) :] + continuation)
         self.shortened += bool(prompt) and len(prompt) + len(text) > room
@@ -92,7 +95,10 @@ class HarnessModel(LM):
         return kept
 
     def _answer(self, prompt: list[int], sample: Sample, stops: tuple[str, ...], most: int) -> str:
-        """Cut afterwards: a sample that met a cap while it grew would have holes all through it."""
+        """A sample's text after its prompt, up to a separator, a stop or `most` tokens.
+
+        It is cut afterwards, since a sample that met a cap while it grew would have holes all through it.
+        """
         tokenizer = self._model.tokenizer
         tokens = itertools.takewhile(tokenizer.info.separator.__ne__, sample.tokens[len(prompt) :][:most])
         text = tokenizer.decode_after(prompt, list(tokens))

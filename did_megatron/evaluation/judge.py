@@ -12,7 +12,7 @@ _LONGEST_WINDOW = 2048  # its logits are held whole
 
 
 def check_judge(name: str, with_weights: bool) -> None:
-    """What it opens stays in the Hub's cache."""
+    """Checks that a judge's config opens, or with weights all of it. What it opens stays in the Hub's cache."""
     for kind in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM")[: 3 if with_weights else 1]:
         _open(name, kind)
 
@@ -29,6 +29,8 @@ def _open(name: str, kind: str) -> Any:
 
 
 class Judge:
+    """A Hugging Face causal language model that gives texts their perplexity."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self._tokenizer, model = _open(name, "AutoTokenizer"), _open(name, "AutoModelForCausalLM")
         self._model, self._device = model.to(device, torch.float32 if device.type == "cpu" else None).eval(), device
@@ -42,7 +44,7 @@ class Judge:
 
     @torch.no_grad()
     def perplexity(self, text: str) -> float | None:
-        """Over the judge's own tokens, the first included. An empty text has none."""
+        """A text's perplexity over the judge's own tokens, the first included, or None if it is empty."""
         tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         if not tokens:
             return None

@@ -16,7 +16,7 @@ def length_distance(counts: np.ndarray, others: np.ndarray) -> float:
 
 
 def plot_lengths(samples: np.ndarray, data: np.ndarray | None) -> bytes:
-    """As a PNG."""
+    """Plots the cumulative length distributions of the samples and any data, and returns the PNG."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.6), dpi=130, layout="constrained")

@@ -26,12 +26,14 @@ Metrics = dict[str, float | None]
 
 
 def cutting_for(recipe: Recipe, as_paper: bool) -> Cutting:
-    """Nothing is truncated, and only the paper's convention leaves out a last, short window."""
+    """How to cut a corpus for scoring: nothing is truncated, and only the paper's way drops a last, short window."""
     return Cutting(recipe.data.mode, recipe.data.seq_len, "split", part_windows=not as_paper)
 
 
 @dataclass(frozen=True)
 class Likelihood:
+    """Estimates a model's likelihood bound on a corpus, from `draws` corruptions of each sequence."""
+
     model: InferenceModel
     draws: int
     seed: int
@@ -47,7 +49,7 @@ class Likelihood:
         }
 
     def of_texts(self, texts: list[str], recipe: Recipe, name: str) -> Metrics:
-        """In the paper's convention."""
+        """The bound's metrics on raw texts, in the paper's convention."""
         tokenizer = self.model.tokenizer
         group = cut(Block(tokenizer.encode(texts), None), cutting_for(recipe, as_paper=True), tokenizer.info.separator)
         if not len(group):

@@ -14,7 +14,7 @@ def with_progress(function: Callable[[Any], Any], items: Sequence[Any]) -> list[
 
 
 def map_over_ranks(world: World) -> ParallelMap:
-    """Every rank must be given the same items, and gets all the results."""
+    """A parallel map over the ranks. Every rank must be given the same items, and gets all the results."""
 
     def parallel_map(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         own, results = items[world.rank :: world.size], [None] * len(items)

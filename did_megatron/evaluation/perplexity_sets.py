@@ -18,7 +18,10 @@ Rules = list[tuple[str, str]]
 
 
 def _enclosed(pairs: str, padding: str, inside: str) -> Rules:
-    """`inside` is a pattern with a place for the marks that cannot occur there."""
+    """Rules that remove the padding inside pairs of marks, such as brackets.
+
+    `inside` is a pattern with a place for the marks that cannot occur there.
+    """
     marks = [(re.escape(first), re.escape(last), first + r"\1" + last) for first, last in map(list, pairs.split())]
     return [(f"{a}{padding}({inside.format(first=a, last=b)}){padding}{b}", tight) for a, b, tight in marks]
 
@@ -52,12 +55,14 @@ _LAMBADA: Rules = [("[“”]", '"'), (r"\A\s+|(?<=\S)\s+\Z", ""), (r"\A", "\n")
 
 @dataclass(frozen=True)
 class PerplexitySet:
+    """A zero-shot test set: where it is on the Hub, its text field, and the rules that detokenize it."""
+
     field: str
     rules: Rules
     on_hub: dict[str, Any]
 
     def texts(self, file: str | None, limit: int | None) -> list[str]:
-        """Its test split on the Hub, or a local file in its place."""
+        """The detokenized texts of the set's test split on the Hub, or of a local file in its place."""
         texts = (self._from_file(file) if file else self._from_hub())[:limit]
         for pattern, replacement in self.rules:
             texts = [re.sub(pattern, replacement, text) for text in texts]

@@ -12,7 +12,7 @@ from did_megatron.objectives.elbo import ParallelMap
 
 
 def quality_of(texts: Sequences, tokenizer: Tokenizer, judge: Judge | None, parallel_map: ParallelMap) -> Metrics:
-    """Each figure is a mean over the texts, with its standard error."""
+    """The texts' mean length, entropy and perplexity under any judge, each with its standard error."""
     rows = [texts[index] for index in range(len(texts))]
     metrics: Metrics = {"count": len(rows)} | _mean("length", texts.lengths.tolist())
     metrics |= _mean("entropy", [unigram_entropy(row) for row in rows if len(row)])
@@ -25,13 +25,13 @@ def quality_of(texts: Sequences, tokenizer: Tokenizer, judge: Judge | None, para
 
 
 def unigram_entropy(tokens: np.ndarray) -> float:
-    """In bits. Low entropy shows that a low perplexity was bought with repetition."""
+    """A text's unigram entropy in bits. A low one shows that a low perplexity was bought with repetition."""
     shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
     return float(shares @ np.log2(1 / shares))
 
 
 def _with_line_breaks(tokens: np.ndarray, tokenizer: Tokenizer) -> str:
-    """A fixed-length window may hold several documents, which must not run together."""
+    """Decodes tokens with a line break between documents, since a fixed-length window may hold several."""
     documents = np.split(tokens, np.flatnonzero(tokens == tokenizer.info.separator))
     return "\n".join(filter(None, (tokenizer.decode(document.tolist()) for document in documents)))
 

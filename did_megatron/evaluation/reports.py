@@ -17,13 +17,13 @@ Report = dict[str, Any]
 
 
 def name_for(subject: str, settings: dict[str, Any]) -> str:
-    """The same at every step for the same settings, so that their results form one curve."""
+    """An evaluation's name, which is the same at every step for the same settings, so that results form one curve."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', subject).strip('-')[:40] or 'data'}-{digest[:6]}"
 
 
 def without_nans(value: Any) -> Any:
-    """JSON has none, and no infinity."""
+    """Replaces NaN and infinity, which JSON lacks, with None throughout nested dicts."""
     if isinstance(value, dict):
         return {key: without_nans(inner) for key, inner in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -38,7 +38,7 @@ def attachment_path(report: Path, ending: str) -> Path:
 
 
 def write_report(folder: Path, report: Report, attachments: dict[str, bytes]) -> Path:
-    """The JSON comes last, so that its attachments are there when it is."""
+    """Writes a report and returns its path. The JSON comes last, so that its attachments are there when it is."""
     path = report_path(folder, report["name"], report["step"])
     path.parent.mkdir(parents=True, exist_ok=True)
     for ending, content in attachments.items():
@@ -48,7 +48,7 @@ def write_report(folder: Path, report: Report, attachments: dict[str, bytes]) ->
 
 
 def read_report(path: Path) -> Report:
-    """Empty if someone has spoilt it."""
+    """Reads a report, or returns an empty one if the file is damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):

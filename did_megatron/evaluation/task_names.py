@@ -16,7 +16,7 @@ PRESETS = {
 
 
 def parse_tasks(words: list[str]) -> dict[str, str | None]:
-    """Each task, and the local file that stands in for its data. `paper-downstream piqa=FILE` is still eight."""
+    """Maps each task to any local file that stands in for its data. `paper-downstream piqa=FILE` is still 8 tasks."""
     tasks: dict[str, str | None] = {}
     for word in words:
         name, equals, file = (word, "", "") if Path(word).is_file() else word.partition("=")

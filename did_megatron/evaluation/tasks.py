@@ -45,11 +45,11 @@ _GSM8K = {
     ],
 }
 _ONE_SPLIT = {"training_split": None, "validation_split": None, "test_split": "test", "fewshot_split": "test"}
-_RESAMPLES = 1000  # for the errors of figures that are not means
+_RESAMPLES = 1000  # for the errors of metrics that are not means
 
 
 class Tasks:
-    """Made first, so that a wrong name or file is found before any work."""
+    """The harness's tasks, loaded on construction so that a wrong name or file is found before any work."""
 
     def __init__(self, files: dict[str, str | None]) -> None:
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
@@ -78,7 +78,7 @@ class Tasks:
     def run(
         self, model: HarnessModel, limit: int | None, shots: int | None, sampling: dict[str, Any]
     ) -> tuple[dict[str, Metrics], list[dict[str, Any]]]:
-        """The figures by task, and each document's answers. The harness gives them to a node's first rank only."""
+        """Returns the metrics by task, and each document's answers. Only a node's first rank gets them."""
         if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
             sampling = {"do_sample": True, "temperature": 1.0} | sampling
         with contextlib.redirect_stdout(sys.stderr):
@@ -114,7 +114,7 @@ class Tasks:
 
 
 def _labelled_rows(path: Path) -> list[dict[str, Any]]:
-    """PIQA and Social IQa are published with their labels in a second file."""
+    """Reads a task's records, with any labels from a second file, as PIQA and Social IQa are published."""
     rows, labels_file = json_rows(path), path.with_name(f"{path.stem}-labels.lst")
     if not labels_file.is_file():
         return rows
@@ -133,7 +133,7 @@ def _complete_fields(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], 
 
 
 def _metrics(values: dict[str, Any]) -> Metrics:
-    """The harness calls a figure `METRIC,FILTER`, and writes a missing one as text."""
+    """Converts a task's results from the harness, which names each `METRIC,FILTER` and gives a missing one as text."""
     metrics: Metrics = {"documents": values.get("sample_len")}
     for key, value in values.items():
         metric, comma, kept_by = key.partition(",")

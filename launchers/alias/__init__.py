@@ -1,4 +1,4 @@
-"""Installed as the top-level `launchers`, which released commands and queued Slurm jobs name. Nothing imports it."""
+"""The top-level alias `launchers`, which released commands and queued Slurm jobs name. Nothing imports it."""
 
 from did_megatron import launchers
 

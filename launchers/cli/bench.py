@@ -1,4 +1,4 @@
-"""`did bench`."""
+"""`did bench`: times our code beside the paper's algorithm, and prints the results."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`did cancel`."""
+"""`did cancel`: lets a run or a sweep save, and ends its Slurm job."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`did compare`."""
+"""`did compare`: sets runs side by side, in tables and a page of plots."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`did doctor`."""
+"""`did doctor`: checks this machine or a cluster."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`did eval`."""
+"""`did eval`: measures a model's likelihood bound, samples or tasks."""
 
 import os
 from argparse import ArgumentParser, Namespace

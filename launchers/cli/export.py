@@ -1,4 +1,4 @@
-"""`did export`."""
+"""`did export`: writes a model as a folder for the Hugging Face Hub."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

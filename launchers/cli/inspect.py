@@ -72,7 +72,7 @@ def _report(dataset: Dataset, check: bool, as_json: bool) -> None:
 
 
 def _checked_blocks(dataset: Dataset) -> Iterator[Block]:
-    """Goes on past a bad shard, and names them all at the end."""
+    """Reads and checks every shard. It goes on past a bad one, and names them all at the end."""
     problems = []
     for shard in tqdm(dataset.manifest.shards, unit=" shards", disable=None, leave=False):
         try:
@@ -95,7 +95,7 @@ def _decoded(block: Block, index: int, tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def _histogram(dataset: Dataset) -> Iterator[str]:
-    """A row ends at the longest document that fits a sequence of 2^k tokens with its BOS."""
+    """The lines of a length histogram. A row ends at the longest document that fits 2^k tokens with its BOS."""
     manifest, rows = dataset.manifest, Counter[int]()
     for length, count in manifest.lengths.items():
         rows[length.bit_length()] += count

@@ -1,4 +1,4 @@
-"""`did logs`."""
+"""`did logs`: prints or follows a run's log."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`did prepare`."""
+"""`did prepare`: turns text into token shards."""
 
 import re
 from argparse import ArgumentParser, Namespace

@@ -1,4 +1,4 @@
-"""`did sample`."""
+"""`did sample`: generates text, or fills the blanks of a template."""
 
 import json
 from argparse import ArgumentParser, Namespace

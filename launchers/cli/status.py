@@ -1,4 +1,4 @@
-"""`did status`."""
+"""`did status`: shows the state of a run or a sweep."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`did study`."""
+"""`did study`: trains, evaluates and compares several runs."""
 
 from argparse import ArgumentParser, Namespace
 

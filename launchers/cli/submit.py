@@ -1,4 +1,4 @@
-"""`did submit`."""
+"""`did submit`: queues a run or a sweep on Slurm."""
 
 import shlex
 from argparse import ArgumentParser, Namespace

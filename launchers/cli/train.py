@@ -1,4 +1,4 @@
-"""`did train`."""
+"""`did train`: trains or resumes a run, in this process or in ranks that it starts."""
 
 import os
 from argparse import ArgumentParser, Namespace

@@ -76,7 +76,7 @@ def _machines(_: Recipe, world: World) -> Iterator[Finding]:
 
 
 def locks(recipe: Recipe, world: World) -> Iterator[Finding]:
-    """A lock can succeed and exclude nothing on other nodes, as on Lustre mounted with `localflock`."""
+    """Checks that one rank's file lock keeps out the others, which it may not, as on Lustre with `localflock`."""
     place = Path(recipe.run.dir).expanduser().absolute()
     place = next(folder for folder in (place, *place.parents) if folder.is_dir())
     with contextlib.ExitStack() as stack:
@@ -129,7 +129,10 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
 
 
 def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:
-    """fp32 on the plainest kernels checks the layout closely. Then come the precision and kernels of a real run."""
+    """Checks that training in each layout agrees with one process.
+
+    fp32 on the plainest kernels checks the layout closely, and then come the precision and kernels of a real run.
+    """
     precision = precision_for(world.device)
     with world.together():
         fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)

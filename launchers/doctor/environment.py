@@ -64,7 +64,10 @@ def _optional(package: str, role: str) -> str:
 
 
 def _n_ratio_problem(device: torch.device) -> str | None:
-    """Four copies of a token with two kept: each of the three gaps holds two thirds of a copy."""
+    """What is wrong with the N-ratio on a worked example, or None.
+
+    Of four copies of a token two are kept, so each of the three gaps holds two thirds of a copy.
+    """
     inputs = ([0, 1, 1, 1, 1], [0, 5], [0, 1, 1], [0, 3])
     try:
         ratio = n_ratio(*(torch.tensor(values, device=device) for values in inputs))[2].tolist()

@@ -42,6 +42,8 @@ class _Executor(SlurmExecutor):
 
 @dataclass(frozen=True)
 class Task:
+    """The command and folder of one job, or of one element of an array."""
+
     folder: Path
     module_and_arguments: list[str]  # what each rank runs
     steps: int | None = None
@@ -49,7 +51,7 @@ class Task:
 
 @dataclass(frozen=True)
 class BatchScript:
-    """One job, or an array if there are several tasks."""
+    """The batch script of one Slurm job, or of an array if there are several tasks."""
 
     folder: Path
     cluster: Cluster
@@ -71,7 +73,7 @@ class BatchScript:
         return executor._make_submission_file_text(executor._submitit_command_str, "")
 
     def script_for(self, arguments: str) -> str:
-        """For a job that runs Python with these arguments, which are shell text, in place of any task."""
+        """The script of a job that runs Python with these arguments, which are shell text, in place of any task."""
         executor = self._executor()
         return executor._make_submission_file_text(f"{executor.python} {arguments}", "")
 
@@ -101,12 +103,12 @@ class BatchScript:
         return jobs
 
     def command_of(self, task: Task) -> str:
-        """What each rank runs."""
+        """The shell command that each rank of a task runs."""
         return f"{self._python} -m {shlex.join(task.module_and_arguments)}"
 
     @property
     def _python(self) -> str:
-        """-P keeps the user's own modules, in the working folder, from shadowing ours."""
+        """The command that starts Python. -P keeps the user's modules, in the working folder, from shadowing ours."""
         return f"{self.cluster.python or shlex.quote(sys.executable)} -P"
 
     @property
@@ -119,7 +121,7 @@ class BatchScript:
 
     @property
     def _log(self) -> str:
-        """One file for all nodes and attempts."""
+        """The path pattern of a job's log, which is one file for all nodes and attempts."""
         return str(self.folder / FOLDER / f"{self.prefix}{'%A_%a' if self._is_array else '%j'}.log")
 
     def _executor(self) -> SlurmExecutor:

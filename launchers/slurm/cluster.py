@@ -34,6 +34,8 @@ _TIME = re.compile(r"(?P<minutes>\d{1,7})|(?:(?P<days>\d{1,4})-)?(?P<h>\d{1,5}):
 
 
 class Cluster(Section):
+    """A cluster profile: the `cluster.` keys, checked to fit in a batch script."""
+
     partition: str | None = key(None, "If null, the cluster's default.")
     account: str | None = key(None, "If null, your default.")
     qos: str | None = key(None, "If null, your default.")

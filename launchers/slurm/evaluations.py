@@ -40,7 +40,7 @@ class EvalJob(NamedTuple):
 
 
 def evaluation_scripts(job: EvalJob, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
-    """Returns the scripts by path. The options are checked now, and not first in a job a week from now."""
+    """The runs' evaluation scripts, by path. The options are checked now, and not first in a job a week from now."""
     request, files = job.request, dict[Path, str]()
     for inputs in runs:
         recipe = inputs.recipe

@@ -19,12 +19,16 @@ ATTEMPTS_FILE, CANCELLED_FILE = f"{FOLDER}/attempts.log", f"{FOLDER}/cancelled"
 
 
 class Queued(NamedTuple):
+    """What `squeue` says of a job."""
+
     state: str
     elapsed: str
     where: str  # its nodes, or why it waits
 
 
 class Job(BaseModel):
+    """The record of a submitted job, which is kept in its run's folder."""
+
     model_config = ConfigDict(frozen=True)
 
     id: str = Field(pattern=r"^\d+(_\d+)?$")
@@ -37,7 +41,7 @@ class Job(BaseModel):
 
     @classmethod
     def of(cls, folder: Path) -> "Job | None":
-        """A folder that was moved keeps its job. A copy has none: cancelling it would end the original's."""
+        """A folder's latest job, if any. A moved folder keeps it, but not a copy, which could cancel the original's."""
         path = folder / JOB_FILE
         try:
             job = cls.model_validate_json(path.read_bytes()) if path.is_file() else None
@@ -68,7 +72,10 @@ def jobs_of(folders: Iterable[Path]) -> dict[Path, Job]:
 
 
 def in_queue(jobs: Collection[Job]) -> dict[Job, Queued]:
-    """In one call, by name: `sacct` needs accounting, an old id is an error to `squeue`, and ids are used again."""
+    """The state of each job that is still in the queue, from one `squeue` call.
+
+    It asks by name: `sacct` needs accounting, an old id is an error to `squeue`, and ids are used again.
+    """
     if not jobs:
         return {}
     names = ",".join(sorted({job.name for job in jobs}))

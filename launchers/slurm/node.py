@@ -15,7 +15,7 @@ _PORTS = range(20_000, 30_000)
 
 
 def run_node(ranks: int, patience: float, module_and_arguments: list[str]) -> None:
-    """The ranks meet on the batch script's node, the one whose address Slurm gives. Names need not resolve."""
+    """Runs this node's ranks, which meet on the batch script's node. Slurm gives its IP, so names need not resolve."""
     names = sorted(JobEnvironment().hostnames, key=lambda name: name != os.environ[FIRST_NODE])
     # Each attempt has its own port, in case the last one's was taken.
     attempt = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"

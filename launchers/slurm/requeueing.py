@@ -19,7 +19,10 @@ exit "$status"
 
 
 def until_done(saved: str, retries: int) -> str:
-    """`saved` is a command whose output changes when the task in `$run` gets further."""
+    """Shell that requeues a failed job, unless it was cancelled, had bad input or has stopped making progress.
+
+    `saved` is a command whose output changes when the task in `$run` gets further.
+    """
     return f"""\
 [ "$status" = 0 ] && exit 0
 saved=$({saved})
@@ -44,7 +47,10 @@ echo "the run ended with status $status and has saved $saved; requeueing"
 
 
 def after_any_failure(retries: int) -> str:
-    """For a job whose input was checked when it was submitted, and that saves nothing on its way."""
+    """Shell that requeues a job after any failure, up to `retries` times.
+
+    It is for a job whose input was checked when it was submitted, and that saves nothing on its way.
+    """
     return f"""\
 [ "$status" = 0 ] && exit 0
 job=$SLURM_JOB_ID

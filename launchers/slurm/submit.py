@@ -59,7 +59,7 @@ def submit(
 
 
 def review(starts: list[Start], cluster: Cluster) -> None:
-    """Says now what the jobs would say when they start, and each thing once."""
+    """Prints now the notes and warnings that the jobs would print when they start, each only once."""
     lines = []
     for start in starts:
         ranks = start.inputs.recipe.parallel.processes

@@ -35,7 +35,7 @@ def status(folder: Path) -> None:
 
 
 def cancel(folder: Path) -> None:
-    """`scancel` alone would leave a run only Slurm's KillWait to save in."""
+    """Lets a folder's jobs save, and then ends them. `scancel` alone would leave only Slurm's KillWait to save in."""
     jobs = jobs_of(runs := _runs_in(folder))
     queue = cancelled = in_queue(jobs.values())
     for run_dir in (run_dir for run_dir, job in jobs.items() if job in queue):

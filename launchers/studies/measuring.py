@@ -20,6 +20,8 @@ ORDER_FILE = "study-evaluations.json"
 
 
 class Order(BaseModel):
+    """The evaluations that a study wants of one run, and the comparison page to renew after them."""
+
     requests: list[EvalRequest]
     device: str
     processes: int

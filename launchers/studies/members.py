@@ -33,6 +33,8 @@ _LEARNING_KEYS = (
 
 @dataclass(frozen=True)
 class Member:
+    """One run of a study, with where it starts and the evaluations that it lacks."""
+
     start: Start
     requests: list[EvalRequest]  # the evaluations that it lacks
 
@@ -50,7 +52,7 @@ class Member:
 
 
 def members_of(study: Study) -> Iterator[Member]:
-    """Seed by seed, so that a study that is cut short has every kind of run."""
+    """Yields a study's runs seed by seed, so that a study that is cut short has every kind of run."""
     recipes = {name: entry.recipe for name, entry in study.entries.items()}
     for name, (recipe, rival) in study.entries.items():
         if rival:
@@ -81,7 +83,7 @@ def _paper_flops(inputs: Inputs) -> float:
 
 
 def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
-    """Each run has its own noise, so the spread between seeds includes the evaluation's error."""
+    """Yields a run's evaluations. They use its seed, so the spread between seeds includes the evaluation's error."""
     mix, seed, has_bound = (
         parse_mix(recipe.data.valid) if recipe.data.valid else [],
         recipe.run.seed,
@@ -91,7 +93,7 @@ def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
     if data and has_bound and not settings.samples:
         yield EvalRequest(data, draws=settings.draws, seed=seed)
     for number, steps in enumerate(sorted(settings.sample_steps) if settings.samples else []):
-        # The bound, and the figures of real text, are needed once.
+        # The bound, and the metrics of real text, are needed once.
         own, draws = (None, None) if number else (data, settings.draws)
         yield EvalRequest(
             own, samples=settings.samples, judge=settings.judge, draws=draws, seed=seed, sampling={"steps": steps}

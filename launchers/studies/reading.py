@@ -22,6 +22,8 @@ _RUN_NAME = re.compile(r"\w[\w.+=-]{0,59}")
 
 
 class StudySettings(Section):
+    """The `study.` keys: the base recipe, the number of seeds, and how each run is evaluated."""
+
     recipe: str = key("tiny", "What each run starts from, unless it has a `recipe` of its own.", min_length=1)
     seeds: int = key(1, "How often each run is repeated, with `run.seed` and the numbers after it.", ge=1, le=MAX_SWEEP)
     draws: int = key(8, "Corruptions of each sequence of `data.valid`, for a finished run's bound.", ge=1)
@@ -52,6 +54,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
+    """A study's settings, and its runs by name."""
+
     settings: StudySettings
     entries: dict[str, Entry]
 

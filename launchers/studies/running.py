@@ -92,7 +92,7 @@ def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, pa
 
 
 def _run_here(members: list[Member], orders: dict[Path, str], jobs: int) -> int:
-    """Returns the status of the first run that failed. The others go on."""
+    """Trains and evaluates the runs on this machine, and returns the first failure's status. The others go on."""
     folder, slots = members[0].folder.parent, _slots(jobs, members)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, f"another study or run is at work in {folder}"), stop_requests() as request:
@@ -120,7 +120,7 @@ def _run_here(members: list[Member], orders: dict[Path, str], jobs: int) -> int:
 
 
 def _work(waiting: Iterator[Member], variables: dict[str, str], failures: list[int], quiet: bool) -> Iterator[Process]:
-    """Yields each process that it starts, and is resumed when that has ended."""
+    """Trains and evaluates waiting runs, yielding each process that it starts. It is resumed when that has ended."""
     for member in waiting:
         log, stages = member.folder / _OUTPUT_FILE, {}
         if member.needs_training:

@@ -11,13 +11,15 @@ from did_megatron.errors import first_line
 
 
 class Finding(BaseModel):
+    """The result of one check in a part."""
+
     status: Literal["ok", "FAILED", "skipped"]
     text: str
     metrics: dict[str, Any] | None = None  # of a benchmark
 
 
 class Assignment(BaseModel):
-    """One part's."""
+    """What one part of the acceptance test is to run, and where it records its findings."""
 
     function: str  # MODULE:NAME, which is called with this
     arguments: list[str]
@@ -39,7 +41,7 @@ class Assignment(BaseModel):
         self._append(Finding(status="skipped", text=text))
 
     def compare(self, what: str, limit: float, error_of: Callable[[], float]) -> None:
-        """A kernel that raises is named too, and the next is still tried."""
+        """Reports whether a kernel's error is within `limit`. One that raises is named too, and the next is tried."""
         try:
             error = error_of()
         except Exception as problem:

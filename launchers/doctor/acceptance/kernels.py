@@ -76,7 +76,7 @@ def others(assignment: Assignment) -> None:
 
 
 def compiled_step(assignment: Assignment) -> None:
-    """Two whole steps, compiled even on a CPU."""
+    """Checks two whole training steps against plain torch, compiling them even on a CPU."""
     recipe, device, _ = _setting(["kernels.compile=true", *assignment.overrides])
     recipe, precision = recipe.changed({"train.micro_batch_tokens": 160}), recipe.train.precision
     kernels = choose_kernels(recipe.kernels, device, precision, recipe.model.head_size)

@@ -8,6 +8,8 @@ _SMALL = "train small-fixed train.batch_size=64"
 
 
 class Check(NamedTuple):
+    """A part of the acceptance test: its function, time limit and arguments."""
+
     name: str
     function: str
     seconds: float  # its time limit on a GPU
@@ -15,7 +17,7 @@ class Check(NamedTuple):
 
 
 def checks(attention_kernels: Sequence[str]) -> list[Check]:
-    """They time nothing, so they run side by side. The slowest start first."""
+    """The correctness checks, slowest first. They time nothing, so they run side by side."""
 
     def check(name: str, function: str, *arguments: str) -> Check:
         return Check(name, f"{__package__}.{function}", _CHECK_SECONDS, arguments)

@@ -16,6 +16,8 @@ _LISTED_KERNELS = 8
 
 
 class Outcome(BaseModel):
+    """The status, duration and findings of one part."""
+
     name: str
     status: Literal["not run", "running", "ok", "FAILED", "skipped"] = "not run"
     seconds: float = 0
@@ -23,6 +25,8 @@ class Outcome(BaseModel):
 
 
 class Report(BaseModel):
+    """The machine, each part's outcome and the verdict of an acceptance test."""
+
     format: str = "did-megatron doctor"
     version: int = 1
     passed: bool = False

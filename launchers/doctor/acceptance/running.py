@@ -76,7 +76,7 @@ class _Running:
     limit: float
 
     def end(self) -> str | None:
-        """Returns what went wrong, besides its findings."""
+        """Kills the process if it still runs, and returns what went wrong besides its findings."""
         if (status := self.process.poll()) is None:
             self.process.send_signal(signal.SIGQUIT)
             time.sleep(0.5)

@@ -44,7 +44,7 @@ class _Commands:
         return self.start("train", "tiny", *fixed.split(), *keys, *self._assignment.overrides)
 
     def finish(self, process: subprocess.Popen[bytes], status: int = 0) -> str:
-        """Returns all that it printed."""
+        """Waits for a command, checks its exit status, and returns all that it printed."""
         process.wait()
         printed = self._logs[-1].read_text(errors="replace")
         if process.returncode != status:
