@@ -28,7 +28,7 @@ def kind_of(kernel: str) -> str:
 
 
 def silence_profiler() -> None:
-    """It would announce each start and stop."""
+    """Keeps the profiler from announcing each start and stop."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
@@ -39,12 +39,14 @@ def wait_for(device: torch.device) -> None:
 
 @dataclass
 class Profile:
+    """A trace, and the time that it covers."""
+
     trace: profile
     device: torch.device
     seconds: float = 0.0
 
     def kernels(self) -> dict[str, float]:
-        """Seconds by name, the slowest first."""
+        """The seconds spent in each kernel, the slowest first."""
         microseconds: Counter[str] = Counter()
         for event in self.trace.events():
             if self.device.type == "cpu" and event.name.startswith(("aten::", "c10d::", "_c10d_functional::")):
@@ -54,7 +56,7 @@ class Profile:
         return {name: spent / 1e6 for name, spent in microseconds.most_common()}
 
     def kinds(self) -> dict[str, float]:
-        """The same by kind of kernel, and then the time in none."""
+        """The seconds spent in each kind of kernel, and then in none."""
         kinds: dict[str, float] = {}
         for name, seconds in self.kernels().items():
             kinds[kind_of(name)] = kinds.get(kind_of(name), 0) + seconds

@@ -16,6 +16,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 @dataclass
 class StopRequest:
+    """Whether a signal has asked the run to stop."""
+
     number: int = 0  # of the first signal, or 0
 
 

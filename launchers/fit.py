@@ -8,9 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from did_megatron.console import INPUT_ERROR_STATUS, status_after
 from did_megatron.errors import InputError
 from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.parallel.world import Rendezvous
 from did_megatron.recipes.constraints import check_processes, check_ranks
 from did_megatron.recipes.keys import as_text
 from did_megatron.recipes.plugins import outside_names, trust_flag
@@ -28,14 +31,12 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
     An override is a section, as in `train={"steps": 100}`, or a dotted key, as in `**{"train.steps": 100}`. A class
     stands for its `module:Class`. A run that a signal stops is saved, and then raises KeyboardInterrupt or SystemExit.
     """
-    from did_megatron.parallel.world import Rendezvous
-
     words = [f"{key}={_text_of(value)}" for key, value in _dotted(overrides).items()]
     resolved = resolve_recipe(os.fspath(recipe), words, trust=trust)
     if resolved.parallel.processes > 1 and "WORLD_SIZE" not in os.environ:
         status = _start_ranks(resolved, [os.fspath(recipe), *words])
     else:
-        with stop_requests() as request:
+        with stop_requests() as request, torch.random.fork_rng(devices=[]):  # a run reseeds it for dropout
             stop = train_rank(resolved, Rendezvous.from_launcher(), request)
         status = status_after(stop) if stop else 0
     if status == status_after(signal.SIGINT):

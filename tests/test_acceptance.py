@@ -15,7 +15,7 @@ from did_megatron.diagnostics import kernels as diagnostics
 from did_megatron.launchers.doctor.acceptance import kernels, parts, running
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.acceptance.parts import Check
-from did_megatron.model import layer
+from did_megatron.model import modules
 from did_megatron.objectives import did as did_objective
 from did_megatron.ops import head, sdpa
 from did_megatron.ops.segments import Segments
@@ -77,15 +77,23 @@ def _break(kernel, patch):
         patch(did_objective, "n_ratio", lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2].round()))
     elif kernel == "attention sdpa in float32":
         attend = sdpa.attend
-        patch(sdpa, "attend", lambda groups, query, key, value: attend(groups, query, key.detach() + 0 * key, value))
+        patch(
+            sdpa,
+            "attend",
+            lambda groups, causal, query, key, value: attend(groups, causal, query, key.detach() + 0 * key, value),
+        )
     elif kernel == "the sparse head":
         patch(head, "_add_product", lambda total, left, right: total.copy_(left @ right))  # right for one chunk
     elif kernel == "adaLN's sums":
         patch(Segments, "sum", _scaled(Segments.sum, torch.nan))
     elif kernel == "torch's norms":
-        patch(layer.F, "rms_norm", lambda *_: sys.modules["no such kernel"])
+        patch(modules.F, "rms_norm", lambda *_: sys.modules["no such kernel"])
     elif kernel == "torch's fused AdamW":
-        patch(diagnostics, "adamw", lambda weights, recipe: torch.optim.AdamW(weights, recipe.optimizer.lr, fused=True))
+        patch(
+            diagnostics,
+            "build_optimizer",
+            lambda recipe, weights: torch.optim.AdamW(weights, recipe.optimizer.lr, fused=True),
+        )
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_figures_are_for_one_step():
     record = Timings(
         2**29, [(6.0, WorkDone(600, 120.0, 3)), (3.0, WorkDone(600, 120.0, 3)), (12.0, WorkDone(600, 120.0, 3))]
     )
-    assert record.figures(peak_flops=100) == {
+    assert record.metrics(peak_flops=100) == {
         "seconds": 2,
         "fastest_seconds": 1,
         "slowest_seconds": 4,

@@ -84,9 +84,9 @@ def _slow_the_disk_and_hurry_mlflow():
     """So that a kill finds MLflow ahead of the last checkpoint."""
     log_metrics = mlflow_tracker.Mlflow.on_log
 
-    def log_once_connected(mirror, metrics):
+    def log_once_connected(mirror, step, metrics):
         wait_until(lambda: mirror._client)
-        log_metrics(mirror, metrics)
+        log_metrics(mirror, step, metrics)
 
     mlflow_tracker.Mlflow.on_log, mlflow_tracker.SEND_EVERY_SECONDS = log_once_connected, 0.01
     _slow_the_disk()

@@ -12,8 +12,8 @@ import did_megatron
 from did_megatron.evaluation.lengths import length_distance
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import unigram_entropy
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives import bound
+from did_megatron.objectives import elbo
+from did_megatron.training import run
 from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
 
 TEXTS = ["é" * 30, "short", "", "of some middling size"]
@@ -26,7 +26,7 @@ def texts(tmp_path_factory):
 
 
 def small_passes():
-    bound.PASS_TOKENS = 100
+    elbo.PASS_TOKENS = 100
 
 
 def test_the_bound_covers_all_the_text_and_is_the_sum_of_its_scores(run_copy, texts):
@@ -43,7 +43,7 @@ def test_the_bound_covers_all_the_text_and_is_the_sum_of_its_scores(run_copy, te
     )
     pieces += [text.encode() for text in TEXTS[1:]]
     parts = [model._inference.conditional_elbo([], list(shard), 400, seed) for seed, shard in enumerate(pieces)]
-    total = sum(parts, bound.Elbo())
+    total = sum(parts, elbo.Elbo())
     assert report["nats_per_token"] == pytest.approx(
         total.nats_per_token, abs=4 * math.hypot(total.stderr, report["stderr"])
     )
@@ -58,7 +58,7 @@ def test_the_seed_decides_the_number_and_the_ranks_do_not(run_copy, texts):
 
 
 def leave_weights_zero():
-    Transformer.initialize = lambda *_: None
+    run.initialize_weights = lambda *_: None
 
 
 def test_a_fixed_length_model_in_both_conventions(data, texts, tmp_path):

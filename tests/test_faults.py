@@ -48,8 +48,8 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(number, rank, layout,
 def _spoil(rank, steps, how):
     now, loss_of = [0], DeletionInsertion.loss
 
-    def spoiled_loss(self, network, batch):
-        loss = loss_of(self, network, batch)
+    def spoiled_loss(*arguments):
+        loss = loss_of(*arguments)
         if now[0] not in steps:
             return loss
         if how == "loss":  # whose gradient is finite

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.launchers import inspection
+from did_megatron.launchers.cli import inspect
 from did_megatron.objectives.batches import NoisyBatch
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
@@ -32,7 +32,7 @@ def test_every_bad_shard_is_named(did, tmp_path, monkeypatch):
     for flags in ([], ["--json"], ["--dump"]):
         assert shards[1].name in did("inspect", folder, *flags, status=2).err
 
-    monkeypatch.setattr(inspection, "ALWAYS_CHECKED_BYTES", 0)
+    monkeypatch.setattr(inspect, "ALWAYS_CHECKED_BYTES", 0)
     assert "add --check" in did("inspect", folder).out
     assert json.loads(did("inspect", folder, "--json").out)["checked"] is False
     said = did("inspect", folder, "--check", status=2).err

@@ -68,9 +68,9 @@ def _spoil_attention(factor):
     """Only the keys' gradient, with the forward pass exact."""
     flash = attention._torch_flash
 
-    def spoiled(offsets, length, query, key, value):
+    def spoiled(offsets, length, causal, query, key, value):
         key.register_hook(lambda gradient: factor * gradient)
-        return flash(offsets, length, query, key, value)
+        return flash(offsets, length, causal, query, key, value)
 
     attention._torch_flash = spoiled
 

@@ -204,14 +204,16 @@ def _report_gathered_weights(backend):
     if backend:
         compile_once(backend)
     linear, forward, used = F.linear, TransformerBlock.forward, []
+    numbers = {}
 
     def watching(layer, *arguments, **options):
-        if layer.layer_number == 1:
+        number = numbers.setdefault(layer, len(numbers) + 1)
+        if number == 1:
             used.clear()
-        elif layer.layer_number == 4 and torch.is_grad_enabled():
+        elif number == 4 and torch.is_grad_enabled():
             held = sum(not storage.expired() for storage in used)
             os.write(2, f"held: {held} of {len(used)}, patched: {F.linear is not linear}\n".encode())
-        if layer.layer_number == 2:
+        if number == 2:
             used.extend(StorageWeakRef(p.untyped_storage()) for p in layer.parameters() if p.numel() > 1000)
         return forward(layer, *arguments, **options)
 

@@ -1,31 +1,55 @@
 import pytest
 
 from did_megatron.errors import InputError
+from did_megatron.launchers.cli import main
 from did_megatron.launchers.key_reference import reference_page
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
-from helpers import ROOT
+from helpers import ROOT, forked, metrics, objective_of
 
 
+def planned_parameters(name):
+    recipe = load_recipe(name, ["data.train=x"])
+    return objective_of(recipe, recipe.data.assumed_vocab_size).architecture.parameters
+
+
+# GPT-2's own counts, as transformers gives them, with its layers and width.
 @pytest.mark.parametrize(
-    ("size", "shape"), [("small", (12, 768, 12)), ("medium", (24, 1024, 16)), ("large", (36, 1280, 20))]
+    ("size", "gpt2", "layers", "width"),
+    [("small", 124_439_808, 12, 768), ("medium", 354_823_168, 24, 1024), ("large", 774_030_080, 36, 1280)],
 )
-@pytest.mark.parametrize(
-    ("mode", "expected"), [("fixed", (3e-4, 2500, 0.03, 0.02, 400_000)), ("variable", (1e-4, 1000, 0.01, 0.1, 60_000))]
-)
-def test_the_papers_recipes(size, shape, mode, expected):
-    recipe = load_recipe(f"{size}-{mode}", ["data.train=x"])
-    model, optimizer = recipe.model, recipe.optimizer
-    assert (model.layers, model.width, model.heads) == shape
-    assert (optimizer.lr, optimizer.warmup_steps, optimizer.weight_decay, model.dropout, recipe.train.steps) == expected
-    assert (recipe.data.mode, recipe.data.seq_len, recipe.train.batch_size) == (mode, 1024, 512)
-    assert recipe.run.dir == f"runs/{size}-{mode}"
+def test_the_papers_recipes_are_gpt2s_sizes(size, gpt2, layers, width):
+    # No learned positions and no biases in attention; an untied head, and two vectors for pinned tokens.
+    shared = gpt2 - 1024 * width - layers * 4 * width + 50_257 * width + 2 * width
+    assert planned_parameters(f"radd-{size}") == shared + width  # MASK
+    assert planned_parameters(f"{size}-fixed") == shared + width  # the rate
+    berts_vocabulary, adaln = 2 * (30_522 - 50_257) * width, 129 * (6 * layers + 2) * width + (257 + 129) * 128
+    assert planned_parameters(f"{size}-variable") == shared + width + 1 + berts_vocabulary + adaln
 
 
-@pytest.mark.parametrize("name", shipped_names())
-def test_shipped_recipes_survive_small_runs(name):
-    changes = ["train.steps=1", "train.batch_size=1", "data.seq_len=2", "data.mode=fixed", "parallel.processes=3"]
-    assert load_recipe(name, ["data.train=x", *changes]).train.steps == 1
+@pytest.mark.parametrize("name", ["1.1b", "smdm-1.1b", "gsm8k"])
+def test_the_large_recipes_have_the_papers_1028_million_weights_besides_their_embeddings(name):
+    assert planned_parameters(name) - 2 * 32_000 * 1792 == pytest.approx(1.028e9, rel=2e-3)
+
+
+def _take_a_step_of_each(folder, data):
+    shrunk = "model.layers=1 model.width=16 model.heads=2 model.mlp_width=24 data.seq_len=24 train.batch_size=3"
+    quick = "train.steps=1 run.device=cpu log.mlflow=false eval.samples=0"
+    for name in shipped_names():  # gsm8k comes after 1.1b, whose weights it starts from
+        paths = [
+            f"run.dir={folder / name}",
+            f"data.train={data}",
+            *[f"run.init_from={folder}/1.1b"] * (name == "gsm8k"),
+        ]
+        assert main(["train", name, *paths, *shrunk.split(), *quick.split()]) == 0
+
+
+def test_each_shipped_recipe_takes_a_step_when_shrunk(data, tmp_path):
+    result = forked(_take_a_step_of_each, tmp_path, data)
+    assert result.statuses == [0], result.stderr
+    for name in shipped_names():
+        (line,) = metrics(tmp_path / name)
+        assert (line["skipped_steps"], line["loss"] > 1, line["grad_norm"] > 0) == (0, True, True), name
 
 
 def test_overrides_take_the_type_of_their_key():

@@ -23,9 +23,10 @@ def test_a_version_1_checkpoint_samples(did):
     assert did("sample", V1 / "checkpoint", "-n", 1, "--prompt", "the", "--json").out.startswith('{"text": "the')
 
 
-def test_a_version_1_export_is_its_checkpoint():
-    export, checkpoint = (did_megatron.load(V1 / name, device="cpu") for name in ("export", "checkpoint"))
-    assert export.infill("the ___t", 4, seed=0) == checkpoint.infill("the ___t", 4, seed=0)
+@pytest.mark.parametrize("name", ["export", "checkpoint"])
+def test_a_version_1_model_gives_the_score_that_its_release_gave(name):
+    score = did_megatron.load(V1 / name, device="cpu").score("the cat sat", draws=16)
+    assert (score.log_prob, score.stderr) == pytest.approx((-21.686585, 2.314171), rel=1e-4)
 
 
 def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
@@ -40,12 +41,17 @@ def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "token", "expected"), [("masked", 257, [3.445856]), ("ilm", 256, [3.453747, -0.395873, -2.541918])]
+    ("name", "token", "expected"),
+    [
+        ("export", 256, [2.409827, 0.335520]),
+        ("export-masked", 257, [3.445856]),
+        ("export-ilm", 256, [3.453747, -0.395873, -2.541918]),
+    ],
 )
-def test_a_version_1_export_of_a_baseline_gives_the_same_outputs(name, token, expected):
-    network = did_megatron.load(V1 / f"export-{name}", device="cpu")._inference.network
+def test_a_version_1_export_gives_the_same_outputs(name, token, expected):
+    network = did_megatron.load(V1 / name, device="cpu")._inference.network
     tokens, roles = torch.tensor([[256, 116, token, 101], [1, 0, 0, 0]])
-    hidden, logits = network(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.zeros(1))
+    hidden, logits = network(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.full((1,), 0.5))
     assert [(hidden[2] @ network.token_head.weight[104]).item(), *logits[2].tolist()] == pytest.approx(
         expected, rel=1e-4
     )

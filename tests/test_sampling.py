@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -12,14 +13,17 @@ import did_megatron
 from did_megatron.console import printable
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.generation import sampler as sampling
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
+from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template
 from did_megatron.objectives import sampler_state
 from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
 from did_megatron.objectives.did import fire_gaps
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.ops.hashed_random import hashed_uniform
 from helpers import assert_near, needs_gpu, objective_of, random_network, saved, small_recipe, train, write_index
 
 
@@ -80,6 +84,81 @@ def test_a_sample_costs_one_vocabulary_row_a_token(monkeypatch):
     )
     samples = random_model("variable").generate(10, steps=40, seed=0)
     assert sum(rows) == sum(len(sample.tokens) for sample in samples) > 0
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"data.mode": "fixed"},
+        {"objective.name": "masked"},
+        {"objective.name": "ilm"},
+        {"objective.name": "examples.uniform_diffusion:UniformDiffusion"},
+    ],
+    ids=str,
+)
+def test_a_sample_is_the_same_whoever_joins_or_leaves_its_batch(keys):
+    recipe = small_recipe(keys)
+    network, objective = random_network(recipe, 257).eval(), objective_of(recipe)
+    options = [
+        {"steps": 9},
+        {"steps": 3, "grid": "adaptive", "top_k": 5},
+        {"steps": 14, "grid": "cosine", "temperature": 0.5},
+        {"steps": 30},
+        {"steps": 6, "top_p": 0.7},
+    ]
+    requests = [
+        (
+            PinnedSequences.after_prompts(Sequences.of([[256, *range(n)]]), n),
+            np.array([24 - n]),
+            SamplerSettings(**one),
+            [n],
+        )
+        for n, one in enumerate(options)
+    ]
+    sampler, finished = Sampler(network, objective), {}
+    for request in requests:
+        sampler.add(*request)
+        finished |= sampler.step()
+    sampler.remove([3])
+    while sampler:
+        finished |= sampler.step()
+    alone = {n: sampling.sample(network, objective, *requests[n])[0][:3] for n in (0, 1, 2, 4)}
+    assert {n: text[:3] for n, text in finished.items() if n != 3} == alone
+    assert len({tuple(tokens[1 + n :]) for n, (tokens, _, _) in alone.items()}) > 2
+
+
+def test_a_sequences_cache_follows_it():
+    recipe = small_recipe({"objective.name": "masked"})
+    network, objective, seen = random_network(recipe, 257).eval(), objective_of(recipe), {}
+
+    def remembering(network, state, next_t):
+        for index, name in enumerate(state.ids):
+            state.cache[index] = seen[name] = [*(state.cache[index] or []), name]
+        return next_t
+
+    objective.sample_step = remembering
+    sampler, given = Sampler(network, objective), PinnedSequences.after_prompts(Sequences.of([[256]]))
+    for steps in (2, 5, 1):
+        sampler.add(given, np.array([4]), SamplerSettings(steps), [0])
+        sampler.step()
+    while sampler:
+        sampler.step()
+    assert seen == {0: [0] * 2, 1: [1] * 5, 2: [2]}
+
+
+def test_the_random_numbers_are_splitmix64s():
+    # The first outputs for the seed 1234567, are well known; the rest follow in Python's integers.
+    def output(seed, index):
+        z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    assert [output(1234567, index) for index in range(2)] == [6457827717110365317, 3203168211198807973]
+    for seed in (1234567, 2**63 - 1, -5):
+        drawn = hashed_uniform(torch.tensor(seed), torch.arange(50))
+        assert drawn.tolist() == [(output(seed, index) >> 11) / 2**53 for index in range(50)]
 
 
 def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():

@@ -197,8 +197,8 @@ def _retry_at_once_and_count_downloads():
         os.write(2, b"history\n")
         return history(*arguments)
 
-    def slowly(mirror, line):
-        log_metrics(mirror, line)
+    def slowly(*arguments):
+        log_metrics(*arguments)
         time.sleep(0.2)
 
     MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log = counted, slowly

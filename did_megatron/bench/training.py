@@ -87,7 +87,7 @@ class _Baseline(_WithoutEngine):
         super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
         self.adam = build_optimizer(inputs.recipe, list(self.network.parameters()))
         self._weights = [weight.detach() for weight in self.network.parameters()]
-        self._average = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
+        self._ema = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
         self.curve: list[float] = []
         with without_dropout(self.network):
             for _ in range(_CHECKED_STEPS):
@@ -101,7 +101,7 @@ class _Baseline(_WithoutEngine):
             group["lr"] = self._inputs.schedule.lr(plan.step)
         self.adam.step()
         if decay := recipe.train.ema_decay:
-            torch._foreach_lerp_(self._average, self._weights, 1 - decay)
+            torch._foreach_lerp_(self._ema, self._weights, 1 - decay)
         self.curve += [loss.item(), norm.item()]
         return plan
 

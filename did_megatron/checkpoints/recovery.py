@@ -15,7 +15,10 @@ from did_megatron.parallel.world import World
 def newest_whole_checkpoint(
     run_dir: Path, world: World, check: Callable[[Checkpoint], object]
 ) -> tuple[Checkpoint | None, list[str]]:
-    """Also returns a warning for each damaged one that it set aside. `check` may refuse before anything is moved."""
+    """Finds the newest whole checkpoint, with a warning for each damaged one that it sets aside.
+
+    `check` may refuse a checkpoint before anything is moved.
+    """
     damaged: dict[Path, str] = {}
     found = None
     for folder in reversed(world.share(checkpoint_folders(run_dir))[0]):
@@ -39,7 +42,7 @@ def newest_whole_checkpoint(
 
 
 def damage_in(folder: Path, world: World, check: Callable[[Checkpoint], object] = lambda _: None) -> str:
-    """What is wrong with it, if anything. All ranks must call it."""
+    """Says what is wrong with a checkpoint, if anything. All ranks must call it."""
     problem = ""
     with world.together():
         try:

@@ -29,7 +29,10 @@ class _Report(BaseModel):
 
 
 class Saver:
-    """Training waits only for a copy to host memory. The threads talk through the store, never a collective."""
+    """Writes checkpoints in a thread, so that training waits only for a copy to host memory.
+
+    The ranks' threads talk through the store, never a collective.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def host_buffers(shapes: Sequence[torch.Size], pinned: bool) -> list[Tensor]:
-    """One for each shape, in fp32. PyTorch rounds pinned memory up to a power of two, so they share such slabs."""
+    """Allocates an fp32 buffer of each shape.
+
+    They share slabs, since PyTorch rounds pinned memory up to a power of two.
+    """
     buffers: dict[int, Tensor] = {}
     free: list[Tensor] = []  # the unused end of each slab
     remaining = sum(shape.numel() for shape in shapes)

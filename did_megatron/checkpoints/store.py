@@ -29,12 +29,12 @@ class Progress(BaseModel):
 
     @property
     def position(self) -> int:
-        """In the data stream."""
+        """The number of the next example in the data stream."""
         return self.sequences + self.skipped_sequences
 
 
 class Amount(BaseModel):
-    """Of training, in each unit that a length or a batch can have."""
+    """An amount of training, in each unit that a run's length or a batch can have."""
 
     steps: float = 0
     sequences: float = 0
@@ -59,6 +59,8 @@ class Health(BaseModel):
 
 
 class CheckpointInfo(Index):
+    """The contents of checkpoint.json."""
+
     FILE = "checkpoint.json"
     FORMAT = "did-megatron checkpoint"
     VERSION = 2
@@ -87,6 +89,8 @@ class CheckpointInfo(Index):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and its index."""
+
     folder: Path
     info: CheckpointInfo
 
@@ -106,7 +110,7 @@ def folder_for(run_dir: Path, step: int) -> Path:
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """A run's checkpoints, oldest first."""
     folders = [path for path in (run_dir / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(folders, key=step_of)
 
@@ -116,12 +120,12 @@ def step_of(folder: Path) -> int:
 
 
 def checkpoint_meant_by(path: Path) -> Path | None:
-    """Itself, or a run folder's newest."""
+    """The checkpoint at a path, or the newest of the run that is there."""
     return path if (path / CheckpointInfo.FILE).is_file() else next(reversed(checkpoint_folders(path)), None)
 
 
 def newest_readable(run_dir: Path) -> Checkpoint | None:
-    """Its tensors are not checked."""
+    """A run's newest checkpoint whose index can be read. Its tensors are not checked."""
     for folder in reversed(checkpoint_folders(run_dir)):
         with contextlib.suppress(DamagedError):
             return Checkpoint.at(folder)
@@ -129,7 +133,7 @@ def newest_readable(run_dir: Path) -> Checkpoint | None:
 
 
 def kept_steps(run_dir: Path) -> list[int]:
-    """Once kept, always kept: by a checkpoint's own recipe or by any later one's. So is one that cannot be read."""
+    """The steps that are kept for good, by their own recipe or any later one, or because they cannot be read."""
     kept, intervals = set[int](), set[int]()
     for folder in reversed(checkpoint_folders(run_dir)):
         try:

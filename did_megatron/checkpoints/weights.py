@@ -21,7 +21,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
 
 class ExportInfo(Index):
-    """Only what inference needs: a run's recipe names its author's folders and servers."""
+    """An export's config.json. It holds only what inference needs, as a recipe names folders and servers."""
 
     FILE = "config.json"
     FORMAT = "did-megatron export"
@@ -45,6 +45,8 @@ class ExportInfo(Index):
 
 @dataclass(frozen=True)
 class Weights:
+    """Where one set of a model's weights is, and what is needed to use them."""
+
     folder: Path
     recipe: Recipe
     tokenizer: TokenizerInfo
@@ -84,7 +86,7 @@ def find_weights(
 
 
 def is_hub_name(name: str | os.PathLike[str]) -> bool:
-    """A mistyped path is not one: its first part is a folder here, or is where runs go by default."""
+    """Whether a name means a Hub repository. It is a mistyped path if it starts with `runs` or a folder here."""
     owner = str(name).partition("/")[0]
     return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and owner != "runs" and not Path(owner).exists()
 
@@ -105,7 +107,7 @@ def _in_export(folder: Path) -> Weights:
 
 
 def _download(name: str, fetches_files: bool) -> Path:
-    """The config comes first, so that another kind of model is refused before its weights are fetched."""
+    """Downloads an export, config first, so that another kind of model is refused before its weights come."""
     from huggingface_hub import hf_hub_download
 
     repo, _, revision = name.partition("@")

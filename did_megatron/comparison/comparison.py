@@ -1,6 +1,7 @@
 """Several arms, and the one measure of the bound that they all have."""
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,9 @@ class Comparison:
         runs = [run for arm in self.bounded for run in arm.runs]
         kinds: dict[Any, dict[str, SavedReport]] = defaultdict(dict)
         scored = [(run, one) for run in runs for one in run.reports if one.content.get("nats_per_token") is not None]
-        for run, report in sorted(scored, key=lambda pair: -(pair[1].content["stderr"] or 0)):
+        for run, report in sorted(
+            scored, key=lambda pair: -(math.inf if pair[1].content["stderr"] is None else pair[1].content["stderr"])
+        ):
             settings = report.settings
             if not settings["as_paper"] and (settings["weights"] == "ema") == bool(run.recipe.train.ema_decay):
                 kinds[report.content.get("data_fingerprint") or settings["data"]][run.name] = report

@@ -68,14 +68,17 @@ def _all_log_probs(network: Transformer, hidden: Tensor) -> Tensor:
 
 
 def _rectangle(sequences: PinnedSequences, padding: int, device: torch.device) -> Tensor:
-    """Without the BOS, which matches only itself."""
+    """Pads the sequences into a matrix, without the BOS, which matches only itself."""
     rows = np.full((len(sequences), sequences.lengths.max(initial=2)), padding)
     rows[np.arange(rows.shape[1]) < sequences.lengths[:, None]] = sequences.tokens
     return torch.from_numpy(rows[:, 1:]).to(device)
 
 
 def _log_counts(x: Tensor, y: Tensor, starts: Tensor) -> Tensor:
-    """At [j, b, i]: the log of how often `y[b, starts[b] : i]` is a subsequence of `x[b, :j]`. A launch a row."""
+    """Builds the table of log counts, with a kernel launch for each row.
+
+    Entry [j, b, i] is the log of how often `y[b, starts[b] : i]` is a subsequence of `x[b, :j]`.
+    """
     matches = x.T[..., None] == y
     table = torch.full((x.shape[1] + 1, len(x), y.shape[1] + 1), -torch.inf, device=x.device)
     table[:, torch.arange(len(x), device=x.device), starts] = 0

@@ -27,6 +27,8 @@ _VOCAB_SIZE, _STEPS = 300, 2
 
 
 class Reference(NamedTuple):
+    """The start and the results of the steps in one process."""
+
     start: dict[str, TensorShard]
     curve: list[float]  # each step's loss and gradient norm
     moments: dict[str, TensorShard]  # Adam's first, which shows a wrong gradient in any tensor

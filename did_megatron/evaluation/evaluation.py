@@ -120,7 +120,13 @@ class Evaluation:
     def __init__(
         self, request: EvalRequest, weights: Weights, model: InferenceModel, parallel_map: ParallelMap, say: Say
     ) -> None:
-        self._request, self._weights, self._model, self._spread, self._say = request, weights, model, parallel_map, say
+        self._request, self._weights, self._model, self._parallel_map, self._say = (
+            request,
+            weights,
+            model,
+            parallel_map,
+            say,
+        )
         self._examples = request.open_data(weights.recipe, weights.tokenizer, say)
         self._judge = Judge(request.judge, model.device) if request.judge else None
         self._corpora, self._tasks = request.open_tasks()
@@ -128,7 +134,7 @@ class Evaluation:
 
     def run(self) -> Report:
         request, weights = self._request, self._weights
-        likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._spread)
+        likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._parallel_map)
         report: Report = {}
         if self._examples and not self._model.objective.has_bound:
             self._say(f"{no_bound(weights.recipe.objective.name)}, so the data is only set beside its samples")
@@ -158,17 +164,17 @@ class Evaluation:
         empty = Template.of_prompt("", tokenizer)
         self._model.fill([empty], SamplerSettings(steps=1, max_tokens=1), 0)  # a device's first call is slow
         start = time.perf_counter()
-        samples = self._model.fill([empty] * count, settings, self._request.seed, self._spread)
+        samples = self._model.fill([empty] * count, settings, self._request.seed, self._parallel_map)
         seconds = time.perf_counter() - start
         made, real = Sequences.of(sample.tokens for sample in samples), self._real_examples()
-        report = {"samples": quality_of(made, tokenizer, self._judge, self._spread)}
+        report = {"samples": quality_of(made, tokenizer, self._judge, self._parallel_map)}
         report["samples"]["network_calls"] = max(sample.network_calls for sample in samples)
         report["samples"]["seconds_each"] = seconds / count
         lengths = {"samples": np.bincount(made.lengths)}
         if real:
             lengths["data"] = np.bincount(real.lengths)
             some = Sequences.of(real[index] for index in range(min(count, len(real))))
-            report["data"] = quality_of(some, tokenizer, self._judge, self._spread)
+            report["data"] = quality_of(some, tokenizer, self._judge, self._parallel_map)
             report["samples"]["length_distance"] = length_distance(lengths["samples"], lengths["data"])
         self.attachments["samples.jsonl"] = _json_lines([{"text": one.text, "tokens": one.tokens} for one in samples])
         self.attachments["lengths.png"] = plot_lengths(lengths["samples"], lengths.get("data"))
@@ -191,7 +197,7 @@ class Evaluation:
 
         request = self._request
         model = HarnessModel(
-            self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, parallel_map=self._spread
+            self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, parallel_map=self._parallel_map
         )
         metrics, answers = self._tasks.run(model, request.limit, request.shots, request.sampling)
         if model.shortened:

@@ -45,7 +45,7 @@ class HarnessModel(LM):
             pretrained = InferenceModel.of(
                 find_weights(str(pretrained), weights, trust=trust is True), resolve_device(device)
             )
-        self._model, self._draws, self._seed, self._spread = pretrained, draws, seed, parallel_map
+        self._model, self._draws, self._seed, self._parallel_map = pretrained, draws, seed, parallel_map
         self.shortened = 0  # requests that did not fit in one sequence
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
@@ -55,11 +55,11 @@ class HarnessModel(LM):
 
         cut = [self._windows(*request.args) for request in requests]
         batches = [cut[first : first + _REQUESTS_TOGETHER] for first in range(0, len(cut), _REQUESTS_TOGETHER)]
-        return list(itertools.chain(*self._spread(score, batches)))
+        return list(itertools.chain(*self._parallel_map(score, batches)))
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         """Each text's ELBO, summed over windows that do not see one another."""
-        return self._spread(self._log_prob, [self._windows("", request.args[0]) for request in requests])
+        return self._parallel_map(self._log_prob, [self._windows("", request.args[0]) for request in requests])
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         groups, texts = defaultdict(list), [""] * len(requests)
@@ -70,7 +70,7 @@ class HarnessModel(LM):
         for (settings, stops, most), members in groups.items():
             prompts = [self._prompt(requests[index].args[0], most) for index in members]
             templates = [Template.of_tokens(prompt, self._model.tokenizer) for prompt in prompts]
-            samples = self._model.fill(templates, settings, self._seed, self._spread)
+            samples = self._model.fill(templates, settings, self._seed, self._parallel_map)
             for index, prompt, sample in zip(members, prompts, samples, strict=True):
                 texts[index] = self._answer(prompt, sample, stops, most)
         return texts

@@ -49,7 +49,7 @@ class Model:
         seed: int | None = None,
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
-        """`n` texts that begin with each prompt. The same arguments and seed give the same texts on one device."""
+        """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device."""
         templates = [Template.of_prompt(one, self._inference.tokenizer) for one in _texts(prompt, "prompt")]
         return self._fill(templates, "prompt", n, seed, SamplerSettings(**options))
 
@@ -62,7 +62,7 @@ class Model:
         seed: int | None = None,
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
-        """`n` texts for each template, with its blanks filled. The model chooses how long each is."""
+        """Fills each template's blanks `n` times. The model chooses how long each is."""
         templates = [Template.parse(text, blank, self._inference.tokenizer) for text in _texts(template, "template")]
         return self._fill(templates, "template", n, seed, SamplerSettings(**options))
 

@@ -28,7 +28,7 @@ class Generated(NamedTuple):
 
 
 class Sampler:
-    """Up to rounding, a sample depends only on its own pinned tokens, limit, settings and seed."""
+    """A batch of samples under way. Up to rounding, each depends only on its own tokens, settings and seed."""
 
     def __init__(self, network: Transformer, objective: Objective, greedy: bool = False) -> None:
         self._network, self._objective, self._ids = network, objective, itertools.count()

@@ -25,6 +25,8 @@ def checked_text(text: str, what: str) -> str:
 
 @dataclass(frozen=True)
 class Template:
+    """Pieces of given text, with blanks between them."""
+
     pieces: list[str]  # as typed, with a blank between each two
     tokens: list[list[int]]  # of each piece
     frees_spaces: bool = False  # whether a space before a blank is missing from `tokens`
@@ -66,7 +68,7 @@ class Template:
         return fills
 
     def text(self, fills: list[str]) -> str:
-        """The pieces come back as they were typed, even through a tokenizer that changes case or spacing."""
+        """The whole text, with the pieces as they were typed, even if the tokenizer changes case or spacing."""
         return "".join(piece + fill for piece, fill in zip(self.pieces, [*fills, ""], strict=True))
 
 

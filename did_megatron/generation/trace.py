@@ -16,6 +16,8 @@ _PAGE = Path(__file__).with_name("trace.html")
 
 
 class Span(NamedTuple):
+    """Some text of a sample, and the step that wrote it."""
+
     text: str
     step: int  # 0 if it was given
 
@@ -35,7 +37,7 @@ def spans_of(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
 
 
 def play(spans: list[Span]) -> None:
-    """On standard error. Where that is no terminal, each frame is a line with the new text in brackets."""
+    """Plays a sample's growth on standard error. With no terminal, a frame is a line with new text in brackets."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -55,7 +57,7 @@ def play(spans: list[Span]) -> None:
 
 
 def page_of(traces: list[list[Span]]) -> str:
-    """Self-contained. The samples are escaped text in its markup, and never part of its script."""
+    """A self-contained page that plays the samples. They are escaped text in its markup, and never in its script."""
     samples = (
         "<p>" + "".join(f'<span data-step="{step}">{html.escape(text)}</span>' for text, step in spans) + "</p>"
         for spans in traces

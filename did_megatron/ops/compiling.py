@@ -19,7 +19,7 @@ _OPTIONS: dict[str, Any] = {
 
 @functools.cache
 def compiled_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph serves any first dimension, from 2 up, of the tensors passed by position."""
+    """Compiles a function into one graph for any first dimension, from 2 up, of its positional tensors."""
     compiled = torch.compile(function, dynamic=False, options=_OPTIONS)
 
     def run(*sized: Any, **constant: Any) -> Any:
@@ -32,7 +32,7 @@ def compiled_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Dropout(nn.Dropout):
-    """A compiled training graph reads `train()` and `eval()` from a tensor, so that one graph serves both."""
+    """Dropout whose compiled training graph reads `train()` and `eval()` from a tensor, and so serves both."""
 
     is_on: Tensor
 
@@ -54,7 +54,7 @@ class Dropout(nn.Dropout):
 
 @contextlib.contextmanager
 def without_dropout(*models: nn.Module) -> Iterator[None]:
-    """For comparing two computations, which would draw different masks."""
+    """Turns dropout off for a while, to compare two computations that would draw different masks."""
     active = [part for model in models for part in model.modules() if isinstance(part, Dropout) and part.training]
     for dropout in active:
         dropout.eval()

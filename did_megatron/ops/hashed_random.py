@@ -18,7 +18,7 @@ def split_key(key: Tensor, index: Tensor | int) -> Tensor:
 
 
 def hashed_uniform(key: Tensor, index: Tensor) -> Tensor:
-    """The same output as a float64 in [0, 1)."""
+    """Output number `index` of that generator, as a float64 in [0, 1)."""
     return _shift_right(split_key(key, index), 11).double() * 2.0**-53
 
 

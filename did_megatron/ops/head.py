@@ -63,7 +63,7 @@ def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> T
 def sparse_cross_entropy(
     hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, compiled: bool
 ) -> tuple[Tensor, Tensor]:
-    """`-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
+    """Returns `-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, with_gradient, compiled)
 

@@ -28,6 +28,8 @@ _GENERATIONS = {"flash-attn-3": {9: "Hopper"}, "flash-attn-4": {9: "Hopper", 10:
 
 @dataclass(frozen=True)
 class Kernels:
+    """The implementations that a run uses. The defaults are the plainest."""
+
     attention: str = "sdpa"
     n_ratio: str = "cpp"
     norm: str = "torch"
@@ -68,12 +70,12 @@ def memory_of(device: torch.device) -> int:
 
 
 def supports_bf16(device: torch.device) -> bool:
-    """Native bf16 and FlashAttention both start with Ampere."""
+    """Whether the device is an Ampere GPU or newer, as native bf16 and FlashAttention both need."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def precision_for(device: torch.device) -> str:
-    """The quickest that it has."""
+    """The device's quickest precision."""
     return "bf16" if supports_bf16(device) else "fp32"
 
 
@@ -82,7 +84,7 @@ def _suits(kernel: str, device: torch.device) -> bool:
 
 
 def attention_kernels(device: torch.device) -> list[str]:
-    """Those that are installed, and run on it."""
+    """The attention kernels that are installed and run on the device."""
     if not supports_bf16(device):
         return ["sdpa"]
     packages = (name for name in _MODULES if name.startswith("flash-attn") and _suits(name, device))

@@ -29,7 +29,7 @@ def _arrays(names: str) -> list[tuple[str, type]]:
 
 
 class KernelArguments(ctypes.Structure):
-    """`did::Job` of csrc/n_ratio.h."""
+    """The struct `did::Job` of csrc/n_ratio.h."""
 
     _fields_ = (
         *_sizes("segments band_limit"),

@@ -35,11 +35,11 @@ class Segments(NamedTuple):
         return cls(sequence, offsets, block_offsets, starts, offsets.gather(0, owner + 1))
 
     def repeat(self, values: Tensor) -> Tensor:
-        """[sequences, width] to [tokens, width]."""
+        """Gives each token its sequence's vector: [sequences, width] to [tokens, width]."""
         return _Repeat.apply(values, *self)
 
     def sum(self, values: Tensor) -> Tensor:
-        """[tokens, width] to [sequences, width]."""
+        """Sums over each sequence: [tokens, width] to [sequences, width]."""
         offsets = self.offsets
         if torch.compiler.is_compiling():
             # This fuses with whatever computes `values`, so they are never stored. Uncompiled, it would only copy them.

@@ -36,6 +36,8 @@ def split(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class Exchange(torch.autograd.Function):
+    """Runs one collective in the forward pass, and another on the gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup, forward: Collective, backward: Collective) -> Tensor:
         ctx.group, ctx.collective = group, backward

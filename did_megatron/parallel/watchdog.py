@@ -17,6 +17,8 @@ _BACKSTOP_SECONDS = 5.0
 
 
 class Watchdog:
+    """A thread that ends the process if no progress is noted for too long."""
+
     def __init__(self, rank: int, seconds: float) -> None:
         self._rank, self._seconds = rank, seconds
         self._limit = max(seconds, STARTUP_SECONDS)

@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +21,12 @@ from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
 T = TypeVar("T")
 _LINGER_SECONDS = 10
+_MEETINGS = itertools.count()
+
+
+@functools.cache
+def _launchers_store() -> tuple[dist.Store, int, int]:
+    return next(dist.rendezvous("env://"))
 
 
 @dataclass(frozen=True)
@@ -40,16 +48,16 @@ class Rendezvous:
         if "WORLD_SIZE" not in os.environ:
             return cls.alone()
         try:
-            store, rank, size = next(dist.rendezvous("env://"))
+            store, rank, size = _launchers_store()
         except (ValueError, dist.DistError) as error:
             raise OutageError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from None
-        # torchrun keeps its store across restarts, and a new attempt must not read the last one's keys.
-        store = dist.PrefixStore(f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        # torchrun keeps its store across restarts, and a script may train twice. Neither may read earlier keys.
+        store = dist.PrefixStore(f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_MEETINGS)}", store)
         local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size
         return cls(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)), int(local_size))
 
     def report_once(self, error: InputError | OSError) -> None:
-        """The first rank here prints. None leaves before that, since a launcher kills the rest when one does."""
+        """Prints an error on the first rank to get here. None leaves before that, as a launcher would kill the rest."""
         if self.store.add("errors", 1) == 1:
             print_error(error)
             self.store.set("error printed", "")
@@ -75,12 +83,14 @@ def as_rank(work: Callable[[Rendezvous], int]) -> int:
 
 
 def collective_timeout(seconds: float) -> timedelta:
-    """Later than the watchdog, which says more."""
+    """The time limit of a collective. It is later than the watchdog's, which says more."""
     return timedelta(seconds=max(seconds, STARTUP_SECONDS) + 60)
 
 
 @dataclass(frozen=True)
 class World:
+    """This rank, its device, and the collectives over all ranks."""
+
     rank: int
     size: int
     device: torch.device
@@ -100,7 +110,7 @@ class World:
         return torch.stack(gathered).cpu()
 
     def largest(self, number: int) -> int:
-        """Of all ranks' numbers. That every rank has come this far counts as progress."""
+        """The largest of all ranks' numbers. That every rank has come this far counts as progress."""
         if self.size > 1:
             agreed = torch.tensor(number, device=self.device)
             dist.all_reduce(agreed, dist.ReduceOp.MAX)
@@ -126,7 +136,7 @@ class World:
             raise problem
 
     def first(self, problem: T | None) -> T | None:
-        """That of the first rank which has one."""
+        """The problem of the first rank that has one."""
         return next(filter(None, self.share(problem))) if self.largest(int(bool(problem))) else None
 
 

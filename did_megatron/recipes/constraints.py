@@ -46,7 +46,7 @@ def check_layout(recipe: Recipe) -> None:
 
 
 def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:
-    """`source` names whatever sets the number of ranks."""
+    """Refuses a number of ranks that the layout does not divide. `source` names whatever set that number."""
     tp, pp = recipe.parallel.tp, recipe.parallel.pp
     if ranks % (tp * pp):
         pairs = (
@@ -66,7 +66,7 @@ def host_bytes() -> int:
 
 
 def check_processes(recipe: Recipe) -> None:
-    """Whether they can start here at all. They check the rest themselves."""
+    """Refuses more local ranks than could even start in this machine's memory."""
     count, gib = recipe.parallel.processes, host_bytes() / 2**30
     if recipe.run.check_memory and count * _RANK_GIB > gib:
         raise InputError(f"parallel.processes={count} cannot start in this machine's {gib:,.0f} GiB of memory")

@@ -24,6 +24,13 @@ from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
 from did_megatron.recipes.yaml_files import SHIPPED, YamlValue, find_yaml, read_yaml
 
 
+class FileKeys(NamedTuple):
+    """The keys that one file sets."""
+
+    values: dict[str, str]
+    places: dict[str, str]  # their lines, for messages
+
+
 class RecipeText(NamedTuple):
     """A recipe's values as text, before they are typed."""
 
@@ -44,9 +51,9 @@ def load_recipe(
 def read_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, str] | None = None) -> RecipeText:
     path, own = find_yaml(name, "recipe"), dict[str, str]()
     values = {"run.dir": f"runs/{path.stem}", **(defaults or {})}
-    for file, layer in _layers(path, ()):
+    for file, (layer, places) in _layers(path, ()):
         values |= layer
-        own |= dict.fromkeys(layer if file.resolve().parent != SHIPPED.resolve() else (), f"{file}: ")
+        own |= places if file.resolve().parent != SHIPPED.resolve() else {}
     for key, value in map(split_override, overrides):
         values |= _clearing_alternatives({recipe_key(key): value}, "")
         own[todays_name(key)] = ""
@@ -130,17 +137,17 @@ def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]
     return values
 
 
-def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[tuple[Path, dict[str, str]]]:
+def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[tuple[Path, FileKeys]]:
     """The file and those that it extends, deepest first."""
     if path.resolve() in extended_by:
         raise InputError(f"{path} extends itself")
     if not (root := read_yaml(path)).is_table:
         raise InputError(f"{path} is not a recipe: expected sections such as `train:`")
-    values = read_keys(path, root.entries(), others=("extends",))
-    if "extends" in values:
-        base = find_yaml(values.pop("extends"), "recipe", beside=path.parent)
+    keys = read_keys(path, root.entries(), others=("extends",))
+    if "extends" in keys.values:
+        base = find_yaml(keys.values.pop("extends"), "recipe", beside=path.parent)
         yield from _layers(base, (*extended_by, path.resolve()))
-    yield path, values
+    yield path, keys
 
 
 def read_keys(
@@ -148,9 +155,9 @@ def read_keys(
     entries: Iterable[tuple[str, YamlValue]],
     more: dict[str, FieldInfo] | None = None,
     others: Sequence[str] = (),
-) -> dict[str, str]:
+) -> FileKeys:
     """Reads dotted keys and their text: recipe keys, those in `more`, and the untyped `others`."""
-    values: dict[str, str] = {}
+    values, places = dict[str, str](), dict[str, str]()
     keys = KEYS | (more or {})
     for name, value in _leaves(entries, {*Recipe.model_fields, *(key.partition(".")[0] for key in keys)}):
         key = name if name in others else recipe_key(name, more, value.place)
@@ -158,7 +165,8 @@ def read_keys(
             raise InputError(f"{value.place}{key} is set twice")
         may_be_list = takes_list(keys[key]) if key in keys else key not in others
         values[key] = ",".join(value.texts(key)) if may_be_list else value.text(key)
-    return _clearing_alternatives(values, f"{path}: ")
+        places[key] = value.place
+    return FileKeys(_clearing_alternatives(values, f"{path}: "), places)
 
 
 def _leaves(entries: Iterable[tuple[str, YamlValue]], sections: set[str]) -> Iterator[tuple[str, YamlValue]]:

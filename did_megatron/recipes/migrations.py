@@ -24,7 +24,7 @@ def todays_name(key: str) -> str:
 
 
 def migrated_sections(stored: Any) -> Any:
-    """Of a stored recipe, or of some of its sections. What is no such thing is left for the schema to refuse."""
+    """Brings a stored recipe, or some of its sections, up to date. Anything else is left for the schema to refuse."""
     if not isinstance(stored, dict) or not all(isinstance(values, dict) for values in stored.values()):
         return stored
     values = {key: value for key, value in ADDED.items() if key.partition(".")[0] in stored}

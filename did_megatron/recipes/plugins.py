@@ -19,6 +19,8 @@ _DOTTED = r"(?!\d)\w+(\.(?!\d)\w+)*"
 
 
 class PluginKind(NamedTuple):
+    """Where a recipe names one kind of plug-in, and where the built-in ones are."""
+
     key: str  # which names the classes
     section: str  # where their own keys go
     package: str  # its `BASE` names their base class, and its `BUILT_IN` the classes that have short names

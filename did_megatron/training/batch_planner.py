@@ -49,7 +49,7 @@ def _use_one_thread() -> None:
 
 
 class BatchPlanner:
-    """Every rank corrupts the whole global batch, which is cheap, and computes targets for its own share."""
+    """Plans steps: every rank corrupts the whole global batch, and computes the targets of its own share."""
 
     def __init__(
         self, recipe: Recipe, objective: Objective, network: Transformer, layout: Layout, device: torch.device

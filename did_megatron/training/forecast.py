@@ -22,6 +22,8 @@ _LIMIT = 10**6
 
 @dataclass(frozen=True)
 class Hardware:
+    """The GPUs that a forecast assumes."""
+
     gpus: int | None
     gpu_memory: float
     tflops: float

@@ -14,7 +14,7 @@ _MEAN_DECAY = 0.95
 
 
 class GradientGuard:
-    """Every rank sees the same norms, so all reach the same verdicts."""
+    """Judges each step by its gradient's norm. Every rank sees the same norms, so all agree."""
 
     def __init__(self, recipe: Recipe, start: Health, say: Callable[[str], None]) -> None:
         self.health, self._recipe, self._say = start.model_copy(), recipe, say

@@ -8,12 +8,14 @@ from did_megatron.training.inputs import Inputs, open_stream
 
 
 class HeldOut(NamedTuple):
+    """One validation set."""
+
     suffix: str  # of its metrics' names
     batch: Batch
 
 
 def held_out_sets(inputs: Inputs) -> list[HeldOut]:
-    """All of `data.valid`; then each source of a mix, as if it were alone, so that its curve outlives the mix."""
+    """The validation sets: all of `data.valid`, then each source of a mix alone, so its curve outlives the mix."""
     if not inputs.valid:
         return []
     recipe, locations = inputs.recipe, list(dict.fromkeys(dataset.location for dataset in inputs.valid.datasets))
@@ -26,7 +28,7 @@ def held_out_sets(inputs: Inputs) -> list[HeldOut]:
 
 
 def _short_names(locations: list[str]) -> list[str]:
-    """As many of their last parts as tell them apart."""
+    """Names each location by as many of its last parts as tell them all apart."""
     paths = [PurePosixPath(location).parts for location in locations]
     for count in range(1, max(map(len, paths)) + 1):
         if len(set(names := ["/".join(parts[-count:]).lstrip("/") for parts in paths])) == len(names):

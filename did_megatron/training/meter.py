@@ -14,6 +14,7 @@ from did_megatron.training.batch_planner import StepPlan
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_SLOW_SECONDS = 0.01
 
 
 def peak_flops(device: torch.device, precision: str, timed_before: float | None = None) -> tuple[float, str]:
@@ -28,17 +29,23 @@ def peak_flops(device: torch.device, precision: str, timed_before: float | None 
 
 
 def timed_flops(device: torch.device, precision: str) -> float:
-    size = 8192 if device.type == "cuda" else 768
-    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    """The best FLOP/s of a matrix product, which on a CPU grows only while it is quick: emulated bf16 takes seconds."""
+    dtype, best = torch.bfloat16 if precision == "bf16" else torch.float32, 0.0
+    for size in [8192] if device.type == "cuda" else [192, 384, 768]:
+        matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+        for _ in range(5):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        best = max(best, 2 * size**3 / min(seconds))
+        if min(seconds) > _SLOW_SECONDS:
+            break
+    return best
 
 
 class Meter:
+    """Keeps a run's totals, and measures its speed between readings."""
+
     def __init__(self, start: Progress, world: World, peak: float) -> None:
         self._progress, self._world, self._peak = start.model_copy(), world, peak
         self._own_flops = 0.0  # not yet in `_progress`

@@ -33,6 +33,11 @@ def resolve_recipe(
     """Loads a recipe with the shape of the model that the run starts from. `if_missing` makes that optional."""
     text = read_in_place(name, overrides, defaults)
     check_trust(text, overrides, trust)
+    return with_origins_shape(text, if_missing)
+
+
+def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recipe:
+    """Types a recipe that has passed `check_trust`, with the shape of the model that the run starts from."""
     try:
         source = _source_of_shape(text.values)
     except InputError as error:

@@ -21,6 +21,8 @@ _BYTES_A_TOKEN, _BYTES_A_SEQUENCE = 64, 300
 
 @dataclass(frozen=True)
 class Machines:
+    """What is known of the machines that a run will have."""
+
     ranks: int
     ranks_a_node: int
     has_gpus: bool

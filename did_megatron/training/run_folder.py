@@ -61,7 +61,10 @@ def holds_run(folder: Path, run_id: str) -> bool:
 
 
 def home_of(recipe_file: Path, run_dir: str) -> str:
-    """A run's own recipe means the folder that it lies in, even after a copy or a move, unless it has been edited."""
+    """The folder that a recipe's `run.dir` means.
+
+    For a run's own recipe that is where it lies, even after a copy or a move, unless it has been edited.
+    """
     folder, stated = recipe_file.parent, Path(run_dir).expanduser()
     if recipe_file.match(FROZEN_RECIPE_FILE) and (folder.parent / JOB_FILE).is_file():
         folder = folder.parent

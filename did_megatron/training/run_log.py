@@ -11,7 +11,7 @@ from did_megatron.console import printable
 
 
 class RunLog:
-    """Without a file it keeps silent, as all ranks but the first do. A quiet one prints only warnings."""
+    """Prints lines and keeps them in a file. With no file it is silent, and if `quiet` it prints only warnings."""
 
     def __init__(self, file: Path | None = None, quiet: bool = False) -> None:
         self._file, self._quiet = file, quiet

@@ -13,14 +13,14 @@ _UNITS = ("steps", "tokens", "epochs", "flops")
 
 
 def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
-    """Clean ones, on average."""
+    """The mean number of clean tokens in a step."""
     tokens = recipe.train.batch_tokens or mean_length * (recipe.train.batch_size or 0)
     whole_sequences = round(tokens / mean_length) * mean_length if recipe.data.mode == "fixed" else tokens
     return max(whole_sequences, mean_length)
 
 
 def amount_per_step(recipe: Recipe, objective: Objective, mean_length: float, examples: int | None) -> Amount:
-    """`examples` are those of an epoch, if there is data to count them in."""
+    """The mean amount of training in a step. `examples` are those of an epoch, if there is data to count."""
     if recipe.train.epochs and examples is None:
         raise InputError("train.epochs needs data.train, to count its examples")
     tokens = tokens_per_step(recipe, mean_length)
@@ -31,9 +31,9 @@ def amount_per_step(recipe: Recipe, objective: Objective, mean_length: float, ex
     return Amount(steps=1, sequences=sequences, tokens=tokens, epochs=sequences / (examples or math.inf), flops=flops)
 
 
-def _done_by(progress: Progress, stage: Phase) -> Amount:
-    """As counted, where the stage has only averages."""
-    start, rate = stage.start, stage.per_step
+def _done_by(progress: Progress, phase: Phase) -> Amount:
+    """The amount of training so far, from the run's own counts where a phase has only averages."""
+    start, rate = phase.start, phase.per_step
     return Amount(
         steps=progress.step,
         sequences=progress.sequences,
@@ -45,7 +45,7 @@ def _done_by(progress: Progress, stage: Phase) -> Amount:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The rate is one curve over the tokens, epochs or FLOPs done, whatever batches they came in."""
+    """A run's length and its learning rate, which is one curve over tokens, epochs or FLOPs whatever the batches."""
 
     recipe: Recipe
     stages: list[Phase]
@@ -68,7 +68,7 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        """The count may be a little ahead of the averages that began a stage. Even so, the stage has a step."""
+        """The run's last step. A phase that has begun gets a step, even if the counts are a little ahead of it."""
         last = self.stages[-1]
         steps = self._last_step(last)
         return steps if self.done_by(int(last.start.steps)) >= self.length else max(steps, int(last.start.steps) + 1)
@@ -79,20 +79,20 @@ class Schedule:
         return learning_rate(self.recipe.optimizer, end if step == self.steps else min(done, end), end)
 
     def done_by(self, step: int) -> float:
-        """In the length's unit."""
-        stage = next((stage for stage in reversed(self.stages) if stage.start.steps < step), self.stages[0])
-        return getattr(stage.start, self.unit) + (step - stage.start.steps) * getattr(stage.per_step, self.unit)
+        """How much training is done by that step, in the unit of the run's length."""
+        phase = next((phase for phase in reversed(self.stages) if phase.start.steps < step), self.stages[0])
+        return getattr(phase.start, self.unit) + (step - phase.start.steps) * getattr(phase.per_step, self.unit)
 
     def going_on(self, recipe: Recipe, per_step: Amount, progress: Progress) -> "Schedule":
-        """Under a new recipe, from `progress` on. A run that is complete stays so under another batch."""
-        past = Schedule(recipe, [stage for stage in self.stages if stage.start.steps < progress.step])
+        """The schedule from `progress` on under a new recipe. A run that is complete stays so under another batch."""
+        past = Schedule(recipe, [phase for phase in self.stages if phase.start.steps < progress.step])
         if per_step == past.per_step or past.steps <= progress.step:
             return past
-        stage = Phase(start=_done_by(progress, past.stages[-1]), per_step=per_step)
-        return Schedule(recipe, [*past.stages, stage])
+        phase = Phase(start=_done_by(progress, past.stages[-1]), per_step=per_step)
+        return Schedule(recipe, [*past.stages, phase])
 
     def as_counted(self, progress: Progress) -> "Schedule":
-        """Version 1 of a checkpoint knows only its last batch. If that was not always the batch, the mean stands in."""
+        """Corrects the schedule of a version 1 checkpoint, which knows only its last batch, by the mean batch."""
         train, step = self.recipe.train, progress.step
         is_even = abs(progress.clean_tokens / step - self.per_step.tokens) <= self.recipe.data.seq_len / 2
         if progress.sequences == step * train.batch_size if train.batch_size else is_even:
@@ -100,9 +100,9 @@ class Schedule:
         mean = {unit: done / step for unit, done in _done_by(progress, self.stages[0])}
         return Schedule.starting(self.recipe, Amount(**mean))
 
-    def _last_step(self, stage: Phase) -> int:
-        left = (self.length - getattr(stage.start, self.unit)) / getattr(stage.per_step, self.unit)
+    def _last_step(self, phase: Phase) -> int:
+        left = (self.length - getattr(phase.start, self.unit)) / getattr(phase.per_step, self.unit)
         if left > 2**53:
             raise InputError(f"train.{self.unit}={self.length:g} is more steps than can be counted")
         # Rounded first, or a float's last bit could add a step.
-        return max(1, int(stage.start.steps) + math.ceil(round(left, 6)))
+        return max(1, int(phase.start.steps) + math.ceil(round(left, 6)))

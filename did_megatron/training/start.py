@@ -32,6 +32,8 @@ _JUMP = 0.02  # a change of the rate by more than this share of it
 
 @dataclass(frozen=True)
 class Start:
+    """How a run starts, and what it says about that."""
+
     inputs: Inputs  # with the schedule and the stream as they go on from here
     checkpoint: Checkpoint | None = None
     is_branch: bool = False  # whether the checkpoint is another run's
@@ -48,7 +50,7 @@ class Start:
 
 
 def expected_start(inputs: Inputs) -> Start:
-    """Refuses whatever a job would, as far as that can be known without its GPUs."""
+    """Works out how a job would start, and refuses what it would, as far as is known without its GPUs."""
     inputs.check_present()
     own = newest_readable(inputs.folder)  # if it is damaged, the job falls back, and says so
     return resume(inputs, own) if own else first_start(inputs, find_origin(inputs.recipe))
@@ -164,7 +166,7 @@ def _changed_data(inputs: Inputs, saved: CheckpointInfo) -> Iterator[str]:
 
 
 def _stream_of(saved: CheckpointInfo, inputs: Inputs) -> Stream:
-    """The data of a checkpoint that does not say where its sources are. It may have moved into the new mix."""
+    """Finds the data of a checkpoint that does not say where its sources are, perhaps within the new mix."""
     if inputs.train.fingerprint == saved.data_fingerprint:
         return inputs.train
     for mix in (saved.recipe.data.train, *(location for _, location in parse_mix(inputs.recipe.data.train))):

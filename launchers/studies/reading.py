@@ -12,10 +12,10 @@ from did_megatron.errors import InputError
 from did_megatron.evaluation import DEFAULT_JUDGE
 from did_megatron.launchers.slurm.submit import MAX_SWEEP
 from did_megatron.recipes.keys import explain, split_override
-from did_megatron.recipes.loading import check_trust, read_keys, read_recipe, recipe_key
+from did_megatron.recipes.loading import FileKeys, RecipeText, check_trust, read_keys, read_recipe, recipe_key
 from did_megatron.recipes.schema import FROM_COMMAS, NULLS, Recipe, Section, key
 from did_megatron.recipes.yaml_files import find_yaml, read_yaml
-from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.origins import with_origins_shape
 
 PREFIX = "study."
 _RUN_NAME = re.compile(r"\w[\w.+=-]{0,59}")
@@ -64,7 +64,7 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
     path = find_yaml(name, "study", "studies")
     shared, runs = _read(path)
     typed = [(recipe_key(key, STUDY_KEYS), value) for key, value in map(split_override, overrides)]
-    own = {key.removeprefix(PREFIX): value for key, value in [*shared.items(), *typed] if key in STUDY_KEYS}
+    own = {key.removeprefix(PREFIX): value for key, value in [*shared.values.items(), *typed] if key in STUDY_KEYS}
     try:
         settings = StudySettings.model_validate(own)
     except ValidationError as error:
@@ -75,14 +75,16 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
     # A file names other files from where it lies, and the command line from where it was typed.
     common = find_yaml(settings.recipe, "recipe", beside=Path() if "study.recipe" in dict(typed) else path.parent)
     entries = {}
-    for run, values in runs.items():
+    for run, (values, places) in runs.items():
         base = find_yaml(values["recipe"], "recipe", beside=path.parent) if "recipe" in values else common
-        layers = [("run.dir", f"runs/{path.stem}"), *shared.items(), *values.items(), *typed]
+        layers = [("run.dir", f"runs/{path.stem}"), *shared.values.items(), *values.items(), *typed]
         keys = [f"{key}={value}" for key, value in layers if key.partition(".")[0] in Recipe.model_fields]
-        check_trust(read_recipe(str(base.absolute()), keys), overrides, trust)  # only `overrides` were typed
-        recipe = _recipe_of(run, base, keys)
+        text = read_recipe(str(base.absolute()), keys)
+        text.own.update({key: place for key, place in (shared.places | places).items() if key not in dict(typed)})
+        check_trust(text, overrides, trust)
+        recipe = _recipe_of(run, text)
         rival = values.get("equal_flops")
-        if rival is not None and (rival not in runs or "equal_flops" in runs[rival]):
+        if rival is not None and (rival not in runs or "equal_flops" in runs[rival].values):
             raise InputError(f"{path}: {run} has equal_flops: {rival}, which must be a run with a length of its own")
         entries[run] = Entry(recipe, rival)
     return Study(settings, entries)
@@ -92,20 +94,21 @@ def run_folder(study_dir: str, run: str, seed: int | str) -> Path:
     return Path(study_dir).expanduser() / f"{run}-seed{seed}"
 
 
-def _recipe_of(run: str, base: Path, overrides: list[str]) -> Recipe:
+def _recipe_of(run: str, text: RecipeText) -> Recipe:
     """Resolves a run's recipe in its first seed's folder, which knows any shape taken from `run.init_from`."""
-    name = str(base.absolute())
-    values = read_recipe(name, overrides).values
+    values = text.values
     first = values["run.dir"] and run_folder(values["run.dir"], run, values.get("run.seed", 0))
-    return resolve_recipe(name, [*overrides, f"run.dir={first}"], trust=True).changed({"run.dir": values["run.dir"]})
+    return with_origins_shape(text._replace(values=values | {"run.dir": str(first)})).changed(
+        {"run.dir": values["run.dir"]}
+    )
 
 
-def _read(path: Path) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+def _read(path: Path) -> tuple[FileKeys, dict[str, FileKeys]]:
     entries = root.entries() if (root := read_yaml(path)).is_table else []
     listed = [value for name, value in entries if name == "runs"]
     if len(listed) != 1 or not listed[0].is_table or not listed[0].entries():
         raise InputError(f"{path} is not a study: expected one `runs:`, and under it a name for each run")
-    runs: dict[str, dict[str, str]] = {}
+    runs: dict[str, FileKeys] = {}
     for name, value in listed[0].entries():
         if not _RUN_NAME.fullmatch(name):
             raise InputError(f"{value.place}a run's name is also its folder's: use up to 60 letters, digits and _.+=-")
@@ -114,6 +117,6 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
         if not value.is_table and (value.scalar is None or value.scalar.lower() not in NULLS):
             raise InputError(f"{value.place}{name} takes recipe keys, such as `objective.name: masked`, or nothing")
         runs[name] = read_keys(path, value.entries() if value.is_table else [], others=("recipe", "equal_flops"))
-        if "run.dir" in runs[name]:
+        if "run.dir" in runs[name].values:
             raise InputError(f"{value.place}run.dir is the whole study's folder, so {name} cannot have its own")
     return read_keys(path, [entry for entry in entries if entry[0] != "runs"], STUDY_KEYS), runs

@@ -50,7 +50,7 @@ def without_clipping(zero_optimizer: Any) -> Iterator[None]:
 
 
 class PartitionSlice(NamedTuple):
-    """`partition[offset : offset + size]` holds a parameter's elements from `start` on."""
+    """Where a rank holds a parameter: `partition[offset : offset + size]` has its elements from `start` on."""
 
     partition: Tensor
     offset: int
@@ -59,7 +59,7 @@ class PartitionSlice(NamedTuple):
 
 
 class FlatPartitions:
-    """ZeRO 1 and 2 lay a group's parameters end to end, and give each rank one stretch."""
+    """The master weights of ZeRO 1 and 2, which lay a group's parameters end to end and give each rank a stretch."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -76,7 +76,7 @@ class FlatPartitions:
 
 
 class WeightPartitions:
-    """ZeRO-3 gives each rank an equal stretch of every parameter, and pads the last."""
+    """The master weights of ZeRO-3, which gives each rank an equal stretch of every parameter."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

@@ -28,7 +28,7 @@ class _Bucket:
 
 
 class Zero1Optimizer(BF16_Optimizer):
-    """Every rank sums whole gradients in fp32, and updates its stretch of the weights. They may be bf16 or fp32."""
+    """ZeRO-1 for bf16 or fp32 weights: every rank sums whole gradients in fp32, and updates its own stretch."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -105,6 +105,8 @@ class Zero1Optimizer(BF16_Optimizer):
 
 
 class Zero1Engine(DeepSpeedEngine):
+    """DeepSpeed's engine, made to use `Zero1Optimizer`."""
+
     def _do_optimizer_sanity_check(self, _: Any) -> str:
         return BFLOAT16  # which leads it to the next method, in either precision
 
@@ -121,4 +123,4 @@ class Zero1Engine(DeepSpeedEngine):
         )
 
     def allreduce_gradients(self) -> None:
-        """The optimizer has sent them already."""
+        """Does nothing, since the optimizer has sent the gradients already."""

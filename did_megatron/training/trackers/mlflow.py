@@ -28,7 +28,7 @@ def _now() -> int:
 
 
 class Mlflow(Callback):
-    """What cannot be sent is kept and tried again. What a run never sent, its resume sends from its history."""
+    """The MLflow tracker. It retries what cannot be sent, and a resume sends what its run never did."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

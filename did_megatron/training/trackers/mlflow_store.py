@@ -33,6 +33,8 @@ _ENVIRONMENT = {
 
 
 class Store:
+    """The MLflow server or local database that holds a run's record."""
+
     def __init__(self, run_dir: Path, recipe: Recipe, run_id: str) -> None:
         self.run_dir, self._run_id, self._experiment = run_dir.resolve(), run_id, recipe.log.mlflow_experiment
         self.server = recipe.log.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -41,11 +43,11 @@ class Store:
             os.environ.setdefault(name, value)
 
     def lock(self, timeout: float = -1) -> BaseFileLock:
-        """On a shared file system, SQLite is safe only with one writer."""
+        """The lock that a writer holds, since SQLite on a shared file system is safe only with one."""
         return FileLock(self.run_dir / ".mlflow.lock", timeout, fallback_to_soft=False)
 
     def open(self, create: bool) -> tuple[Any, Any]:
-        """A client, and MLflow's run."""
+        """Returns a client and MLflow's run."""
         from mlflow import MlflowClient
 
         for name in ("mlflow", "alembic", "urllib3"):
@@ -92,7 +94,7 @@ class Store:
         return bool(self.server) and holds_run(folder, self._run_id) and not folder.samefile(self.run_dir)
 
     def _move_artifacts_here(self) -> None:
-        """MLflow keeps absolute paths, and has no call to change them."""
+        """Points a local store's absolute paths at this folder, for which MLflow has no call."""
         root = (self.run_dir / _ARTIFACTS).as_uri()
         with contextlib.closing(sqlite3.connect(self.run_dir / _LOCAL_STORE)) as database, database:
             for table, column, path in (
@@ -115,7 +117,7 @@ class Store:
 
 
 def _send_report(client: Any, mlflow_id: str, name: str, path: Path, report: Report) -> None:
-    """The figures go first, as a store may take them and not the files. A tag says how far it got."""
+    """Sends an evaluation's metrics and then its files, which a store may refuse. A tag says how far it got."""
     from mlflow.entities import Metric, RunTag
 
     if report:
@@ -128,7 +130,7 @@ def _send_report(client: Any, mlflow_id: str, name: str, path: Path, report: Rep
 
 
 def try_each(calls: Iterable[Callable[[], None]]) -> None:
-    """One that fails holds back no other. Its error is raised at the end."""
+    """Makes every call, even after one has failed, and then raises the first error."""
     errors = []
     for call in calls:
         try:
@@ -170,7 +172,7 @@ def _sqlite_uri(path: Path) -> str:
 
 
 def _create_store(path: Path) -> None:
-    """Under another name at first: MLflow never opens a store again if it was killed while making the tables."""
+    """Creates a database under another name at first, as MLflow never opens one that it was killed in making."""
     from mlflow import MlflowClient
 
     for leftover in path.parent.glob(f".{path.name}.*"):

@@ -36,8 +36,8 @@ def checks(attention_kernels: Sequence[str]) -> list[Check]:
 def benchmarks(other_attention_kernels: Sequence[str]) -> list[Check]:
     """The rows of the GPU table in docs/performance.md. Each has the machine to itself."""
 
-    def row(name: str, seconds: float, gib: int, command: str, sides: str = "ours", trace: str = "") -> Check:
-        return Check(name, f"{__package__}.timing:time_row", seconds, [str(gib), sides, trace, *command.split()])
+    def row(name: str, seconds: float, gib: int, command: str, variants: str = "ours", trace: str = "") -> Check:
+        return Check(name, f"{__package__}.timing:time_row", seconds, [str(gib), variants, trace, *command.split()])
 
     return [
         row("a step, small, 64 x 1,024", 100, 22, _SMALL, "ours bare", "small-fixed"),

@@ -84,7 +84,7 @@ def _speed(metrics: dict[str, Any]) -> list[str]:
         "{:,.1f} ({:,.1f} to {:,.1f})".format(*spread),
         f"{ours['peak_memory_gib']:.1f}",
         f"{ours['mfu']:.0%}" if ours["mfu"] else "",
-        ", ".join(f"{name} {side['seconds'] / ours['seconds']:.2f}x" for name, side in others.items()),
+        ", ".join(f"{name} {variant['seconds'] / ours['seconds']:.2f}x" for name, variant in others.items()),
         ", ".join(f"{kind} {1000 * seconds:,.1f}" for kind, seconds in metrics["profile"]["kinds"].items()),
     ]
 

@@ -1,0 +1,66 @@
+"""Rules of the code's structure that import-linter cannot see."""
+
+import ast
+import re
+from collections import Counter
+
+import pytest
+
+from did_megatron.objectives import BUILT_IN
+from helpers import ROOT
+
+NESTED = ("configs", "data_pipeline", "launchers")
+SOURCES = {
+    str(path.relative_to(ROOT)): ast.parse(path.read_text())
+    for folder in ("did_megatron", "benchmarks", *NESTED)
+    for path in (ROOT / folder).rglob("*.py")
+    if not any(path.is_relative_to(ROOT / "did_megatron" / link) for link in NESTED)
+}
+
+
+def choices_by_name(tree):
+    """Comparisons, matches and table look-ups that mention a built-in objective's name."""
+    for node in ast.walk(tree):
+        operands = {
+            ast.Compare: [node],
+            ast.match_case: [getattr(node, "pattern", None)],
+            ast.Dict: getattr(node, "keys", []),
+        }
+        for operand in filter(None, operands.get(type(node), [])):
+            if any(isinstance(part, ast.Constant) and part.value in tuple(BUILT_IN) for part in ast.walk(operand)):
+                yield ast.unparse(node)
+
+
+@pytest.mark.parametrize(
+    "code", ["name == 'ilm'", "name in ('did', 'x')", "{'masked': 0}[name]", "match x:\n case 'did': pass"]
+)
+def test_the_search_finds_each_form(code):
+    assert list(choices_by_name(ast.parse(code)))
+
+
+def test_no_code_outside_the_objectives_tests_an_objectives_name():
+    outside = {path: tree for path, tree in SOURCES.items() if not path.startswith("did_megatron/objectives/")}
+    assert [(path, found) for path, tree in outside.items() for found in choices_by_name(tree)] == []
+
+
+def test_no_two_public_classes_share_a_name():
+    classes = (node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in Counter(classes).items() if count > 1 and name[0] != "_"] == []
+
+
+def test_nothing_imports_mock_or_a_top_level_name_that_a_user_may_own():
+    imports = ((path, node) for path, tree in SOURCES.items() for node in ast.walk(tree))
+    lines = ((path, ast.unparse(node)) for path, node in imports if isinstance(node, ast.Import | ast.ImportFrom))
+    assert [pair for pair in lines if re.match(rf"\w+ ({'|'.join(NESTED)}|unittest)\b", pair[1])] == []
+
+
+def test_only_compat_touches_a_private_name_of_a_training_library():
+    def is_foreign(node):
+        is_private = isinstance(node, ast.Attribute) and re.match(r"_[a-z]", node.attr) and node.attr != "_replace"
+        return is_private and not re.fullmatch(r"self|os|sys|torch\.ops", ast.unparse(node.value))
+
+    users = {path: tree for path, tree in SOURCES.items() if re.match(r"did_megatron/parallel/\w+\.py", path)}
+    assert len(users) > 5
+    assert [
+        (path, ast.unparse(node)) for path, tree in users.items() for node in ast.walk(tree) if is_foreign(node)
+    ] == []
