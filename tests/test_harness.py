@@ -62,7 +62,9 @@ def test_log_likelihoods_are_scores(registered, tuned):
 def test_generation_is_a_sample_that_is_cut_where_it_should_stop(registered, tuned):
     (whole,) = did_megatron.load(tuned).generate(prompt="2+2?", steps=32, temperature=0, seed=0)[0].fills
     options = [{"until": []}, {"until": [",", " "]}, {"until": "x", "max_gen_toks": 2}]
-    answers = registered.generate_until(requests(*(("2+2?", {"steps": 32, "temperature": 0, **one}) for one in options)))
+    answers = registered.generate_until(
+        requests(*(("2+2?", {"steps": 32, "temperature": 0, **one}) for one in options))
+    )
     assert answers == [whole, whole[: whole.index(" ")], "##"]
 
 

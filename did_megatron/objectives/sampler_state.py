@@ -115,9 +115,7 @@ class SamplerState:
 
     def uniform(self, purpose: str) -> Tensor:
         """A float64 in [0, 1) for each token, decided by its sequence's seed and step, its position and `purpose`."""
-        keys = split_key(
-            split_key(torch.from_numpy(self.seed), torch.from_numpy(self.step)), zlib.crc32(purpose.encode())
-        )
+        keys = split_key(torch.from_numpy(self.seed), torch.from_numpy(self.step << 32 | zlib.crc32(purpose.encode())))
         return hashed_uniform(self.per_token(keys.numpy()), self.packing.position)
 
     def run_network(self, network: Transformer, noise: np.ndarray, needed: np.ndarray | bool = True) -> Outputs:
@@ -139,9 +137,10 @@ class SamplerState:
     def draw_tokens(self, network: Transformer, rows: Tensor) -> Tensor:
         """Draws a token from the latest outputs at each of these rows, under its sequence's settings."""
         weight, uniform, tokens = network.token_head.weight, self.uniform("token")[rows], torch.empty_like(rows)
-        sequence = self.packing.sequence[rows]
-        for settings, members in self.by_settings().items():
-            own = torch.isin(sequence, torch.tensor(members, device=rows.device)).nonzero().squeeze(1)
+        groups, own = self.by_settings(), torch.arange(len(rows), device=rows.device)
+        for settings, members in groups.items():
+            if len(groups) > 1:  # which costs a wait for the device
+                own = self.per_token(np.isin(np.arange(len(self)), members))[rows].nonzero().squeeze(1)
             for chunk in own.split(chunk_rows(weight)) if len(own) else ():
                 log_probs = token_log_probs(self.hidden[rows[chunk]], weight, network.vocabulary)
                 tokens[chunk] = draw_tokens(log_probs, settings, uniform[chunk])

@@ -1,6 +1,5 @@
 """Random numbers that are a function of a key and an index, so that no sequence's draws depend on its batch."""
 
-import torch
 from torch import Tensor
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers. Products wrap around.
@@ -9,9 +8,9 @@ _INCREMENT, _FIRST, _SECOND = (
 )
 
 
-def split_key(key: Tensor, index: Tensor | int) -> Tensor:
+def split_key(key: Tensor, index: Tensor) -> Tensor:
     """Output number `index` of the SplitMix64 generator that `key` seeds. Both are int64, as is the result."""
-    z = key + (torch.as_tensor(index) + 1) * _INCREMENT
+    z = key + (index + 1) * _INCREMENT
     z = (z ^ _shift_right(z, 30)) * _FIRST
     z = (z ^ _shift_right(z, 27)) * _SECOND
     return z ^ _shift_right(z, 31)
