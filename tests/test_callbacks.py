@@ -85,15 +85,15 @@ def test_a_tracker_that_is_not_installed_is_refused_with_its_extra(name, module,
 
 
 def test_tensorboard_has_each_step_once_from_before_it_was_named_and_after_a_rollback(run_copy, data):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
     for lr in (1e-3, 1e-2):
         shutil.rmtree(run_copy / "checkpoints/step-00000006")
         train(run_copy, data, {"train.callbacks": "tensorboard", "data.valid": data, "optimizer.lr": lr})
-    board = EventAccumulator(str(run_copy / "tensorboard")).Reload()
+    board = EventAccumulator(str(run_copy / "tensorboard"), size_guidance={"tensors": 0}).Reload()
     for key in ("loss", "valid_bound"):
         expected = {line["step"]: pytest.approx(line[key]) for line in metrics(run_copy) if key in line}
-        assert [(point.step, point.value) for point in board.Scalars(key)] == list(expected.items())
+        assert [(point.step, *point.tensor_proto.float_val) for point in board.Tensors(key)] == list(expected.items())
     assert [text.step for text in board.Tensors("samples/1/text_summary")] == [6]
 
 

@@ -45,7 +45,7 @@ def test_a_checkpoint_that_cannot_say_whether_it_is_kept_stays(run_copy, data):
 def test_the_1b_run_keeps_its_length_and_its_rate_under_eight_times_the_batch():
     def opened(*keys):
         recipe = load_recipe("1.1b", ["data.train=unused", *keys])
-        return recipe, amount_per_step(recipe, objective_of(recipe, 32_000).architecture, 2048, None)
+        return recipe, amount_per_step(recipe, objective_of(recipe, 32_000), 2048, None)
 
     before = Schedule.starting(*opened())
     progress = Progress(step=50_000, sequences=50_000 * 256, clean_tokens=50_000 * 524_288)
@@ -111,7 +111,7 @@ def test_extending_a_finished_wsd_run_says_how_the_rate_jumps(did, data, tmp_pat
 def test_an_unchanged_run_has_the_rate_of_each_step_exactly(shape, length):
     keys = ["data.train=unused", length, f"optimizer.schedule={shape}", "optimizer.warmup_fraction=0.1"]
     recipe = load_recipe("tiny", keys)
-    schedule = Schedule.starting(recipe, amount_per_step(recipe, objective_of(recipe, 257).architecture, 37.3, 1234))
+    schedule = Schedule.starting(recipe, amount_per_step(recipe, objective_of(recipe, 257), 37.3, 1234))
     steps = range(1, schedule.steps + 1)
     assert len(steps) > 40
     assert list(map(schedule.lr, steps)) == [learning_rate(recipe.optimizer, step, len(steps)) for step in steps]

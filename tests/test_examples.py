@@ -5,7 +5,6 @@ import json
 import math
 import re
 import shutil
-import textwrap
 from collections import Counter
 
 import numpy as np
@@ -64,8 +63,8 @@ def test_the_page_quotes_the_examples_and_names_all_that_is_public():
     page, sources = (ROOT / "docs/extending.md").read_text(), [path.read_text() for path in ROOT.glob("examples/*.py")]
     quoted = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "did_megatron.fit" not in block]
     assert len(quoted) > 4
-    forms = {block: (block, textwrap.indent(block, "    ")) for block in quoted}
-    assert [block for block in quoted if not any(form in source for form in forms[block] for source in sources)] == []
+    words = " ".join("".join(sources).split())  # the page is formatted on its own
+    assert [block for block in quoted if " ".join(block.split()) not in words] == []
     assert [name for name in extend.__all__ if f"`{name}" not in page] == []
 
 

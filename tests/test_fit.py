@@ -20,6 +20,7 @@ class CtrlC(Callback):
 
 
 def _a_notebook(folder, data):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     keys, state = SMALL | {"data.train": data, "run.dir": folder / "a"}, torch.get_rng_state()
     with pytest.raises(ValueError, match=r"the nearest is train\.steps"):
         did_megatron.fit("tiny", **keys, train={"step": 1})
