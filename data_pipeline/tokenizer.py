@@ -90,6 +90,17 @@ class Tokenizer:
             and token.content != model.get("unk_token")
         }
 
+    @property
+    def adds_bos(self) -> bool:
+        """Whether transformers would put a BOS before a text."""
+        return self._backend.encode("a").ids[:1] == [self.info.bos]
+
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same in both, however their files were saved."""
+        if self._definition is None or other._definition is None:
+            return self._definition == other._definition
+        return self.info.same_as(other.info) or self._backend.get_vocab() == other._backend.get_vocab()
+
     def encode(self, texts: list[str]) -> Sequences:
         """Each text's ids, with no BOS or separator, in the type that shards hold."""
         dtype = "<u2" if self.info.vocab_size <= 2**16 else "<u4"

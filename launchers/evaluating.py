@@ -65,7 +65,13 @@ def _keep(report: Report, attachments: dict[str, bytes], weights: Weights, out: 
 
 def _lines(report: Report) -> Iterator[str]:
     if "nats_per_token" in report:
-        what = "in the paper's convention" if report["settings"]["as_paper"] else "an upper bound"
+        what = (
+            "in the paper's convention"
+            if report["settings"]["as_paper"]
+            else "exact"
+            if report["exact"]
+            else "an upper bound"
+        )
         yield f"likelihood, {what}"
         yield from _table(
             {key: report[key] for key in ("nats_per_token", "stderr", "perplexity", "bits_per_byte", "tokens")}

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from causal_lms import save_model
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.demo_text import sentences
 from helpers import ROOT, prepared, train
@@ -32,6 +34,24 @@ def finished_run(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(folder, data, {"checkpoint.every": 2, "data.valid": data})
     return folder
+
+
+@pytest.fixture(scope="session")
+def causal_lm(tmp_path_factory):
+    """A family's small model: its `folder`, and transformers' own `model`."""
+
+    @functools.cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family)
+        return SimpleNamespace(folder=folder, model=save_model(folder, family, saving={"max_shard_size": "40KB"}))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory, causal_lm):
+    """A few sentences, under those models' tokenizer."""
+    return prepared(tmp_path_factory.mktemp("words") / "shards", sentences()[:6], causal_lm("gpt2").folder)
 
 
 @pytest.fixture

@@ -12,8 +12,12 @@ def _probabilities(q, k, causal):
     return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(later, -torch.inf).softmax(-1)
 
 
+def _for_each_query(query, *shared):
+    return (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in shared)
+
+
 def plain_attention(query, key, value, offsets, causal=False):
-    outputs = []
+    outputs, (key, value) = [], _for_each_query(query, key, value)
     for start, end in itertools.pairwise(offsets.tolist()):
         q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
         outputs.append((_probabilities(q, k, causal) @ v).transpose(0, 1))
@@ -21,14 +25,15 @@ def plain_attention(query, key, value, offsets, causal=False):
 
 
 def _plain_gradients(upstream, query, key, value, offsets, causal):
-    gradients = query.new_empty(3, *query.shape)
+    gradients, groups = query.new_empty(3, *query.shape), key.shape[1]
+    key, value = _for_each_query(query, key, value)
     for start, end in itertools.pairwise(offsets.tolist()):
         q, k, v, g = (x[start:end].transpose(0, 1) for x in (query, key, value, upstream))
         scale = q.shape[-1] ** -0.5
         p, dp = _probabilities(q, k, causal), g @ v.mT
         ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
         gradients[:, start:end] = torch.stack([ds @ k, ds.mT @ q, p.mT @ g]).transpose(1, 2)
-    return tuple(gradient.clone() for gradient in gradients)
+    return gradients[0].clone(), *(shared.unflatten(1, (groups, -1)).sum(2) for shared in gradients[1:])
 
 
 def stand_in_for_flash_attention_4():

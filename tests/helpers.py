@@ -60,6 +60,24 @@ SMALL = {
     "eval.sample_steps": 4,
 }
 
+# Between them, each of the model's options.
+QWEN = {
+    "model.style": "llama",
+    "model.heads": 4,
+    "model.kv_heads": 2,
+    "model.head_dim": 16,
+    "model.qk_norm": True,
+    "model.attention_bias": "qkv",
+    "model.tied_embeddings": True,
+    "model.rope_scaling": "8,1,4,16",
+}
+GPT2 = {
+    "model.learned_positions": 256,
+    "model.attention_bias": "all",
+    "model.tanh_gelu": True,
+    "model.tied_embeddings": True,
+}
+
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["preload"])
 
@@ -281,10 +299,10 @@ def write_jsonl(path, texts):
     return path
 
 
-def prepared(out, texts, **settings):
-    """As bytes, from a file beside `out`."""
+def prepared(out, texts, tokenizer="bytes", **settings):
+    """From a file beside `out`."""
     sources = find_sources([str(write_jsonl(out.with_suffix(".jsonl"), texts))], FindOptions(), print)
-    Preparation(sources, Settings(**settings), Tokenizer.named("bytes"), out).run(1, print)
+    Preparation(sources, Settings(**settings), Tokenizer.named(str(tokenizer)), out).run(1, print)
     return out
 
 

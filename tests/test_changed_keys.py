@@ -23,6 +23,17 @@ REFUSED = {
     "model.style": "llama",
     "model.mlp_width": 8,
     "model.time_width": 4,
+    "model.kv_heads": 1,
+    "model.head_dim": 4,
+    "model.attention_bias": "qkv",
+    "model.qk_norm": True,
+    "model.norm_eps": 1e-6,
+    "model.tanh_gelu": True,
+    "model.tied_embeddings": True,
+    "model.rope_base": 500,
+    "model.rope_scaling": "8,1,4,16",
+    "model.learned_positions": 32,
+    "objective.prior_length": 9,
     "objective.name": "masked",
     "optimizer.name": "examples.lion:Lion",
 }
@@ -115,7 +126,8 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START]) == sorted(default_keys())
+    others = ["objective.shift"]  # test_converting.py changes it in a masked run
+    assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START, *others]) == sorted(default_keys())
 
 
 @pytest.mark.parametrize("key", REFUSED)

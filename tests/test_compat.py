@@ -16,7 +16,6 @@ _ZERO, _BF16 = "deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"
 USED = {
     "deepspeed.comm.torch": "build_shm_op",
     _BF16: "see_memory_usage",
-    "deepspeed.runtime.constants": "BFLOAT16",
     "deepspeed.runtime.engine:DeepSpeedEngine": (
         "_do_optimizer_sanity_check _configure_bf16_optimizer _config config_class param_names allreduce_gradients"
     ),
@@ -25,7 +24,10 @@ USED = {
         "fp32_groups_actual_gradients_flat fp32_groups_gradients fp32_groups_has_gradients fp32_groups_flat_partition "
         "fp32_groups_gradient_flat_partition accumulate_hp_grads_and_remove_lp"
     ),
-    f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": "_global_grad_norm clip_grad update_lp_params",
+    f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": (
+        "_global_grad_norm clip_grad update_lp_params get_gradient_for_reduction"
+    ),
+    "deepspeed.runtime.constants": "BFLOAT16 ds_pipe_replicated",
     f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_global_grad_norm clip_grad fp32_partitioned_groups_flat grad_position get_param_id dp_process_group "
         "_partition_all_parameters _reassign_or_swap_out_partitioned_parameters"

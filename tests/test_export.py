@@ -68,7 +68,7 @@ def test_a_hub_name_opens(export, finished_run, tmp_path, monkeypatch):
         ("config.json", lambda content: content[:99], "config.json is damaged"),
         (
             "config.json",
-            lambda _: json.dumps({"model_type": "gpt2"}).encode(),
+            lambda _: json.dumps({"architecture": "gpt2"}).encode(),
             "not in the format 'did-megatron export'",
         ),
         ("config.json", lambda content: content.replace(b'"version": 1', b'"version": 2'), "upgrade it"),

@@ -15,7 +15,7 @@ from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training.batch_planner import corrupt_for_training
 from did_megatron.training.load_balancing import filler_for
-from helpers import CPU, compile_once, forked, objective_of, random_corrupted, small_recipe
+from helpers import CPU, GPT2, QWEN, compile_once, forked, objective_of, random_corrupted, small_recipe
 
 pytestmark = [
     pytest.mark.rehearsal,
@@ -55,6 +55,8 @@ def _forward_on_a_fake_gpu(settings, attention, misplaces_time):
         ({"data.mode": "fixed"}, "sdpa"),
         ({"objective.name": "masked"}, "torch-flash"),
         ({"objective.name": "ilm"}, "torch-flash"),
+        (QWEN, "torch-flash"),
+        (GPT2 | {"objective.name": "causal"}, "torch-flash"),
     ],
 )
 def test_every_tensor_of_a_forward_pass_is_on_the_gpu(settings, attention):

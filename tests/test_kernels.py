@@ -24,6 +24,7 @@ from did_megatron.training.load_balancing import filler_for
 from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention, stand_in_for_flash_attention_4
 from helpers import (
     CPU,
+    QWEN,
     assert_near,
     compile_once,
     curve,
@@ -170,8 +171,10 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
         ({"data.mode": "fixed"}, False, "torch-flash"),
         ({"model.style": "llama"}, True, "flash-attn-4"),
         ({}, False, "sdpa"),
+        (QWEN, False, "flash-attn-4"),
+        slow(QWEN, False, "torch-flash"),
     ],
-    ids=["gpt", "llama", "sdpa"],
+    ids=["gpt", "llama", "sdpa", "grouped", "grouped-repeated"],
 )
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_the_compiled_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, attention, backend):

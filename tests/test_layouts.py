@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import did_megatron
 from did_megatron.model.block import TransformerBlock
-from helpers import assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
+from helpers import GPT2, QWEN, assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
 # divides by no number of ranks but 2, and micro-batches are so small that each step has several, of different sizes.
@@ -29,6 +29,7 @@ BASE = {
 }
 MODELS = {"variable": {"data.mode": "variable", "model.style": "llama"}, "fixed": {"data.mode": "fixed"}}
 MODELS |= {"masked": {"objective.name": "masked"}, "ilm": {"objective.name": "ilm", "model.style": "llama"}}
+MODELS |= {"qwen": QWEN, "gpt2": GPT2 | {"objective.name": "causal"}}
 BASELINES = ("masked", "ilm")
 
 
@@ -102,8 +103,9 @@ def samples(run_dir):
         *(
             (name, mode) if name == "tp2-sequence-pp2-interleaved" else slow(name, mode)
             for name in ALL
-            for mode in BASELINES
+            for mode in (*BASELINES, "gpt2")
         ),
+        *((name, "qwen") if name in ("tp2-pp2", "zero3", "pp2-offload") else slow(name, "qwen") for name in ALL),
     ],
 )
 def test_a_layout_equals_one_process(name, mode, run_on):
@@ -169,6 +171,8 @@ def test_recomputed_layers_still_get_their_context(name, run_on):
         slow("dp3", "dp2-tp2-zero2", "variable"),
         slow("pp2-interleaved", "zero3-offload", "variable"),
         slow("zero2-offload", "one", "variable"),
+        slow("zero3", "dp2-pp2", "qwen"),
+        slow("tp2-pp2", "one", "qwen"),
         *(("tp2-sequence-pp2-interleaved", "one", mode) for mode in BASELINES),
         *(slow("zero3", "tp2-pp2", mode) for mode in BASELINES),
     ],

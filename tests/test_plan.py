@@ -41,7 +41,7 @@ def test_a_length_in_steps_tokens_or_flops_is_one_length(plan):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in shipped_names() if not name.startswith(("1.1b-", "gsm8k", "radd-m", "radd-l"))]
+    "name", [name for name in shipped_names() if not name.startswith(("1.1b-", "convert", "gsm8k", "radd-m", "radd-l"))]
 )
 def test_parameters_are_the_built_models(name, plan):
     recipe = load_recipe(name, ["data.train=unused"])

@@ -80,9 +80,10 @@ def test_a_checkpoint_runs_nothing_unless_it_is_trusted(strangers_run, was_impor
     did("status", strangers_run)
     did("compare", strangers_run)
     did("prepare", data.with_suffix(".jsonl"), "--out", "shards", "--tokenizer", strangers_run, "--workers", 1)
-    for keys in ({"run.dir": strangers_run}, {"run.init_from": "export"}, {"run.branch_from": strangers_run}):
+    for keys in ({"run.dir": strangers_run}, {"run.branch_from": strangers_run}):
         with pytest.raises(InputError, match=r"objective\.name was stranger:Objective"):
             start_of("new", data, keys)
+    assert start_of("new", data, {"run.init_from": "export", "objective.name": "masked"}).converts
     assert not was_imported()
 
 
@@ -147,7 +148,7 @@ def test_a_plugins_keys_are_typed_and_survive_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("objective.name=diffusion", "should be did, masked, ilm or module:Class"),
+        ("objective.name=diffusion", "should be did, masked, ilm, causal or module:Class"),
         ("objective.name=my/idea.py:Idea", "as in my_idea:MyClass for my_idea.py"),
         ("objective.name=absent.idea:Idea", "No module named 'absent'. Install it"),
         ("objective.name=outside:Absent", r"outside\.py has no Absent"),

@@ -35,11 +35,11 @@ def test_the_large_recipes_have_the_papers_1028_million_weights_besides_their_em
 def _take_a_step_of_each(folder, data):
     shrunk = "model.layers=1 model.width=16 model.heads=2 model.mlp_width=24 data.seq_len=24 train.batch_size=3"
     quick = "train.steps=1 run.device=cpu log.mlflow=false eval.samples=0"
-    for name in shipped_names():  # gsm8k comes after 1.1b, whose weights it starts from
+    for name in shipped_names():  # 1.1b comes before those that start from its weights
         paths = [
             f"run.dir={folder / name}",
             f"data.train={data}",
-            *[f"run.init_from={folder}/1.1b"] * (name == "gsm8k"),
+            *[f"run.init_from={folder}/1.1b"] * (name in ("convert", "gsm8k")),
         ]
         assert main(["train", name, *paths, *shrunk.split(), *quick.split()]) == 0
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from did_megatron.checkpoints.huggingface.gpt2 import Gpt2
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.studies.members import members_of
@@ -36,7 +37,12 @@ def planned(data, tmp_path):
     return plan
 
 
-@pytest.mark.parametrize("name", shipped_names("studies"))
+def test_the_pretrained_study_trains_distilgpt2s_network_from_scratch(planned):
+    scratch = planned("pretrained", "run.init_from=null")["scratch-seed0"].inputs.recipe
+    assert scratch.model == Gpt2(n_layer=6).settings()
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names("studies") if name != "pretrained"])
 def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, planned):
     recipes = [member.inputs.recipe.flat() for member in planned(name, "data.seq_len=16").values()]
     differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}

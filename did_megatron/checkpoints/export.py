@@ -6,7 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from did_megatron.checkpoints.tensors import load_weights, write_tensors
+from did_megatron.checkpoints.loading import load_weights
+from did_megatron.checkpoints.tensors import write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights, is_hub_name
 from did_megatron.data_pipeline.files import partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer

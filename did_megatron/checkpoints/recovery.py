@@ -1,10 +1,11 @@
 """Finds the newest checkpoint that is whole, and loads it, with all ranks sharing the reading."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_folders, remove_leftovers, set_aside
-from did_megatron.checkpoints.tensors import fill_shards
+from did_megatron.checkpoints.tensors import fill_shards, stored_shards
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import DamagedError, InputError
 from did_megatron.optim import EMA, WEIGHTS
@@ -63,5 +64,6 @@ def load_for_training(checkpoint: Checkpoint, state: ShardedState, world: World)
     with world.together():
         for kind in state.kinds:
             source = WEIGHTS if kind == EMA and EMA not in files else kind
-            fill_shards(state.shards(kind, with_replicas=True), checkpoint.folder, files.get(source, []), source)
+            read = partial(stored_shards, checkpoint.folder, files.get(source, []))
+            fill_shards(state.shards(kind, with_replicas=True), read, checkpoint.folder, source)
     state.continue_from(checkpoint.info.progress.step - checkpoint.info.health.skipped_steps)

@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from did_megatron.checkpoints.weights import Weights
 from did_megatron.data_pipeline.files import StoredFile, flush
 from did_megatron.errors import DamagedError
 from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
 
 _KEY = re.compile(r"(.*?)(?:@(\d+),(\d+))?", re.DOTALL)
+
+# Gives the stored shards of the tensors that have these names.
+Read = Callable[[Container[str]], Iterator[TensorShard]]
 
 
 def write_shards(path: Path, shards: Iterable[TensorShard]) -> StoredFile:
@@ -33,7 +34,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> StoredFile:
     return StoredFile.of(path)
 
 
-def _read_shards(path: Path, names: Iterable[str]) -> Iterator[TensorShard]:
+def _read_shards(path: Path, names: Container[str]) -> Iterator[TensorShard]:
     """Maps the named tensors' shards in a file, so that only what is then copied is read."""
     try:
         with safe_open(path, "pt") as file:
@@ -45,21 +46,18 @@ def _read_shards(path: Path, names: Iterable[str]) -> Iterator[TensorShard]:
         raise DamagedError(f"{path} is damaged: {error}") from None
 
 
-def fill_shards(shards: Iterable[TensorShard], folder: Path, files: list[StoredFile], kind: str) -> None:
+def stored_shards(folder: Path, files: list[StoredFile], names: Container[str]) -> Iterator[TensorShard]:
+    for stored in files:
+        yield from _read_shards(stored.present_in(folder), names)
+
+
+def fill_shards(shards: Iterable[TensorShard], read: Read, folder: Path, kind: str) -> None:
     wanted, missing = defaultdict(list), defaultdict[str, int](int)
     for shard in shards:
         wanted[shard.name].append(shard)
         missing[shard.name] += shard.values.numel()
-    for stored in files:
-        for source in _read_shards(stored.present_in(folder), wanted):
-            missing[source.name] -= sum(shard.copy_overlap(source) for shard in wanted[source.name])
+    for source in read(wanted):
+        missing[source.name] -= sum(shard.copy_overlap(source) for shard in wanted[source.name])
     for name, count in missing.items():
         if count:
             raise DamagedError(f"{folder} does not hold the {kind} of {name} that its model needs")
-
-
-def load_weights(weights: Weights, networks: Iterable[Transformer]) -> None:
-    for stored in weights.files:
-        stored.intact_in(weights.folder)
-    shards = (shard for network in networks for shard in network.shards())
-    fill_shards(shards, weights.folder, weights.files, f"{weights.kind} weights")

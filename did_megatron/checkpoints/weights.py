@@ -1,17 +1,21 @@
-"""Finds a model's weights in a run, a checkpoint, an export or on the Hugging Face Hub."""
+"""Finds a model's weights: a run's, a checkpoint's, an export's or a transformers model's, here or on the Hub."""
 
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
+from did_megatron.checkpoints.huggingface.family import Family
+from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, family_of, stored_tensors
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
 from did_megatron.data_pipeline.files import Index, StoredFile
-from did_megatron.data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.errors import InputError, first_line
+from did_megatron.data_pipeline.tokenizer import FILE as TOKENIZER_FILE
+from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from did_megatron.errors import DamagedError, InputError, first_line
 from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
@@ -60,6 +64,15 @@ class Weights:
         return run_dir_of(self.folder) if self.run_id else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PretrainedWeights(Weights):
+    """A transformers model, described as a causal model of ours."""
+
+    name: str
+    family: Family
+    tensors: list[StoredTensor]
+
+
 def find_weights(
     name: str | os.PathLike[str], kind: str = "auto", fetches_files: bool = True, trust: bool = False
 ) -> Weights:
@@ -73,11 +86,13 @@ def find_weights(
     if folder := checkpoint_meant_by(path):
         weights = _in_checkpoint(folder, kind)
     elif (path / ExportInfo.FILE).is_file():
-        weights = _in_export(path)
+        weights = _described_by_config(str(name), partial(_local_file, path), fetches_files)
     elif path.exists():
-        raise InputError(f"{path} is not a checkpoint, an export, or a run folder with a checkpoint")
+        raise InputError(
+            f"{path} is not a checkpoint, an export, a transformers model, or a run folder with a checkpoint"
+        )
     elif is_hub_name(name):
-        weights = _in_export(_download(str(name), fetches_files))
+        weights = _described_by_config(str(name), _HubFiles(str(name)), fetches_files)
     else:
         raise InputError(f"{path} does not exist")
     if kind not in ("auto", weights.kind):
@@ -98,28 +113,57 @@ def _in_checkpoint(folder: Path, wanted: str) -> Weights:
     return Weights(folder, info.recipe, info.tokenizer, info.progress, kind, files, info.run_id)
 
 
-def _in_export(folder: Path) -> Weights:
-    info = ExportInfo.read(folder)
-    data = {"train": ".", "mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
-    sections = {"run": {"dir": "."}, "data": data, "train": {"precision": info.precision}}
-    recipe = Recipe.model_validate(sections | {"model": info.model, "objective": info.objective})
-    return Weights(folder, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
-
-
-def _download(name: str, fetches_files: bool) -> Path:
-    """Downloads an export, config first, so that another kind of model is refused before its weights come."""
-    from huggingface_hub import hf_hub_download
-
-    repo, _, revision = name.partition("@")
-
-    def fetch(file: str, revision: str) -> Path:
-        try:
-            return Path(hf_hub_download(repo, file, revision=revision or None))
-        except Exception as error:  # the client's errors share no base class
-            raise InputError(f"{name} does not exist here, and the Hub gave no {file}: {first_line(error)}") from None
-
-    folder = (config := fetch(ExportInfo.FILE, revision)).parent
-    info = ExportInfo.parse(config.read_bytes(), f"the {ExportInfo.FILE} of {name}")
+def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weights:
+    """Reads the config first, so that another kind of model is refused before its weights are downloaded."""
+    config = fetch(ExportInfo.FILE)
+    if family := family_of(config.read_bytes(), name):
+        return _pretrained(name, family, fetch, fetches_files)
+    info = ExportInfo.parse(config.read_bytes(), f"{name}/{ExportInfo.FILE}")
     for stored in filter(None, [*info.tensors, info.tokenizer.file] if fetches_files else []):
-        fetch(stored.name, folder.name)  # the folder is named after its commit
-    return folder
+        fetch(stored.name)
+    data = {"mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
+    recipe = _recipe_for_inference(info.model, info.objective, data, info.precision)
+    return Weights(config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
+
+
+def _pretrained(name: str, family: Family, fetch: Fetch, fetches_files: bool) -> PretrainedWeights:
+    definition = fetch(TOKENIZER_FILE)
+    tokenizer = Tokenizer.named(str(definition)).info.model_copy(update={"name": name})
+    seq_len = max(2, min(family.longest(), family.window() or MAX_SEQ_LEN, MAX_SEQ_LEN))
+    recipe = _recipe_for_inference(family.settings(), ObjectiveSettings(name="causal"), {"seq_len": seq_len}, "fp32")
+    tensors = stored_tensors(family, fetch, name) if fetches_files else []
+    return PretrainedWeights(
+        definition.parent, recipe, tokenizer, Progress(), "raw", [], name=name, family=family, tensors=tensors
+    )
+
+
+def _recipe_for_inference(
+    model: ModelSettings, objective: ObjectiveSettings, data: dict[str, Any], precision: str
+) -> Recipe:
+    sections = {"run": {"dir": "."}, "data": {"train": ".", **data}, "train": {"precision": precision}}
+    return Recipe.model_validate(sections | {"model": model, "objective": objective})
+
+
+def _local_file(folder: Path, file: str) -> Path:
+    if not (folder / file).is_file():
+        raise DamagedError(f"{folder / file} is missing")
+    return folder / file
+
+
+class _HubFiles:
+    """Downloads files of `OWNER/NAME[@REVISION]`, all from the commit that the first came from."""
+
+    def __init__(self, name: str) -> None:
+        self._name, (self._repo, _, self._revision) = name, name.partition("@")
+
+    def __call__(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(self._repo, file, revision=self._revision or None))
+        except Exception as error:  # the client's errors share no base class
+            raise InputError(
+                f"{self._name} does not exist here, and the Hub gave no {file}: {first_line(error)}"
+            ) from None
+        self._revision = path.parent.name  # the folder is named after its commit
+        return path

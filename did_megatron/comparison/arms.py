@@ -83,7 +83,7 @@ class Arm:
         sampled = [(run, report) for run in self.runs for report in run.reports if "samples" in report.content]
         for run, report in sorted(sampled, key=lambda pair: (pair[1].settings["samples"], "data" in pair[1].content)):
             given = dict(report.settings["sampling"])
-            steps = given.pop("steps", DEFAULT_STEPS)
+            steps = report.content.get("sampling_steps", given.pop("steps", DEFAULT_STEPS))
             given |= {"weights": "raw"} if run.recipe.train.ema_decay and report.settings["weights"] == "raw" else {}
             options = " ".join(f"{name}={value}" for name, value in sorted(given.items()))
             groups[options, report.settings["judge"] or "", steps][run.name] = report
@@ -106,7 +106,9 @@ def arms_of(runs: list[RunRecord]) -> list[Arm]:
             if run.facts
             else None
         )
-        kind = run.recipe.flat() | {"run.dir": None, "run.seed": None}, run.step, facts
+        values = run.recipe.flat() | {"run.dir": None, "run.seed": None}
+        # An older run lacks a plug-in's newer keys, which are null.
+        kind = {key: value for key, value in values.items() if value is not None}, run.step, facts
         for other, members in groups:
             if other == kind and all(member.recipe.run.seed != run.recipe.run.seed for member in members):
                 members.append(run)

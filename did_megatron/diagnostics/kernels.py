@@ -10,7 +10,7 @@ from torch import Tensor
 
 from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
 from did_megatron.model.architecture import Architecture
-from did_megatron.model.modules import NORM_EPS, Norm
+from did_megatron.model.modules import Norm
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.attention import packed_attention
@@ -95,7 +95,9 @@ def norm_error(recipe: Recipe, kernels: Kernels, device: torch.device, dtype: to
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x = x if bias is None else x - x.mean(-1, keepdim=True)
-        return x / (x.square().mean(-1, keepdim=True) + NORM_EPS).sqrt() * weight + (0 if bias is None else bias)
+        return x / (x.square().mean(-1, keepdim=True) + recipe.model.norm_eps).sqrt() * weight + (
+            0 if bias is None else bias
+        )
 
     def error(style: str) -> float:
         norm = Norm(Architecture(recipe.changed({"model.style": style}).model, 1, 1), kernels)

@@ -90,14 +90,16 @@ class _Stage:
     def _weights(self) -> float:
         model, parallel = self.recipe.model, self.recipe.parallel
         layer = self.architecture.matrix_weights / parallel.tp + self.architecture.modulation_weights
-        tables = (self.index == 0) + self._is_last
-        return model.layers / parallel.pp * layer + tables * self._vocabulary_rows * model.width
+        tables = 1 if model.tied_embeddings and parallel.pp == 1 else (self.index == 0) + self._is_last
+        rows = tables * self._vocabulary_rows + (self.index == 0) * (model.learned_positions or 0)
+        return model.layers / parallel.pp * layer + rows * model.width
 
     def _activations(self, tokens: float) -> float:
         model, parallel, size = self.recipe.model, self.recipe.parallel, self._value_bytes
         timed, llama = self.architecture.spec.time_input, model.style == "llama"
         # Query, key and value before and after the rotation, attention's output, and the MLP's inner values.
-        split = size * (6 * model.width + (2 + llama + (llama and not self._compiled)) * model.inner_width)
+        attention = (6 + 2 * model.qk_norm) * self.architecture.attention_width
+        split = size * (attention + (2 + llama + (llama and not self._compiled)) * model.inner_width)
         # Between the products: norms' inputs, dropout masks, and adaLN's gates, scales and operands.
         between = 2 * size + 2 * (model.dropout > 0) + timed * size
         if not self._compiled:

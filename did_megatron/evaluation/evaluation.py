@@ -136,17 +136,20 @@ class Evaluation:
         request, weights = self._request, self._weights
         likelihood = Likelihood(self._model, request.draws or CORPUS_DRAWS, request.seed, self._parallel_map)
         report: Report = {}
+        is_exact = self._model.objective.is_autoregressive
+        how = "exact" if is_exact else f"draws of each: {likelihood.draws:,}"
         if self._examples and not self._model.objective.has_bound:
             self._say(f"{no_bound(weights.recipe.objective.name)}, so the data is only set beside its samples")
         elif self._examples:
-            self._say(f"bound: {self._examples.size:,} sequences, draws of each: {likelihood.draws:,}")
+            self._say(f"likelihood: {self._examples.size:,} sequences, {how}")
+            report["exact"] = is_exact
             report |= likelihood.of_examples(self._examples, request.as_paper)
         if request.samples:
             report |= self._sample_quality(request.samples)
         if request.tasks:
             report["tasks"] = self._harness_metrics()
         for name, texts in self._corpora.items():
-            self._say(f"{name}: {len(texts):,} texts, draws of each window: {likelihood.draws:,}")
+            self._say(f"{name}: {len(texts):,} texts in windows, {how}")
             report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
 
         return without_nans(report) | {
@@ -160,14 +163,17 @@ class Evaluation:
 
     def _sample_quality(self, count: int) -> Report:
         tokenizer, settings = self._model.tokenizer, SamplerSettings(**self._request.sampling)
-        self._say(f"samples: {count:,}, in {settings.steps:,} steps")
+        most = min(settings.max_tokens or self._model.room, self._model.room)
+        steps = most if self._model.objective.is_autoregressive else settings.steps
+        self._say(f"samples: {count:,}, in {steps:,} steps")
         empty = Template.of_prompt("", tokenizer)
         self._model.fill([empty], SamplerSettings(steps=1, max_tokens=1), 0)  # a device's first call is slow
         start = time.perf_counter()
         samples = self._model.fill([empty] * count, settings, self._request.seed, self._parallel_map)
         seconds = time.perf_counter() - start
         made, real = Sequences.of(sample.tokens for sample in samples), self._real_examples()
-        report = {"samples": quality_of(made, tokenizer, self._judge, self._parallel_map)}
+        report: Report = {"samples": quality_of(made, tokenizer, self._judge, self._parallel_map)}
+        report["sampling_steps"] = steps
         report["samples"]["network_calls"] = max(sample.network_calls for sample in samples)
         report["samples"]["seconds_each"] = seconds / count
         lengths = {"samples": np.bincount(made.lengths)}

@@ -23,7 +23,7 @@ _SAMPLER_KEYS = [field.name for field in dataclasses.fields(SamplerSettings)]
 
 @register_model("did")
 class HarnessModel(LM):
-    """A model as lm-evaluation-harness sees it, whose log-likelihoods are estimates of a lower bound.
+    """A model as lm-evaluation-harness sees it, whose log-likelihoods are exact or estimate a lower bound.
 
     A context that does not fit loses its start.
     """
@@ -45,7 +45,8 @@ class HarnessModel(LM):
             pretrained = InferenceModel.of(
                 find_weights(str(pretrained), weights, trust=trust is True), resolve_device(device)
             )
-        self._model, self._draws, self._seed, self._parallel_map = pretrained, draws, seed, parallel_map
+        self._model = dataclasses.replace(pretrained, objective=pretrained.objective.for_prefixes())
+        self._draws, self._seed, self._parallel_map = draws, seed, parallel_map
         self.shortened = 0  # requests that did not fit in one sequence
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
@@ -66,6 +67,9 @@ class HarnessModel(LM):
         for index, request in enumerate(requests):
             options = normalize_gen_kwargs(request.args[1], self._model.room)
             settings = SamplerSettings(**{key: options[key] for key in _SAMPLER_KEYS if key in options})
+            if self._model.objective.is_autoregressive:  # whose later tokens change nothing before them
+                most = options["max_gen_toks"]
+                settings = dataclasses.replace(settings, max_tokens=min(most, settings.max_tokens or most))
             groups[settings, tuple(options["until"]), options["max_gen_toks"]].append(index)
         for (settings, stops, most), members in groups.items():
             prompts = [self._prompt(requests[index].args[0], most) for index in members]

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from did_megatron.checkpoints.tensors import load_weights
-from did_megatron.checkpoints.weights import Weights
+from did_megatron.checkpoints.loading import load_weights
+from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.generation.sampler import decodes_greedily, sample
 from did_megatron.generation.templates import Template, pinned_tokens
+from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.base import Objective
@@ -44,6 +45,7 @@ class InferenceModel:
     network: Transformer
     objective: Objective
     tokenizer: Tokenizer
+    prompts_follow_bos: bool = True  # or, as in transformers for such a tokenizer, a prompt starts the sequence
 
     @classmethod
     def of(cls, weights: Weights, device: torch.device, compiled: bool = False) -> "InferenceModel":
@@ -54,7 +56,7 @@ class InferenceModel:
         network = Transformer(objective.architecture, replace(kernels, compile_inference=compiled))
         load_weights(weights, [network])
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
-        return cls(network, objective, tokenizer)
+        return cls(network, objective, tokenizer, not isinstance(weights, PretrainedWeights) or tokenizer.adds_bos)
 
     @property
     def device(self) -> torch.device:
@@ -80,14 +82,16 @@ class InferenceModel:
 
         def fill_batch(first: int) -> list[Sample]:
             batch = templates[first : first + self.batch_size]
-            given = pinned_tokens(batch, self.tokenizer.info.bos)
+            given = self._as_read(pinned_tokens(batch, self.tokenizer.info.bos))
             new = [min(settings.max_tokens or self.room, self.room - len(one)) * bool(one.gaps) for one in batch]
             seeds = [derive_seed(seed, "samples", first + index) for index in range(len(batch))]
             texts = sample(self.network, self.objective, given, given.lengths + new, settings, seeds)
             samples, calls = [], max(text.network_calls for text in texts)
             for template, text in zip(batch, texts, strict=True):
-                fills = template.fills(text.tokens, text.roles, self.tokenizer)
-                samples.append(Sample(template.text(fills), text.tokens[1:], fills, text.steps[1:], calls))
+                has_bos = self.prompts_follow_bos or not len(template)
+                tokens, roles, steps = (values[has_bos:] for values in (text.tokens, text.roles, text.steps))
+                fills = template.fills([self.tokenizer.info.bos, *tokens], [CLOSED, *roles], self.tokenizer)
+                samples.append(Sample(template.text(fills), tokens, fills, steps, calls))
             return samples
 
         return [one for batch in parallel_map(fill_batch, range(0, len(templates), self.batch_size)) for one in batch]
@@ -107,7 +111,14 @@ class InferenceModel:
 
     def _pairs(self, pairs: list[tuple[list[int], list[int]]]) -> PinnedSequences:
         sequences = Sequences.of([self.tokenizer.info.bos, *prompt, *text] for prompt, text in pairs)
-        return PinnedSequences.after_prompts(sequences, np.array([len(prompt) for prompt, _ in pairs]))
+        return self._as_read(PinnedSequences.after_prompts(sequences, np.array([len(prompt) for prompt, _ in pairs])))
+
+    def _as_read(self, sequences: PinnedSequences) -> PinnedSequences:
+        if self.prompts_follow_bos:
+            return sequences
+        is_kept, starts = np.ones(len(sequences.tokens), bool), sequences.offsets[:-1]
+        is_kept[starts] = (sequences.lengths == 1) | (np.roll(sequences.roles, -1)[starts] == FREE)
+        return sequences.keep(is_kept)
 
 
 def resolve_device(name: str) -> torch.device:

@@ -37,10 +37,19 @@ class Architecture:
         return -(-self.input_vocab_size // (64 * tp)) * 64 * tp
 
     @property
+    def attention_width(self) -> int:
+        """The size of a token's queries, over all heads."""
+        return self.settings.heads * self.settings.head_size
+
+    @property
+    def qkv_width(self) -> int:
+        return self.attention_width + 2 * self.settings.query_groups * self.settings.head_size
+
+    @property
     def matrix_weights(self) -> int:
         """The number of weights in the matrices of one layer's attention and MLP."""
-        width = self.settings.width
-        return 4 * width**2 + (3 if self.settings.style == "llama" else 2) * width * self.settings.inner_width
+        mlp = (3 if self.settings.style == "llama" else 2) * self.settings.inner_width
+        return self.settings.width * (self.qkv_width + self.attention_width + mlp)
 
     @property
     def modulation_weights(self) -> int:
@@ -49,14 +58,18 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        width, time, gpt = self.settings.width, self.settings.time_width, self.settings.style == "gpt"
+        settings, spec = self.settings, self.spec
+        width, time, gpt = settings.width, settings.time_width, settings.style == "gpt"
         norm = 2 * width if gpt else width
-        biases = (self.settings.inner_width + width if gpt else 0) + (6 * width if self.spec.time_input else 0)
-        layer = self.matrix_weights + self.modulation_weights + 2 * norm + biases
-        logits = self.spec.extra_logits
-        timed = (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + logits if self.spec.time_input else 0
-        tables, pins = (self.input_vocab_size + self.vocab_size) * width, 2 * width
-        return self.settings.layers * layer + tables + norm + logits * width + pins + timed
+        biases = (settings.inner_width + width if gpt else 0) + (6 * width if spec.time_input else 0)
+        biases += {"none": 0, "qkv": self.qkv_width, "all": self.qkv_width + width}[settings.attention_bias]
+        norms = 2 * norm + 2 * settings.head_size * settings.qk_norm
+        layer = self.matrix_weights + self.modulation_weights + norms + biases
+        logits = spec.extra_logits
+        timed = (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + logits if spec.time_input else 0
+        head = 0 if settings.tied_embeddings else self.vocab_size
+        rows = self.input_vocab_size + head + (settings.learned_positions or 0) + 2  # the last two mark pinned tokens
+        return settings.layers * layer + (rows + logits) * width + norm + timed
 
     def paper_flops(self, tokens_read: float) -> float:
         """The paper's count of FLOPs: six for each weight of the layers and each token that the network reads."""
@@ -66,7 +79,7 @@ class Architecture:
         """The FLOPs of each sequence's matrix products in the layers, forward and backward."""
         n = lengths.astype(np.float64)
         pairs = n * (n + 1) / 2 if self.spec.causal else n**2
-        products = self.matrix_weights * n + 2 * self.settings.width * pairs + self.modulation_weights
+        products = self.matrix_weights * n + 2 * self.attention_width * pairs + self.modulation_weights
         return 6 * self.settings.layers * products
 
     def head_flops(self, rows: float) -> float:

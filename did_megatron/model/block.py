@@ -20,8 +20,7 @@ class Context(NamedTuple):
     """What all blocks share for one pack."""
 
     attend: Attend
-    cos: Tensor  # of the RoPE angles: [tokens, 1, head size / 2]
-    sin: Tensor
+    rope: tuple[Tensor, Tensor] | None  # the cosines and sines of its angles: each [tokens, 1, head size / 2]
     time: Tensor | None  # [segments, time width]
     segments: Segments | None  # which row of `time` each token takes
 
@@ -43,18 +42,25 @@ class Modulation(Linear):
 
 
 class Attention(nn.Module):
-    """Multi-head self-attention with RoPE, within each sequence of the pack."""
+    """Grouped-query self-attention within each sequence of the pack."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        width, self.head_size = architecture.settings.width, architecture.settings.head_size
-        self.qkv = Linear(width, 3 * width, bias=False)
-        self.out = Linear(width, width, bias=False)
+        settings = architecture.settings
+        self.head_size, self.group_size = settings.head_size, settings.heads // settings.query_groups
+        self.qkv = Linear(settings.width, architecture.qkv_width, bias=settings.attention_bias != "none")
+        self.out = Linear(architecture.attention_width, settings.width, bias=settings.attention_bias == "all")
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(self.head_size, settings.norm_eps) if settings.qk_norm else nn.Identity() for _ in range(2)
+        )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        # The rows of `qkv` go head by head, so that any run of whole heads is a tensor-parallel shard.
-        query, key, value = self.qkv(x).unflatten(-1, (-1, 3, self.head_size)).unbind(-2)  # [tokens, heads, head size]
-        query, key = apply_rope(query, context.cos, context.sin), apply_rope(key, context.cos, context.sin)
+        # The rows of `qkv` go group by group, so that any run of whole groups is a tensor-parallel shard.
+        groups = self.qkv(x).unflatten(-1, (-1, self.group_size + 2, self.head_size))
+        query, key, value = (part.flatten(1, 2) for part in groups.split([self.group_size, 1, 1], -2))
+        query, key = self.query_norm(query), self.key_norm(key)  # [tokens, heads or groups, head size]
+        if context.rope:
+            query, key = apply_rope(query, *context.rope), apply_rope(key, *context.rope)
         return self.out(context.attend(query, key, value).flatten(1))
 
 
@@ -68,9 +74,10 @@ class Mlp(nn.Module):
         self.gate = None if gpt else Linear(width, inner, bias=False)
         self.up = Linear(width, inner, bias=gpt)
         self.out = Linear(inner, width, bias=gpt)
+        self.gelu = nn.GELU("tanh" if settings.tanh_gelu else "none")
 
     def forward(self, x: Tensor, _: Context) -> Tensor:
-        return self.out(F.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x))
+        return self.out(self.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x))
 
 
 class Residual(nn.Module):
@@ -101,11 +108,11 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         compiled = self.kernels.compile if self.training else self.kernels.compile_inference
-        run = compiled_for_any_size(_run) if compiled else _run
+        run = compiled_for_any_size(run_block) if compiled else run_block
         if self.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(run, self, x, context, use_reentrant=False)
         return run(self, x, context)
 
 
-def _run(block: TransformerBlock, x: Tensor, context: Context) -> Tensor:
+def run_block(block: TransformerBlock, x: Tensor, context: Context) -> Tensor:
     return block.mlp(block.attention(x, context), context)

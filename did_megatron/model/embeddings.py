@@ -1,5 +1,7 @@
 """How positions, noise levels and pinned tokens enter the network."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,14 +9,25 @@ from torch import Tensor, nn
 from did_megatron.model.architecture import TIME_FEATURES
 from did_megatron.model.modules import Linear
 from did_megatron.model.roles import CLOSED, FREE
+from did_megatron.recipes.schema import ModelSettings
 
 MAX_NOISE = 1 - 0.001
 
 
-def sinusoid_angles(positions: Tensor, count: int) -> Tensor:
-    """Each position times `count` geometrically spaced frequencies: [n] to [n, count]."""
-    frequencies = 10_000 ** (-torch.arange(count, device=positions.device) / count)
-    return positions[:, None] * frequencies
+def frequencies(count: int, base: float, device: torch.device) -> Tensor:
+    """Geometrically spaced, from 1 down towards 1 / base: [count]."""
+    return base ** (-torch.arange(count, device=device) / count)
+
+
+def rope_angles(position: Tensor, settings: ModelSettings) -> Tensor:
+    """[tokens] to [tokens, 1, head size / 2]."""
+    speeds = frequencies(settings.head_size // 2, settings.rope_base, position.device)
+    if settings.rope_scaling:
+        # Llama 3 slows what turned fewer than `low` times within its original length, and keeps what turned `high`.
+        factor, low, high, length = settings.rope_scaling
+        kept = ((speeds * length / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        speeds = speeds * (kept + (1 - kept) / factor)
+    return position[:, None, None] * speeds
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -31,7 +44,8 @@ class TimeEmbedding(nn.Module):
         self.first, self.second = Linear(TIME_FEATURES, width), Linear(width, width)
 
     def forward(self, noise: Tensor) -> Tensor:
-        angles = sinusoid_angles(-torch.log1p(-noise.clamp(max=MAX_NOISE)), TIME_FEATURES // 2)
+        sigma = -torch.log1p(-noise.clamp(max=MAX_NOISE))
+        angles = sigma[:, None] * frequencies(TIME_FEATURES // 2, 10_000, noise.device)
         features = torch.cat([angles.cos(), angles.sin()], -1).to(self.first.weight.dtype)
         return F.silu(self.second(F.silu(self.first(features))))
 

@@ -10,10 +10,11 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.seeds import derive_seed
 
 
-def initialize_weights(network: Transformer, seed: int) -> None:
-    """Draws each tensor whole from the seed and its name, so that its values do not depend on the layout."""
+def initialize_weights(network: Transformer, seed: int, prefix: str = "") -> None:
+    """Draws each tensor whose name has the prefix whole, from the seed and its name, so that no layout changes it."""
     for parameter, placement in network.placements:
-        name = placement.name
+        if not (name := placement.name).startswith(prefix):
+            continue
         if name.endswith("norm.weight"):
             parameter.detach().fill_(1)
         # adaLN-zero: the modulations stay zero, so each block starts as the identity.

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from did_megatron.model.architecture import Architecture
 from did_megatron.ops.kernels import Kernels
 
-NORM_EPS = 1e-5
-
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
@@ -29,7 +27,7 @@ class Norm(nn.Module):
         width = architecture.settings.width
         self.weight = nn.Parameter(torch.zeros(width))
         self.bias = nn.Parameter(torch.zeros(width)) if architecture.settings.style == "gpt" else None
-        self.kernels = kernels
+        self.kernels, self.eps = kernels, architecture.settings.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         shape = self.weight.shape
@@ -38,11 +36,11 @@ class Norm(nn.Module):
             from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
 
             if self.bias is None:
-                return fused_rms_norm_affine(x, self.weight, shape, NORM_EPS)
-            return fused_layer_norm_affine(x, self.weight, self.bias, shape, NORM_EPS)
+                return fused_rms_norm_affine(x, self.weight, shape, self.eps)
+            return fused_layer_norm_affine(x, self.weight, self.bias, shape, self.eps)
         if self.bias is None:
-            return F.rms_norm(x, shape, self.weight, NORM_EPS)
+            return F.rms_norm(x, shape, self.weight, self.eps)
         if not torch.is_grad_enabled():
-            return F.layer_norm(x, shape, self.weight, self.bias, NORM_EPS)
+            return F.layer_norm(x, shape, self.weight, self.bias, self.eps)
         # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
-        return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), NORM_EPS).to(x.dtype)
+        return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), self.eps).to(x.dtype)

@@ -39,7 +39,7 @@ class Placement:
     columns: int  # of the rank's parameter
     row: int = 0  # of its first element, in the whole tensor
     column: int = 0
-    is_replica: bool = False  # whether another tensor-parallel rank saves the same elements
+    is_replica: bool = False  # whether another tensor-parallel rank or pipeline stage saves the same elements
 
     def shards(self, flat: Tensor, start: int = 0) -> Iterator[TensorShard]:
         """Views of `flat`, the parameter's elements from `start` on: a part-row, whole rows, a part-row."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.block import Context, Modulation, TransformerBlock
-from did_megatron.model.embeddings import PinEmbedding, TimeEmbedding, sinusoid_angles
+from did_megatron.model.embeddings import PinEmbedding, TimeEmbedding, rope_angles
 from did_megatron.model.heads import ExtraHead, TokenHead
 from did_megatron.model.modules import Embedding, Norm
 from did_megatron.model.shards import Placement, TensorShard
@@ -40,7 +40,8 @@ class Transformer(nn.Module):
         blocks = (TransformerBlock(architecture, kernels, activation_checkpointing) for _ in range(settings.layers))
 
         # These attributes' names are those of the tensors in every checkpoint.
-        self.embedding: nn.Module = Embedding(rows, settings.width)
+        self.embedding: Any = Embedding(rows, settings.width)
+        self.positions = Embedding(settings.learned_positions, settings.width) if settings.learned_positions else None
         self.pins = PinEmbedding(settings.width)
         self.time = TimeEmbedding(settings.time_width) if spec.time_input else None
         self.block = nn.ModuleDict({"layers": nn.ModuleDict({str(index): one for index, one in enumerate(blocks)})})
@@ -48,28 +49,45 @@ class Transformer(nn.Module):
         self.modulation = Modulation(architecture, gated=False) if spec.time_input else None
         self.rate_head = ExtraHead(settings.width, spec.extra_logits, spec.time_input) if spec.extra_logits else None
         self.token_head = TokenHead(settings.width, rows, bias=False)
+        if settings.tied_embeddings:
+            self.token_head.weight = self.embedding.weight
         self.placements = [(weight, self.placement_of(name, weight)) for name, weight in self.named_parameters()]
 
     def forward(self, tokens: Tensor, roles: Tensor, packing: Packing, noise: Tensor) -> Outputs:
         """Runs a pack: `tokens` and `roles` are [tokens], and `noise`, from 0 to 1, is [sequences]."""
-        x = self.embedding(tokens) + self.pins.embed(roles, packing.position)  # [tokens, width]
+        x = self.embedding(tokens) + self.embed_places(roles, packing.position)  # [tokens, width]
         time = None if self.time is None else self.time(noise)  # [sequences, time width]
         context = self.context_for(packing, time, 0, len(x))
         return self.run_heads(self.run_blocks(x, context), context)
 
+    def embed_places(self, roles: Tensor, position: Tensor) -> Tensor:
+        """What is added to each token's embedding for its role and, without RoPE, its position: [tokens, width]."""
+        x = self.pins.embed(roles, position)
+        if self.positions is None:
+            return x
+        return x + self.positions(position.clamp(max=self.positions.num_embeddings - 1))  # only a filler is longer
+
+    def rope_for(self, position: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.architecture.settings.learned_positions:
+            return None
+        angles = rope_angles(position, self.architecture.settings)
+        return angles.cos(), angles.sin()
+
     def context_for(self, packing: Packing, time: Tensor | None, first: int, count: int) -> Context:
         """The blocks' shared inputs, where the residual stream holds `count` of the pack's tokens from `first` on."""
-        angles = sinusoid_angles(packing.position, self.architecture.settings.head_size // 2)[:, None]
         return Context(
             attend=packed_attention(self.kernels.attention, packing, self.max_seqlen, self.architecture.spec.causal),
-            cos=angles.cos(),
-            sin=angles.sin(),
+            rope=self.rope_for(packing.position),
             time=None if time is None else F.pad(time, (0, 0, 0, 1)),  # for the empty last segment
             segments=None if time is None else Segments.of(packing, first, count),
         )
 
+    @property
+    def blocks(self) -> list[Any]:
+        return list(self.block["layers"].children())
+
     def run_blocks(self, x: Tensor, context: Context) -> Tensor:
-        for block in self.block["layers"].children():
+        for block in self.blocks:
             x = block(x, context=context)  # by keyword: ZeRO-3 hooks a module's positional inputs
         return x
 

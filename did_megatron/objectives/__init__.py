@@ -13,6 +13,7 @@ BUILT_IN = {
     "did": "did_megatron.objectives.did:DeletionInsertion",
     "masked": "did_megatron.objectives.masked:MaskedDiffusion",
     "ilm": "did_megatron.objectives.ilm:InsertionLM",
+    "causal": "did_megatron.objectives.causal:Causal",
 }
 
 

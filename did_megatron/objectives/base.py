@@ -33,6 +33,9 @@ class Objective(ABC):
     has_bound: ClassVar[bool] = True  # whether `Loss.nats`, averaged over even t, is at least -log p
     can_infill: ClassVar[bool] = False  # whether it can fill a blank of unknown length in the middle of a text
     writes_one_token_a_step: ClassVar[bool] = False
+    # Whether it writes from left to right, with no grid of steps, and `Loss.nats` is exactly -log p at any t.
+    is_autoregressive: ClassVar[bool] = False
+    weight_keys: ClassVar[tuple[str, ...]] = ()  # settings that give its weights their meaning, and so stay with them
 
     def __init__(self, settings: Any, recipe: Recipe, vocab_size: int, separator: int) -> None:
         self.settings, self.vocab_size, self.separator = settings, vocab_size, separator
@@ -45,6 +48,16 @@ class Objective(ABC):
     def backbone(self) -> BackboneSpec:
         """What it needs of the network."""
         return BackboneSpec()
+
+    @property
+    def predicts_next(self) -> bool:
+        """Whether row i of the outputs speaks of what follows token i, and not of that token."""
+        return False
+
+    @classmethod
+    def settings_after_conversion(cls, recipe: Recipe, source_predicts_next: bool) -> dict[str, Any]:
+        """The values of `weight_keys` for a run that starts from another objective's weights."""
+        return {}
 
     @property
     def min_t(self) -> float:
@@ -68,6 +81,10 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
         """The loss of the network's outputs. It must use the token head and every extra logit."""
+
+    def for_prefixes(self) -> Self:
+        """An objective whose nats leave out that a text ends where it does, if that can be told apart."""
+        return self
 
     # Sampling. A sequence's course must not depend on the others in the state.
 

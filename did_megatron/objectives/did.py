@@ -1,5 +1,8 @@
 """Deletion-Insertion Diffusion. docs/method.md has the formulas."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +19,7 @@ from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
+from did_megatron.recipes.schema import Recipe
 
 MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to square
 # An adaptive step lets the average new token come from a gap that had this chance to fire.
@@ -26,6 +30,7 @@ class DeletionInsertion(InsertionObjective):
     """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
 
     Settings = DiffusionSettings
+    weight_keys = ("prior_length",)
     card = ModelCard(
         "A Deletion-Insertion Diffusion language model",
         f"It writes by inserting tokens, in many places at once. The method is from\n{PAPER}.",
@@ -35,6 +40,10 @@ class DeletionInsertion(InsertionObjective):
     def backbone(self) -> BackboneSpec:
         # At fixed length the true score does not depend on t. The extra logit is each gap's rate.
         return BackboneSpec(time_input=not self.fixed_length, extra_logits=1)
+
+    @classmethod
+    def settings_after_conversion(cls, recipe: Recipe, source_predicts_next: bool) -> dict[str, Any]:
+        return {"prior_length": recipe.data.seq_len // 2} if recipe.data.mode == "variable" else {}
 
     def noise_level(self, t: np.ndarray) -> np.ndarray:
         return SCHEDULES[self.settings.schedule].noise(t)
@@ -88,7 +97,10 @@ class DeletionInsertion(InsertionObjective):
         if self.fixed_length:
             return packing.log_softmax(logit) + missing.log()[packing.sequence]
         # w(t) has a pole at 0, so the bound is finite only if the rates vanish there. This factor sees to that.
-        return logit + deleted.log()[packing.sequence]
+        log_prior = deleted.log()
+        if length := self.settings.prior_length:  # the tokens that such a text has lost, over the gaps that it has left
+            log_prior = log_prior + math.log(length) - (length * (1 - deleted)).log1p()
+        return logit + log_prior[packing.sequence]
 
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         deleted = self.noise_level(state.t)

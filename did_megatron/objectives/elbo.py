@@ -54,6 +54,7 @@ class Times(NamedTuple):
 
     t: np.ndarray
     weight: np.ndarray
+    is_exact: bool = False  # whether the nats are the same at any time
 
 
 def elbo_times(count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
@@ -71,12 +72,21 @@ def estimate_elbo(nats: np.ndarray, tokens: np.ndarray, times: Times) -> Elbo:
     """Combines each draw's nats, given each sequence's number of scored tokens."""
     draws, weighted = times.t.shape[1], nats.reshape(times.t.shape) * times.weight
     means, total = weighted.mean(1), int(tokens.sum())
+    if times.is_exact:
+        return Elbo(float(means.sum()), 0.0, total)
     # That sequences differ is no error. One draw of each cannot tell that from noise, so its error is cautious.
     expected = means if draws > 1 else means.sum() / max(total, 1) * tokens
     # Stratifying removes the trend in t, so the variance is taken between neighbours in t.
     differences = np.diff((weighted - expected[:, None]).ravel()[times.t.ravel().argsort()])
     variance = float(np.mean(differences**2)) / 2 if len(differences) else math.nan
     return Elbo(float(means.sum()), len(means) * variance / max(draws - 1, 1), total)
+
+
+def times_for(objective: Objective, count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
+    """The times at which to score so many sequences. An exact likelihood needs only one of each."""
+    if objective.is_autoregressive:
+        return Times(np.ones((count, 1)), np.ones((count, 1)), is_exact=True)
+    return elbo_times(count, draws, rng, min_t)
 
 
 def no_bound(name: str) -> str:
@@ -104,15 +114,15 @@ class ElboEstimator:
 
     def bound(self, examples: PinnedSequences, seed: int, parallel_map: ParallelMap = serial_map) -> Elbo:
         """Bounds minus the log-probability of all the examples' free tokens, given the pinned ones."""
-        times = elbo_times(len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
-        lengths = self.objective.input_lengths(examples.lengths)
-        passes = (np.repeat(lengths, self.draws).cumsum() - 1) // PASS_TOKENS
+        times = times_for(self.objective, len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
+        lengths, draws = self.objective.input_lengths(examples.lengths), times.t.shape[1]
+        passes = (np.repeat(lengths, draws).cumsum() - 1) // PASS_TOKENS
         edges = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist(), len(passes)]
 
         @torch.no_grad()
         def nats_of(span: tuple[int, int]) -> np.ndarray:
             chosen, rng = np.arange(*span), np.random.default_rng([seed, 1, span[0]])
-            corrupted = self.objective.corrupt(examples.select(chosen // self.draws), times.t.ravel()[chosen], rng)
+            corrupted = self.objective.corrupt(examples.select(chosen // draws), times.t.ravel()[chosen], rng)
             batch = self.objective.micro_batch(self.network, corrupted, 1, self.network.device)
             nats = self.objective.forward(self.network, batch).nats
             if not nats.isfinite().all():

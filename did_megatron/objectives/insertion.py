@@ -15,6 +15,7 @@ class InsertionObjective(Objective):
     """The network reads only the tokens that survive, and a token once inserted stays."""
 
     can_infill = True
+    predicts_next = True
 
     def final_tokens(self, state: SamplerState) -> Tensor:
         return torch.ones_like(state.tokens, dtype=torch.bool)

@@ -1,6 +1,7 @@
 """Masked diffusion, as in RADD and SMDM. docs/method.md has the formulas."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +17,14 @@ from did_megatron.objectives.insertion import PAPER
 from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.recipes.schema import Recipe
 
 
 class MaskedDiffusion(InPlaceObjective):
     """Replaces tokens with MASK, and predicts them back. The true conditionals do not depend on t."""
 
     Settings = DiffusionSettings
+    weight_keys = ("shift",)
     card = ModelCard(
         "A masked diffusion language model",
         f"It writes by filling in masks. It is a baseline of\n{PAPER}.",
@@ -30,6 +33,19 @@ class MaskedDiffusion(InPlaceObjective):
 
     def backbone(self) -> BackboneSpec:
         return BackboneSpec(extra_ids=1)
+
+    @property
+    def predicts_next(self) -> bool:
+        return bool(self.settings.shift)
+
+    @classmethod
+    def settings_after_conversion(cls, recipe: Recipe, source_predicts_next: bool) -> dict[str, Any]:
+        return {"shift": source_predicts_next}
+
+    @property
+    def _shift(self) -> int:
+        """How far before a mask the row is that predicts it. BOS is never masked, so it is in the same sequence."""
+        return int(self.predicts_next)
 
     @property
     def mask(self) -> int:
@@ -46,7 +62,7 @@ class MaskedDiffusion(InPlaceObjective):
     def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
         rows = np.flatnonzero(batch.noisy.tokens == self.mask)
         weights = batch.noisy.per_token(SCHEDULES[self.settings.schedule].weight(batch.t))
-        return Targets(rows, self.padded(batch.clean).tokens[rows], weights[rows])
+        return Targets(rows - self._shift, self.padded(batch.clean).tokens[rows], weights[rows])
 
     def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
         elbo_weights = batch.target_weights  # [targets]
@@ -64,13 +80,13 @@ class MaskedDiffusion(InPlaceObjective):
         share = 1 - self.noise_level(next_t) / self.noise_level(state.t)  # of the masks, to reveal now
         rows = ((state.tokens == self.mask) & (state.uniform("reveal") < state.per_token(share))).nonzero().squeeze(1)
         state.run_network(network, state.t, needed=state.count(rows) > 0)
-        state.write(rows, state.draw_tokens(network, rows))
+        state.write(rows, state.draw_tokens(network, rows - self._shift))
         return next_t
 
     def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         rows = (state.tokens == self.mask).nonzero().squeeze(1)
         state.run_network(network, state.t, needed=state.count(rows) > 0)
-        log_p, tokens = state.likeliest_tokens(network, rows)
+        log_p, tokens = state.likeliest_tokens(network, rows - self._shift)
         winners = state.best_of_each(rows, log_p)
         state.write(rows[winners], tokens[winners])
         return next_t

@@ -1,20 +1,42 @@
 """Noise schedules, and the times at which a batch is corrupted."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from pydantic import model_validator
 
+from did_megatron.errors import InputError
 from did_megatron.recipes.schema import ObjectiveSettings, key
 
 
 class DiffusionSettings(ObjectiveSettings):
+    """The built-in objectives share their keys, so that one recipe file serves for them all."""
+
     schedule: Literal["log-linear", "cosine"] = key(
         "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
     )
     weighting: Literal["bound", "simple"] = key(
         "bound", "`bound` trains on the negative ELBO. `simple` drops its weight w(t), and is not a bound."
     )
+    prior_length: int | None = key(
+        None,
+        "For `did` at variable length: a gap's rate is learned relative to what evenly spread deletions imply for a "
+        "text of this length. If null, a [conversion](converting.md) takes half of `data.seq_len`.",
+        ge=1,
+    )
+    shift: bool | None = key(
+        None,
+        "For `masked`: a masked token is predicted from the row before it. If null, only after a "
+        "[conversion](converting.md) from a model whose rows predict what follows them.",
+    )
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        for leaf, owner in (("prior_length", "did"), ("shift", "masked")):
+            if getattr(self, leaf) and self.name != owner:
+                raise InputError(f"objective.{leaf} is only for objective.name={owner}: set it to null")
+        return self
 
 
 class NoiseSchedule(NamedTuple):

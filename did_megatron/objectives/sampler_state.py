@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from did_megatron.errors import InputError
+from did_megatron.model.kv_cache import KvCache
 from did_megatron.model.roles import FREE
 from did_megatron.model.transformer import Outputs, Transformer
 from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
@@ -124,15 +125,32 @@ class SamplerState:
         if chosen.any():
             device, rows = self.tokens.device, self.per_token(chosen).nonzero().squeeze(1)
             packing, level = Packing.of(torch.from_numpy(self.lengths[chosen]), device), torch.from_numpy(noise[chosen])
-            hidden, logits = network(self.tokens[rows], self.roles[rows], packing, level.to(device, torch.float32))
-            if not (hidden.sum(-1).isfinite().all() & logits.isfinite().all()):
-                raise InputError(
-                    "the model's outputs are not finite, so it cannot be sampled: its weights have diverged"
-                )
-            self.hidden[rows], self.logits[rows] = hidden.to(self.hidden.dtype), logits.to(self.logits.dtype)
+            self._keep(rows, network(self.tokens[rows], self.roles[rows], packing, level.to(device, torch.float32)))
             self.stale &= ~chosen
-            self.network_calls += 1
         return Outputs(self.hidden, self.logits)
+
+    def run_last_tokens(self, network: Transformer) -> Tensor:
+        """Runs each sequence's last token on a causal network, with a key-value cache, and returns their rows.
+
+        Between two calls, a sequence may gain one token at its end, and must not otherwise change.
+        """
+        device, longest, is_new = self.tokens.device, int(self.lengths.max()), np.array([not row for row in self.cache])
+        cache, last = KvCache.holding(network, list(self.cache), longest), self.packing.cu_seqlens[1:].long() - 1
+        if is_new.any():
+            rows, members = self.per_token(is_new).nonzero().squeeze(1), torch.from_numpy(np.flatnonzero(is_new))
+            packing = Packing.of(torch.from_numpy(self.lengths[is_new]), device)
+            self._keep(rows, cache.prefill(members.to(device), self.tokens[rows], self.roles[rows], packing))
+        if not is_new.all():
+            self._keep(last, cache.decode(self.tokens[last], self.roles[last], self.packing.position[last], longest))
+        self.cache = np.fromiter(cache.rows, object)
+        return last
+
+    def _keep(self, rows: Tensor, outputs: Outputs) -> None:
+        hidden, logits = outputs
+        if not (hidden.sum(-1).isfinite().all() & logits.isfinite().all()):
+            raise InputError("the model's outputs are not finite, so it cannot be sampled: its weights have diverged")
+        self.hidden[rows], self.logits[rows] = hidden.to(self.hidden.dtype), logits.to(self.logits.dtype)
+        self.network_calls += 1
 
     def draw_tokens(self, network: Transformer, rows: Tensor) -> Tensor:
         """Draws a token from the latest outputs at each of these rows, under its sequence's settings."""

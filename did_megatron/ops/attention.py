@@ -9,7 +9,7 @@ from torch import Tensor
 from did_megatron.ops import flash_attn_4, sdpa
 from did_megatron.ops.packing import Packing
 
-# Takes query, key and value, each [tokens, heads, head size].
+# Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -19,13 +19,24 @@ def packed_attention(kernel: str, packing: Packing, max_seqlen: int, causal: boo
         groups = sdpa.group_by_length(packing)
         for tensor in groups:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return functools.partial(sdpa.attend, groups, causal)
+        return functools.partial(_sdpa, groups, causal)
     # PyTorch can put version 3 behind its own operator, which then compiles as before.
     if kernel == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
         torch.nn.attention.activate_flash_attention_impl("FA3")
     flash = {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(kernel, _torch_flash)
     torch._dynamo.maybe_mark_dynamic(packing.cu_seqlens, 0)
     return functools.partial(flash, packing.cu_seqlens, max_seqlen, causal)
+
+
+def _for_each_query(q: Tensor, *shared: Tensor) -> tuple[Tensor, ...]:
+    """Repeats keys and values for kernels that take no groups: torch 2.11's, and SDPA's fused ones under a mask."""
+    if (size := q.shape[1] // shared[0].shape[1]) == 1:
+        return shared
+    return tuple(x[:, :, None].expand(-1, -1, size, -1).flatten(1, 2) for x in shared)
+
+
+def _sdpa(groups: list[Tensor], causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return sdpa.attend(groups, causal, q, *_for_each_query(q, k, v))
 
 
 def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -41,7 +52,7 @@ def _flash_attn_4(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, 
 def _torch_flash(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    window = (-1, 0) if causal else (-1, -1)
+    window, (k, v) = (-1, 0) if causal else (-1, -1), _for_each_query(q, k, v)
     output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=window)
     assert isinstance(output, Tensor)
     return output

@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 
-def _options(cu_seqlens: Tensor, max_seqlen: int, causal: bool) -> dict[str, Any]:
-    lengths = {"max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen}
-    return {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens, "causal": causal, **lengths}
+def _lengths(cu_seqlens: Tensor, max_seqlen: int) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": cu_seqlens,
+        "cu_seqlens_k": cu_seqlens,
+        "max_seqlen_q": max_seqlen,
+        "max_seqlen_k": max_seqlen,
+    }
 
 
 @torch.library.custom_op("did::flash_attn_4", mutates_args=())
@@ -22,7 +26,9 @@ def attend(
     """Returns attention's output, and the log of each softmax's denominator."""
     from flash_attn.cute.interface import _flash_attn_fwd
 
-    output, lse, *_ = _flash_attn_fwd(query, key, value, return_lse=True, **_options(cu_seqlens, max_seqlen, causal))
+    output, lse, *_ = _flash_attn_fwd(
+        query, key, value, causal=causal, return_lse=True, **_lengths(cu_seqlens, max_seqlen)
+    )
     return output.contiguous(), lse.contiguous()
 
 
@@ -30,9 +36,8 @@ def attend(
 def _gradients(tensors: list[Tensor], cu_seqlens: Tensor, max_seqlen: int, causal: bool) -> list[Tensor]:
     from flash_attn.cute.interface import _flash_attn_bwd
 
-    return [
-        gradient.contiguous() for gradient in _flash_attn_bwd(*tensors, **_options(cu_seqlens, max_seqlen, causal))[:3]
-    ]
+    gradients = _flash_attn_bwd(*tensors, causal=causal, **_lengths(cu_seqlens, max_seqlen))
+    return [gradient.contiguous() for gradient in gradients[:3]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -6,12 +6,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from did_megatron.model.shards import TensorShard
 from did_megatron.objectives.batches import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
-from did_megatron.parallel.compat.deepspeed import FlatPartitions, WeightPartitions, gradient_norm, without_clipping
+from did_megatron.parallel.compat.deepspeed import (
+    FlatPartitions,
+    WeightPartitions,
+    gradient_norm,
+    leave_out_of_norm,
+    whole_gradient,
+    without_clipping,
+)
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.pipeline import LossOf, run_schedule
@@ -42,6 +50,9 @@ class Engine:
         self._overlaps, self._zero = recipe.parallel.overlaps, recipe.parallel.zero
         self._loss_scale = 1 if self._overlaps else layout.dp_size  # DeepSpeed's own reduction is an average
         self._is_apex, self._norm_limit = recipe.kernels.optimizer == "apex", math.inf
+        self._layout, self._tied = layout, [one.tied_weight for one in networks if one.tied_weight is not None]
+        if self._tied and networks[-1].stage.is_last:
+            leave_out_of_norm(self._tied[0])
         optimizer = self._optimizer = build_optimizer(recipe, list(self._module.parameters()))
         self._engine = zero_engine(self._module, optimizer, recipe, device)
         partitions = (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
@@ -61,6 +72,8 @@ class Engine:
         if self._overlaps:
             self._engine.optimizer.expect(len(packs))
         self._run(packs, scaled_loss)
+        for weight in self._tied:  # both copies take the same step
+            dist.all_reduce(whole_gradient(self._engine.optimizer, weight), group=self._layout.pipeline_ends)
         self._norm_limit = norm_limit
         for group in self._optimizer.param_groups:
             group["lr"] = lr

@@ -54,6 +54,11 @@ class Layout:
         return self.stages[0].tp
 
     @property
+    def pipeline_ends(self) -> dist.ProcessGroup:
+        """This rank and its partner at the pipeline's other end."""
+        return parallel_state.get_embedding_group()
+
+    @property
     def reports(self) -> bool:
         """Whether this is the one rank, of those that work on the same sequences, that reports their loss."""
         return self.stages[-1].is_last and self.tp.rank == 0

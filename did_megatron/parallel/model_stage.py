@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,11 +73,21 @@ class ModelStage(Transformer):
 
         self._keep_and_split_own_modules()
         self.to_empty(device="cpu").train()
+        if architecture.settings.tied_embeddings and stage.count == 1:
+            self.token_head.weight = self.embedding.weight
         self.placements = [(weight, self._shard_placement(name, weight)) for name, weight in self.named_parameters()]
-        for parameter in self.parameters():
+        for name, parameter in self.named_parameters():
             parameter.detach().zero_()
             if tp.size > 1 and split_dimension(parameter) is None:
-                parameter.register_hook(tp.agree_on_gradient)
+                is_for_heads = name.endswith(("query_norm.weight", "key_norm.weight"))
+                parameter.register_hook(partial(tp.agree_on_gradient, is_for_heads=is_for_heads))
+
+    @property
+    def tied_weight(self) -> Tensor | None:
+        """This stage's copy of a tied embedding, if the pipeline's other end has one too."""
+        if not self.architecture.settings.tied_embeddings or self.stage.is_first == self.stage.is_last:
+            return None
+        return self.embedding.weight if self.stage.is_first else self.token_head.weight
 
     def _keep_and_split_own_modules(self) -> None:
         architecture, stage, tp, config = self.architecture, self.stage, self.stage.tp, self.config
@@ -84,7 +95,7 @@ class ModelStage(Transformer):
         if stage.is_first:
             self.embedding = ParallelEmbedding(config, tp, *table)
         else:
-            del self.embedding, self.pins, self.time
+            del self.embedding, self.positions, self.pins, self.time
         blocks: Any = self.block["layers"]
         for name, block in list(blocks.items()):
             if int(name) * stage.count // architecture.settings.layers == stage.index:
@@ -101,7 +112,7 @@ class ModelStage(Transformer):
         """Returns the model's outputs on the last stage, and on any other its message for the next."""
         tp = self.stage.tp
         if self.stage.is_first:
-            x = self.embedding(tokens) + self.pins.embed(tp.own_tokens(roles), tp.own_tokens(packing.position))
+            x = self.embedding(tokens) + self.embed_places(tp.own_tokens(roles), tp.own_tokens(packing.position))
             time = None if self.time is None else self.time(noise)
         else:
             x, time = self._open_message(packing)
@@ -134,6 +145,8 @@ class ModelStage(Transformer):
         return x, rest.flatten()[:size].view(len(packing.lengths), -1).clone() if size else None
 
     def _shard_placement(self, name: str, parameter: Tensor) -> Placement:
+        if name == "token_head.weight" and self.architecture.settings.tied_embeddings:
+            return replace(self._shard_placement("embedding.weight", parameter), is_replica=True)
         tp, dim = self.stage.tp, split_dimension(parameter)
         if dim is None:
             return replace(self.placement_of(name, parameter), is_replica=tp.rank > 0)
@@ -150,6 +163,7 @@ def _megatron_config(architecture: Architecture, stage: StageSpec) -> Transforme
             num_layers=architecture.settings.layers,
             hidden_size=architecture.settings.width,
             num_attention_heads=architecture.settings.heads,
+            kv_channels=architecture.settings.head_size,
             pipeline_model_parallel_size=stage.pp_size,
             virtual_pipeline_model_parallel_size=stage.virtual_stages if stage.virtual_stages > 1 else None,
             pipeline_dtype=torch.float32,  # set again when the weights have their type

@@ -16,14 +16,19 @@ def divisors(number: int) -> list[int]:
 
 
 def tensor_parallel_sizes(model: ModelSettings) -> list[int]:
-    return divisors(math.gcd(model.heads, model.inner_width))
+    return divisors(math.gcd(model.query_groups, model.inner_width))
 
 
 def check_layout(recipe: Recipe) -> None:
     model, parallel = recipe.model, recipe.parallel
-    if parallel.tp not in (sizes := tensor_parallel_sizes(model)):
+    if model.learned_positions and recipe.data.seq_len > model.learned_positions:
         raise InputError(
-            f"parallel.tp={parallel.tp} must divide the {model.heads} heads and the MLP's width of "
+            f"data.seq_len={recipe.data.seq_len} is more than the model's {model.learned_positions} learned positions"
+        )
+    if parallel.tp not in (sizes := tensor_parallel_sizes(model)):
+        heads = f"{model.query_groups} {'key and value ' * (model.query_groups < model.heads)}heads"
+        raise InputError(
+            f"parallel.tp={parallel.tp} must divide the {heads} and the MLP's width of "
             f"{model.inner_width}; parallel.tp could be {_listed(sizes)}"
         )
     if model.layers % parallel.pp:

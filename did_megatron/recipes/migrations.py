@@ -14,6 +14,18 @@ ADDED: dict[str, Any] = {
     "data.skip_steps": (),
     "optimizer.name": "adamw",
     "train.callbacks": (),
+    "model.kv_heads": None,
+    "model.head_dim": None,
+    "model.attention_bias": "none",
+    "model.qk_norm": False,
+    "model.norm_eps": 1e-5,
+    "model.tanh_gelu": False,
+    "model.tied_embeddings": False,
+    "model.rope_base": 10_000.0,
+    "model.rope_scaling": (),
+    "model.learned_positions": None,
+    "objective.prior_length": None,
+    "objective.shift": None,
 }
 
 Sections = dict[str, dict[str, Any]]

@@ -74,7 +74,7 @@ def keys_of(recipe: Recipe) -> dict[str, FieldInfo]:
 def settings_for(cls: Any, kind: PluginKind, values: Mapping[str, Any]) -> Any:
     """Types a plug-in's settings from the values of its section. Several callbacks share theirs."""
     fields, prefix = cls.Settings.model_fields, f"{kind.section}."
-    if kind != CALLBACK and (lost := [leaf for leaf in values if leaf not in fields]):
+    if kind != CALLBACK and (lost := [leaf for leaf in values if leaf not in fields and values[leaf] is not None]):
         raise InputError(f"{prefix}{lost[0]} is set, and {cls.__module__}:{cls.__name__} has no such key")
     try:
         return cls.Settings.model_validate({leaf: value for leaf, value in values.items() if leaf in fields})

@@ -4,7 +4,16 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, PrivateAttr, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    model_validator,
+)
 
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
@@ -54,14 +63,15 @@ class RunSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
     init_from: str | None = key(
         None,
-        "A run folder, checkpoint, export or Hub name whose weights (averaged, if it has them) start this run. "
-        "It brings the model's shape. The optimizer, the schedule and the data start afresh.",
+        "A run folder, checkpoint, export or [transformers model](converting.md), here or on the Hub, whose weights "
+        "(their EMA, if it has one) start this run. It brings the model's shape, and may have another objective. "
+        "The optimizer, the schedule and the data start afresh.",
         min_length=1,
     )
     branch_from: str | None = key(
         None,
         "A checkpoint, or a run folder for its newest, from which this run goes on: "
-        "with its shape, raw and averaged weights, optimizer, step and place in the data.",
+        "with its shape, raw and EMA weights, optimizer, step and place in the data.",
         min_length=1,
     )
     check_memory: bool = key(True, "Refuse a run that by estimate needs over 1.5 times the memory that there is.")
@@ -131,17 +141,40 @@ class DataSettings(Section):
 class ModelSettings(Section):
     layers: int = key(12, "Transformer layers.", ge=1)
     width: int = key(768, "Hidden size.", ge=2)
-    heads: int = key(12, "Attention heads. `width / heads` must be a whole, even number.", ge=1)
+    heads: int = key(12, "Attention heads.", ge=1)
     style: Literal["gpt", "llama"] = key(
         "gpt", "`gpt`: LayerNorm, GELU and biases. `llama`: RMSNorm, SwiGLU and no biases in the layers."
     )
     mlp_width: int | None = key(None, "Inner size of the MLP. If null, four times the width.", ge=1)
     time_width: int = key(128, "Size of the time embedding that drives adaLN. Only variable-length DID has one.", ge=1)
     dropout: float = key(0.0, "Dropout on each residual branch.", ge=0, lt=1)
+    kv_heads: int | None = key(None, "Key and value heads, for grouped-query attention. If null, `heads`.", ge=1)
+    head_dim: int | None = key(None, "Size of a head, which must be even. If null, `width / heads`.", ge=2)
+    attention_bias: Literal["none", "qkv", "all"] = key(
+        "none", "Which of attention's projections have biases: `all` adds the output's."
+    )
+    qk_norm: bool = key(False, "RMSNorm on each head's query and key, before RoPE.")
+    norm_eps: float = key(1e-5, "The epsilon of every norm.", gt=0)
+    tanh_gelu: bool = key(False, "In the `gpt` style, GELU's tanh approximation, as in GPT-2.")
+    tied_embeddings: bool = key(False, "Whether the token head is the embedding's matrix.")
+    rope_base: float = key(10_000.0, "The base of RoPE's frequencies.", gt=1)
+    rope_scaling: tuple[PositiveFloat, ...] = key(
+        (),
+        "Llama 3's scaling of those: its factor, low- and high-frequency factors and original length, "
+        "as in `8,1,4,8192`.",
+    )
+    learned_positions: int | None = key(
+        None, "Rows of a table of positions that replaces RoPE, as in GPT-2. `data.seq_len` may not be more.", ge=2
+    )
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def query_groups(self) -> int:
+        """The number of key and value heads. Each serves a group of query heads."""
+        return self.kv_heads or self.heads
 
     @property
     def inner_width(self) -> int:
@@ -149,10 +182,29 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if self.width % (2 * self.heads):
+        if self.heads % self.query_groups:
+            raise InputError(f"model.kv_heads={self.kv_heads} must divide the {self.heads} heads")
+        if self.head_dim and self.head_dim % 2:
+            raise InputError(f"model.head_dim={self.head_dim} must be even")
+        if not self.head_dim and self.width % (2 * self.heads):
             fitting = [heads for heads in range(1, 65) if self.width % (2 * heads) == 0]
             advice = f"model.heads could be {', '.join(map(str, fitting))}" if fitting else "model.width must be even"
             raise InputError(f"model.width={self.width} does not split into {self.heads} even-sized heads; {advice}")
+        return self
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if (scaling := self.rope_scaling) and not (len(scaling) == 4 and scaling[1] < scaling[2]):
+            raise InputError(
+                "model.rope_scaling takes a factor, a low- and a higher high-frequency factor, and the original "
+                "length, as in 8,1,4,8192"
+            )
+        if self.learned_positions and (scaling or self.rope_base != ModelSettings.model_fields["rope_base"].default):
+            raise InputError(
+                "model.learned_positions replaces RoPE: leave model.rope_base and model.rope_scaling unset"
+            )
+        if self.tanh_gelu and self.style != "gpt":
+            raise InputError(f"model.tanh_gelu needs model.style=gpt, as {self.style} has no GELU")
         return self
 
 
@@ -162,8 +214,8 @@ class ObjectiveSettings(PluginSection):
     name: str = key(
         "did",
         "`did` for Deletion-Insertion Diffusion, `masked` for masked diffusion as in RADD and SMDM, `ilm` for the "
-        "insertion language model, or [your own](extending.md) as `module:Class`. ILM has no time, so `min_t`, "
-        "`schedule` and `weighting` do not apply to it.",
+        "insertion language model, `causal` for next-token prediction, or [your own](extending.md) as `module:Class`. "
+        "`ilm` and `causal` have no time, so `min_t`, `schedule` and `weighting` do not apply to them.",
     )
     min_t: float = key(0.001, "The smallest t drawn in training. Validation always covers all of (0, 1).", ge=0, lt=1)
     pinned_fraction: float = key(
@@ -236,7 +288,7 @@ class ParallelSettings(Section):
     processes: int = key(
         1, "Local ranks that `did train` starts, one for each GPU. Other launchers set their own.", ge=1
     )
-    tp: int = key(1, "Tensor-parallel size. It must divide the heads and the MLP's width.", ge=1)
+    tp: int = key(1, "Tensor-parallel size. It must divide the key and value heads and the MLP's width.", ge=1)
     sequence: bool = key(
         False,
         "With `tp`: sequence parallelism, which also splits the tokens between the matrix products, to save memory.",

@@ -3,23 +3,23 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
-from did_megatron.checkpoints.weights import Weights, find_weights
+from did_megatron.checkpoints.weights import PretrainedWeights, Weights, find_weights
 from did_megatron.errors import InputError, Say
+from did_megatron.objectives import objective_class, objective_for
 from did_megatron.recipes.keys import as_text, from_text
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
+from did_megatron.recipes.plugins import is_outside, keys_of
 from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.run_folder import home_of
 
-# What decides which tensors a model has, besides its objective and its tokenizer.
-SHAPE_KEYS = (
-    *("model.layers", "model.width", "model.heads", "model.style", "model.mlp_width", "model.time_width"),
-    "data.mode",
-)
+# What decides which tensors a model has and what they compute, besides its objective and its tokenizer.
+SHAPE_KEYS = (*(key for key in KEYS if key.startswith("model.") and key != "model.dropout"), "data.mode")
 ORIGIN_KEYS = ("run.init_from", "run.branch_from")
 
 
@@ -45,7 +45,20 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
             raise
         if_missing(f"warning: {error}; assuming the recipe's own shape")
         source = None
-    return build_recipe(text._replace(values=text.values | (_shape_from(*source, text) if source else {})))
+    if source is None:
+        return build_recipe(text)
+    is_same = text.values.get("objective.name", KEYS["objective.name"].default) == source.recipe.objective.name
+    free = source.free_keys | ({"data.mode"} & text.own.keys() if source.may_convert and not is_same else set())
+    text = _with_values_of(source, [key for key in SHAPE_KEYS if key not in free], text, KEYS)
+    recipe = build_recipe(text)
+    kind = objective_class(recipe)
+    if is_same:
+        return build_recipe(
+            _with_values_of(source, [f"objective.{leaf}" for leaf in kind.weight_keys], text, keys_of(recipe))
+        )
+    settings = kind.settings_after_conversion(recipe, _predicts_next(source.recipe)) if source.may_convert else {}
+    unset = {leaf: value for leaf, value in settings.items() if dict(recipe.objective)[leaf] is None}
+    return recipe.changed({f"objective.{leaf}": value for leaf, value in unset.items()})
 
 
 def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] | None = None) -> RecipeText:
@@ -75,30 +88,56 @@ def was_and_is(key: str, before: Any, now: Any) -> str:
     return f"{key} was {as_text(before)} and is now {as_text(now)}"
 
 
-def _source_of_shape(values: dict[str, str]) -> tuple[str, Recipe] | None:
+class _ShapeSource(NamedTuple):
+    label: str  # for messages
+    recipe: Recipe
+    may_convert: bool = False  # whether the run may have another objective
+    free_keys: frozenset[str] = frozenset()  # those of the shape on which it has no say
+
+
+def _source_of_shape(values: dict[str, str]) -> _ShapeSource | None:
     """Finds the recipe whose shape the run takes. Once it has a checkpoint, its origin is never read again."""
     init_from, branch_from = (from_text(values.get(key, ""), KEYS[key]) for key in ORIGIN_KEYS)
     if own := newest_readable(Path(values["run.dir"]).expanduser()):
         run = own.info.recipe.run
-        return (f"the weights in {own.folder}", own.info.recipe) if run.init_from or run.branch_from else None
+        return (
+            _ShapeSource(f"the weights in {own.folder}", own.info.recipe) if run.init_from or run.branch_from else None
+        )
     if branch_from:
         point = find_branch_point(branch_from)
-        return f"run.branch_from: the weights in {point.folder}", point.info.recipe
-    if init_from:
-        weights = find_initial_weights(init_from, fetches_files=False)
-        return f"run.init_from: the weights in {weights.folder}", weights.recipe
-    return None
+        return _ShapeSource(f"run.branch_from: the weights in {point.folder}", point.info.recipe)
+    if not init_from:
+        return None
+    weights = find_initial_weights(init_from, fetches_files=False)
+    if isinstance(weights, PretrainedWeights):
+        free = frozenset({"data.mode", "model.time_width"})
+        return _ShapeSource(f"run.init_from: the weights of {weights.name}", weights.recipe, True, free)
+    return _ShapeSource(f"run.init_from: the weights in {weights.folder}", weights.recipe, True)
 
 
-def _shape_from(source: str, recipe: Recipe, text: RecipeText) -> dict[str, str]:
-    """The source's shape keys, which win over a shipped recipe's and must agree with the user's."""
-    shape, problems = {key: recipe.flat()[key] for key in SHAPE_KEYS}, []
-    for key in filter(text.own.__contains__, shape):
-        given = from_text(text.values[key], KEYS[key])
+def _with_values_of(
+    source: _ShapeSource, keys: list[str], text: RecipeText, fields: dict[str, FieldInfo]
+) -> RecipeText:
+    """Adds the source's values of these keys, which win over a shipped recipe's and must agree with the user's."""
+    theirs, model, problems = {key: source.recipe.flat().get(key) for key in keys}, source.recipe.model, []
+    implied = {
+        "model.mlp_width": model.inner_width,
+        "model.kv_heads": model.query_groups,
+        "model.head_dim": model.head_size,
+    }
+    for key in filter(text.own.__contains__, theirs):
+        given = from_text(text.values[key], fields[key])
         with contextlib.suppress(ValidationError):
-            given = TypeAdapter(KEYS[key].annotation).validate_python(given)
-        if given != shape[key]:
-            problems.append(was_and_is(key, shape[key], given))
+            given = TypeAdapter(fields[key].annotation or str).validate_python(given)
+        if given not in (theirs[key], implied.get(key, theirs[key])):
+            problems.append(was_and_is(key, theirs[key], given))
     if problems:
-        raise InputError(f"{source} do not fit: {'; '.join(problems)}. Leave the shape unset, and they bring their own")
-    return {key: as_text(value) for key, value in shape.items()}
+        raise InputError(
+            f"{source.label} do not fit: {'; '.join(problems)}. Leave the shape unset, and they bring their own"
+        )
+    return text._replace(values=text.values | {key: as_text(value) for key, value in theirs.items()})
+
+
+def _predicts_next(source: Recipe) -> bool:
+    """Asks the source's objective, unless that would import outside code which the user did not name."""
+    return not is_outside(source.objective.name) and objective_for(source, 1, 0).predicts_next

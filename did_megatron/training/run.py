@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
+from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.recovery import damage_in, load_for_training, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
-from did_megatron.checkpoints.tensors import load_weights
 from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.model.initialization import initialize_weights
@@ -166,7 +166,7 @@ def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Eng
             ModelStage(architecture, kernels, stage, recipe.train.activation_checkpointing) for stage in layout.stages
         ]
         if start.weights:
-            load_weights(start.weights, networks)
+            load_weights(start.weights, networks, start.converts, recipe.run.seed)
         elif not start.checkpoint:
             for network in networks:
                 initialize_weights(network, recipe.run.seed)

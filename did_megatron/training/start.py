@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, newest_readable
-from did_megatron.checkpoints.weights import Weights
+from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
 from did_megatron.data_pipeline.stream import Stream
-from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError
 from did_megatron.objectives import objective_for
-from did_megatron.recipes.schema import Recipe
+from did_megatron.recipes.keys import as_text
+from did_megatron.recipes.schema import KEYS, Recipe
 from did_megatron.training.inputs import Inputs, open_stream, step_on
 from did_megatron.training.origins import (
     ORIGIN_KEYS,
@@ -27,6 +28,7 @@ from did_megatron.training.schedule import Schedule
 # With any of these changed, saved weights would mean something else; with the others, the saved place in the data.
 _MODEL_KEYS = (*SHAPE_KEYS, "objective.name")
 _RUN_KEYS = (*_MODEL_KEYS, "optimizer.name", "run.seed", "data.seq_len", "data.long_documents")
+_ALWAYS_SHOWN = ("model.layers", "model.width", "model.heads", "model.style", "data.mode")
 _JUMP = 0.02  # a change of the rate by more than this share of it
 
 
@@ -38,6 +40,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     is_branch: bool = False  # whether the checkpoint is another run's
     weights: Weights | None = None
+    converts: bool = False  # whether those are another objective's
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -68,14 +71,42 @@ def first_start(inputs: Inputs, origin: Checkpoint | Weights | None) -> Start:
         return _go_on(inputs, origin, is_branch=True)
     if origin is None:
         return Start(inputs)
-    if problems := list(_conflicts(inputs, origin.recipe, origin.tokenizer, _MODEL_KEYS)):
-        raise InputError(f"run.init_from: the weights in {origin.folder} do not fit: {'; '.join(problems)}")
-    kind, values = "averaged (EMA)" if origin.kind == "ema" else "raw", inputs.recipe.flat()
-    notes = [
-        f"starting from the weights of {origin.folder}: the {kind} ones of step {origin.progress.step}",
-        f"their shape: {' '.join(f'{key}={values[key]}' for key in SHAPE_KEYS if values[key])}",
-    ]
-    return Start(inputs, weights=origin, notes=notes)
+    converts = origin.recipe.objective.name != inputs.recipe.objective.name
+    label = f"of {origin.name}" if isinstance(origin, PretrainedWeights) else f"in {origin.folder}"
+    keys = tuple(key for key in SHAPE_KEYS if not (converts and key == "data.mode"))
+    misfits = (
+        _misfits(inputs, origin)
+        if isinstance(origin, PretrainedWeights)
+        else _conflicts(inputs, origin.recipe, origin.tokenizer, keys)
+    )
+    if problems := list(misfits):
+        raise InputError(f"run.init_from: the weights {label} do not fit: {'; '.join(problems)}")
+    return Start(inputs, weights=origin, converts=converts, notes=list(_origin_notes(inputs, origin, converts)))
+
+
+def _misfits(inputs: Inputs, source: PretrainedWeights) -> Iterator[str]:
+    ours, seq_len = inputs.train.tokenizer, inputs.recipe.data.seq_len
+    if not ours.has_ids_of(Tokenizer.stored_in(source.folder, source.tokenizer)):
+        yield f"data.train has another tokenizer ({ours.info.name}): prepare it with --tokenizer {source.name}"
+    if (window := source.family.window()) and window < seq_len:
+        yield f"their sliding_window={window} is shorter than data.seq_len={seq_len}, and our attention has no window"
+
+
+def _origin_notes(inputs: Inputs, origin: Weights, converts: bool) -> Iterator[str]:
+    values = inputs.recipe.flat()
+    if isinstance(origin, PretrainedWeights):
+        yield f"starting from the weights of {origin.name}"
+        if (longest := origin.family.longest()) < inputs.recipe.data.seq_len:
+            yield f"warning: data.seq_len is more than the {longest:,} positions that they were made for"
+    else:
+        kind = "averaged (EMA)" if origin.kind == "ema" else "raw"
+        yield f"starting from the weights of {origin.folder}: the {kind} ones of step {origin.progress.step}"
+    shown = (key for key in SHAPE_KEYS if values[key] and (key in _ALWAYS_SHOWN or values[key] != KEYS[key].default))
+    yield f"their shape: {' '.join(f'{key}={as_text(values[key])}' for key in shown)}"
+    if converts:
+        own = (key for leaf in inputs.objective.weight_keys if values[key := f"objective.{leaf}"] is not None)
+        settings = "".join(f", with {key}={as_text(values[key])}" for key in own)
+        yield f"converting them from {origin.recipe.objective.name} to {values['objective.name']}{settings}"
 
 
 def resume(inputs: Inputs, checkpoint: Checkpoint) -> Start:
@@ -131,6 +162,8 @@ def _go_on(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:
 
 def _conflicts(inputs: Inputs, saved: Recipe, theirs: TokenizerInfo, keys: tuple[str, ...]) -> Iterator[str]:
     changes = changed_keys(saved, inputs.recipe)
+    if "objective.name" not in changes:
+        keys += tuple(f"objective.{leaf}" for leaf in inputs.objective.weight_keys)
     yield from (text for key, text in changes.items() if key in keys)
     own = [key for key in changes if key.startswith("objective.") and key in saved.flat()]
     if own and not changes.keys() & set(_MODEL_KEYS):

@@ -20,7 +20,7 @@ from did_megatron.model.shards import TensorShard
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.batches import MicroBatch
 from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.elbo import elbo_times, estimate_elbo
+from did_megatron.objectives.elbo import estimate_elbo, times_for
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.optim import WEIGHTS
 from did_megatron.seeds import derive_seed
@@ -93,7 +93,7 @@ def _on_all_or_none(run: Run) -> Iterator[None]:
 def validate(run: Run, batch: Batch) -> dict[str, float]:
     """Estimates the ELBO with the same noise every time, over all of t, so that its curve shows the model alone."""
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
-    times = elbo_times(len(batch), 1, rng)
+    times = times_for(run.objective, len(batch), 1, rng)
 
     def record(network: Transformer, pack: MicroBatch) -> Tensor:
         loss = run.objective.forward(network, pack)

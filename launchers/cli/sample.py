@@ -66,6 +66,8 @@ def run(arguments: Namespace) -> None:
         else:
             print(f"--- sample {number}, {len(one.tokens)} tokens\n{printable(one.text)}", flush=True)
     say(f"network calls per batch: up to {max(one.network_calls for one in samples)}")
+    if inference.objective.is_autoregressive and options.keys() & {"steps", "grid"}:
+        say("warning: this model writes from left to right, so --steps and --grid do not apply; --max-tokens does")
     cap = options.get("steps", SamplerSettings.steps)
     if inference.objective.writes_one_token_a_step and (cut := sum(cap in one.steps for one in samples)):
         say(f"warning: this model writes one token a step, and {cut:,} of the samples used all {cap:,}: raise --steps")

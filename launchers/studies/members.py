@@ -84,19 +84,21 @@ def _paper_flops(inputs: Inputs) -> float:
 
 def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
     """Yields a run's evaluations. They use its seed, so the spread between seeds includes the evaluation's error."""
-    mix, seed, has_bound = (
+    mix, seed, kind = (
         parse_mix(recipe.data.valid) if recipe.data.valid else [],
         recipe.run.seed,
-        objective_class(recipe).has_bound,
+        objective_class(recipe),
     )
+    has_bound = kind.has_bound
+    grids = [{}] if kind.is_autoregressive else [{"steps": steps} for steps in sorted(settings.sample_steps)]
     data = mix[0][1] if len(mix) == 1 else None  # a mix has only its validation
     if data and has_bound and not settings.samples:
         yield EvalRequest(data, draws=settings.draws, seed=seed)
-    for number, steps in enumerate(sorted(settings.sample_steps) if settings.samples else []):
+    for number, sampling in enumerate(grids if settings.samples else []):
         # The bound, and the metrics of real text, are needed once.
         own, draws = (None, None) if number else (data, settings.draws)
         yield EvalRequest(
-            own, samples=settings.samples, judge=settings.judge, draws=draws, seed=seed, sampling={"steps": steps}
+            own, samples=settings.samples, judge=settings.judge, draws=draws, seed=seed, sampling=sampling
         )
     if settings.tasks and has_bound:
         yield EvalRequest(tasks=parse_tasks(list(settings.tasks)), seed=seed)

@@ -40,6 +40,20 @@ def gradient_norm(zero_optimizer: Any) -> float:
     return norm if 0 <= norm < math.inf else math.nan  # DeepSpeed's NaN is -1
 
 
+def leave_out_of_norm(parameter: Any) -> None:
+    """Marks a copy of a weight whose gradient another pipeline stage counts."""
+    parameter.ds_pipe_replicated = True
+
+
+def counts_in_norm(parameter: Tensor) -> bool:
+    return not getattr(parameter, "ds_pipe_replicated", False)
+
+
+def whole_gradient(zero_optimizer: Any, parameter: Tensor) -> Tensor:
+    """ZeRO-1's own buffer for a gradient, between the step's passes and its update."""
+    return zero_optimizer.get_gradient_for_reduction(parameter)
+
+
 @contextlib.contextmanager
 def without_clipping(zero_optimizer: Any) -> Iterator[None]:
     limit, zero_optimizer.clip_grad = zero_optimizer.clip_grad, 0

@@ -4,6 +4,7 @@ Importing this imports DeepSpeed, which must first have been told its accelerato
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from deepspeed.runtime.constants import BFLOAT16
 from deepspeed.runtime.engine import DeepSpeedEngine
 from torch import Tensor
 
+from did_megatron.parallel.compat.deepspeed import counts_in_norm
 from did_megatron.parallel.compat.megatron import split_dimension
 
 # Gradients that travel together: enough to fill a link, and few enough that the first leave early.
@@ -66,8 +68,7 @@ class Zero1Optimizer(BF16_Optimizer):
             message = bucket.gradients.to(self.communication_data_type)
             self._sent.append((message, dist.all_reduce(message, group=self.dp_process_group, async_op=True)))
 
-    @torch.no_grad()
-    def step(self) -> None:
+    def _finish_reduction(self) -> None:
         if any(bucket.awaited for bucket in self._buckets):
             raise RuntimeError("a parameter got no gradient: the loss must use the token head and every extra logit")
         for bucket, (message, transfer) in zip(self._buckets, self._sent, strict=False):
@@ -75,6 +76,18 @@ class Zero1Optimizer(BF16_Optimizer):
             if message is not bucket.gradients:
                 bucket.gradients.copy_(message)
         self._sent.clear()
+
+    def get_gradient_for_reduction(self, parameter: Tensor) -> Tensor:
+        self._finish_reduction()
+        return next(gradient for own, gradient in self._gradients() if own is parameter)
+
+    def _gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for parameters, gradients in zip(self.bf16_groups, self.fp32_groups_gradients, strict=True):
+            yield from zip(parameters, gradients, strict=True)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._finish_reduction()
         self._global_grad_norm = norm = self._norm()
         self.overflow = not math.isfinite(norm)
         if self.overflow:
@@ -91,9 +104,8 @@ class Zero1Optimizer(BF16_Optimizer):
         counts_copies = self.mpu.get_model_parallel_rank() == 0
         rows = [
             torch.linalg.vector_norm(gradient.view(-1, parameter.shape[-1]), dim=1)
-            for parameters, gradients in zip(self.bf16_groups, self.fp32_groups_gradients, strict=True)
-            for parameter, gradient in zip(parameters, gradients, strict=True)
-            if counts_copies or split_dimension(parameter) is not None
+            for parameter, gradient in self._gradients()
+            if counts_in_norm(parameter) and (counts_copies or split_dimension(parameter) is not None)
         ]
         squares = torch.cat(rows).double().square().sum()
         if self.mpu.get_model_parallel_world_size() > 1:

@@ -1,0 +1,21 @@
+# distilgpt2 converted, against its own network from scratch, at a size for a CPU. docs/converting.md has the results.
+study:
+  recipe: convert
+  draws: 1
+  samples: 16
+  sample_steps: [64]
+  judge: openai-community/gpt2
+eval:
+  samples: 0
+runs:
+  did:
+  masked: {objective.name: masked}
+  scratch:
+    run.init_from: null
+    model:
+      layers: 6
+      learned_positions: 1024
+      attention_bias: all
+      tanh_gelu: true
+      tied_embeddings: true
+    optimizer.lr: 1e-3

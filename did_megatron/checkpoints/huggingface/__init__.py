@@ -1,0 +1,1 @@
+"""Reads transformers' causal language models, without transformers. Each family has an adapter."""

@@ -1,0 +1,142 @@
+"""A run that starts from another objective's weights starts where they left off."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import did_megatron
+from causal_lms import CONFIGS, IDS, NO_SHAPE, our_log_probs, random_sequences, their_log_probs
+from did_megatron.checkpoints.loading import FOLDED_NOISE, load_weights
+from did_megatron.checkpoints.weights import find_weights
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.errors import InputError
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.generation.templates import Template
+from did_megatron.model.transformer import Transformer
+from did_megatron.objectives import BUILT_IN
+from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.ops.kernels import Kernels
+from helpers import CPU, UNSET, assert_near, curve, metrics, saved, slow, start_of, train, train_each
+
+
+def first_network(start, causal=False):
+    """The network as that run would start it, perhaps under causal attention."""
+    architecture = start.inputs.architecture
+    network = Transformer(replace(architecture, spec=replace(architecture.spec, causal=causal)), Kernels())
+    load_weights(start.weights, [network], start.converts)
+    return network
+
+
+@pytest.fixture
+def start_from(causal_lm, words, tmp_path):
+    def start(family, settings):
+        return start_of(tmp_path, words, NO_SHAPE | {"run.init_from": causal_lm(family).folder} | settings)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "mode"),
+    [
+        *((family, "did", "variable") for family in CONFIGS),
+        *(("qwen3", name, "fixed") for name in BUILT_IN),
+        ("gpt2", "masked", "variable"),
+    ],
+)
+def test_under_causal_attention_the_first_logits_are_the_sources(family, name, mode, start_from, causal_lm):
+    network = first_network(start_from(family, {"objective.name": name, "data.mode": mode}), causal=True)
+    expected = torch.cat([their_log_probs(causal_lm(family).model, tokens) for tokens in random_sequences()])
+    assert (our_log_probs(network, random_sequences()) - expected).abs().max() <= 1e-5
+
+
+@pytest.mark.parametrize("t", [0.1, 0.5, 0.9, 1.0])
+def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, start_from):
+    start = start_from("gpt2", {"data.seq_len": 60})
+    objective, network = start.inputs.objective, first_network(start)
+    clean = PinnedSequences.after_prompts(Sequences.of(random_sequences([31] * 400)))
+    noisy = objective.corrupt(clean, np.full(400, t), np.random.default_rng(0))
+    batch = objective.micro_batch(network, noisy, 1, CPU)
+    with torch.no_grad():
+        outputs = network(batch.tokens, batch.roles, batch.packing, batch.noise)
+    rates = objective._log_rates(outputs, batch.roles, batch.packing, batch.noise, None).exp()
+    assert rates.sum().item() / 400 == pytest.approx(30 * t, rel=0.05)
+
+
+def test_a_masked_token_is_first_predicted_as_the_source_predicts_it(start_from, causal_lm):
+    start, (tokens,) = start_from("llama", {"objective.name": "masked", "data.mode": "fixed"}), random_sequences([24])
+    objective, network = start.inputs.objective, first_network(start, causal=True)
+    clean = PinnedSequences.after_prompts(Sequences.of([tokens]), 22)
+    batch = objective.micro_batch(network, objective.corrupt(clean, np.ones(1), np.random.default_rng(0)), 1, CPU)
+    expected = their_log_probs(causal_lm("llama").model, tokens)[22]
+    assert objective.forward(network, batch).nats.item() == pytest.approx(-expected[tokens[23]].item(), rel=1e-5)
+    torch.testing.assert_close(network.embedding.weight[IDS], network.embedding.weight[:IDS].mean(0))
+
+    model = InferenceModel(network, objective, start.inputs.train.tokenizer)
+    pairs = [(tokens[1:23].tolist(), [token]) for token in range(IDS)]
+    with_bos = their_log_probs(causal_lm("llama").model, [0, *tokens[1:23].tolist()])[22]
+    assert np.flatnonzero(model.are_greedy(pairs)).tolist() == [with_bos.argmax().item()]
+    template = Template.of_tokens(pairs[0][0], model.tokenizer)
+    (sample,) = model.fill([template], SamplerSettings(temperature=0), 0)
+    assert sample.tokens[-1] == with_bos.argmax().item()
+
+
+@pytest.fixture(scope="module")
+def sources(data, tmp_path_factory):
+    """A short run of each objective, at a rate that moves adaLN far from its start."""
+    folder = tmp_path_factory.mktemp("sources")
+    train_each((folder / name, data, {"objective.name": name, "optimizer.lr": 0.05}) for name in BUILT_IN)
+    return folder
+
+
+@pytest.mark.parametrize(("source", "name"), list(itertools.permutations(BUILT_IN, 2)))
+def test_any_objective_starts_from_any_others_logits(source, name, sources, data, tmp_path):
+    start = start_of(tmp_path, data, {"run.init_from": sources / source, "objective.name": name})
+    theirs, sequences = InferenceModel.of(find_weights(sources / source), CPU).network, random_sequences((20, 5), 257)
+    ours = first_network(start, theirs.architecture.spec.causal)
+    torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
+    assert start.notes[-1].startswith(f"converting them from {source} to {name}")
+    assert start.inputs.recipe.objective.shift == (True if name == "masked" else None)
+
+
+@pytest.fixture(scope="module")
+def converted(causal_lm, words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("converted")
+    settings = NO_SHAPE | {"run.init_from": causal_lm("qwen3").folder, "optimizer.eps": 1e-4, "train.steps": 3}
+    train_each((folder / name, words, settings | {"objective.name": name}) for name in ("did", "masked"))
+    return folder, settings
+
+
+@pytest.mark.parametrize("name", ["masked", slow("did")])
+def test_a_conversion_is_the_same_on_any_layout(name, converted, words, tmp_path):
+    folder, settings = converted
+    train(tmp_path, words, settings | {"objective.name": name, "parallel.tp": 2, "parallel.pp": 2}, ranks=4)
+    assert curve(tmp_path) == pytest.approx(curve(folder / name), rel=1e-5)
+    assert_near(saved(tmp_path, "weights"), saved(folder / name, "weights"), 1e-4)
+
+
+def test_every_new_weight_learns(converted):
+    assert [name for name, moment in saved(converted[0] / "did", "exp_avg").items() if not moment.any()] == []
+    assert all(line["skipped_steps"] == 0 for line in metrics(converted[0] / "did"))
+
+
+@pytest.mark.parametrize(
+    ("name", "leaf", "value", "other"), [("did", "prior_length", 12, 5), ("masked", "shift", True, False)]
+)
+def test_what_a_conversion_set_stays_with_the_weights(name, leaf, value, other, converted, words, did, tmp_path):
+    run, settings = converted[0] / name, converted[1] | {"objective.name": name, "train.steps": 9}
+    did("export", run, "--out", tmp_path / "export")
+    tuned = {"run.init_from": tmp_path / "export", "data.seq_len": 40}
+    for folder, changes in ((run, {"run.init_from": UNSET}), (tmp_path / "new", tuned)):
+        assert dict(start_of(folder, words, settings | changes).inputs.recipe.objective)[leaf] == value
+        with pytest.raises(InputError, match=f"objective.{leaf} was {str(value).lower()} and is now"):
+            start_of(folder, words, settings | changes | {f"objective.{leaf}": other})
+    assert did_megatron.load(run).generate(2, seed=0) == did_megatron.load(tmp_path / "export").generate(2, seed=0)
+
+
+def test_another_objectives_key_is_refused(data, tmp_path):
+    with pytest.raises(InputError, match=r"objective\.shift is only for objective\.name=masked"):
+        start_of(tmp_path, data, {"objective.shift": True})
