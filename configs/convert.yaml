@@ -13,8 +13,9 @@ train:
   precision: fp32
   ema_decay: 0.99
 optimizer:
-  lr: 1e-4
+  lr: 3e-4
   schedule: wsd
+  decay_fraction: 0.4
   warmup_steps: 10
   beta2: 0.99
 checkpoint:

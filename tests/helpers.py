@@ -70,6 +70,7 @@ QWEN = {
     "model.attention_bias": "qkv",
     "model.tied_embeddings": True,
     "model.rope_scaling": "8,1,4,16",
+    "objective.right_token": True,
 }
 GPT2 = {
     "model.learned_positions": 256,

@@ -34,6 +34,7 @@ REFUSED = {
     "model.rope_scaling": "8,1,4,16",
     "model.learned_positions": 32,
     "objective.prior_length": 9,
+    "objective.right_token": True,
     "objective.name": "masked",
     "optimizer.name": "examples.lion:Lion",
 }

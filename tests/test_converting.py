@@ -66,6 +66,16 @@ def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, sta
     assert rates.sum().item() / 400 == pytest.approx(30 * t, rel=0.05)
 
 
+def test_a_gap_is_shown_the_token_to_its_right_and_none_of_the_next_sequence(start_from):
+    network, (first, second) = first_network(start_from("llama", {}), causal=True), random_sequences([5, 3])
+    before = our_log_probs(network, [first, second])
+    network.right_token.weight.data.copy_(torch.eye(32))
+    rows = network.token_head.weight.detach()[:IDS]
+    shown = rows[first[1:]] / rows[first[1:]].square().mean(1, keepdim=True).sqrt()
+    expected = torch.cat([before[:4] + shown @ rows.T, before[4:5]]).log_softmax(-1)
+    torch.testing.assert_close(our_log_probs(network, [first, second])[:5], expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_masked_token_is_first_predicted_as_the_source_predicts_it(start_from, causal_lm):
     start, (tokens,) = start_from("llama", {"objective.name": "masked", "data.mode": "fixed"}), random_sequences([24])
     objective, network = start.inputs.objective, first_network(start, causal=True)

@@ -2,14 +2,18 @@
 study:
   recipe: convert
   draws: 1
-  samples: 16
+  samples: 8
   sample_steps: [64]
   judge: openai-community/gpt2
+train:
+  steps: 600
 eval:
+  every: 50
+  sequences: 96
   samples: 0
 runs:
   did:
-  masked: {objective.name: masked}
+  masked: {objective.name: masked, equal_flops: did}
   scratch:
     run.init_from: null
     model:
@@ -18,4 +22,5 @@ runs:
       attention_bias: all
       tanh_gelu: true
       tied_embeddings: true
+    objective: {prior_length: 128, right_token: true}
     optimizer.lr: 1e-3

@@ -75,7 +75,7 @@ def _convert(source: _Source, network: Transformer, seed: int) -> None:
         elif is_for_time and not has_time:
             if name.endswith(".modulation.bias"):
                 shard.values[2 * width :] = 1  # adaLN-zero's gates would silence every layer
-        elif not name.startswith("rate_head.") and (source.has_pins or name != "pins.weight"):
+        elif not name.startswith(("rate_head.", "right_token.")) and (source.has_pins or name != "pins.weight"):
             old.append(shard)
     source.fill(old)
     if not has_time:

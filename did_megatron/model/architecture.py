@@ -17,6 +17,7 @@ class BackboneSpec:
     extra_ids: int = 0  # input ids after the vocabulary's last, such as MASK, which are never predicted
     extra_logits: int = 0  # outputs for each token, besides its distribution over the vocabulary
     causal: bool = False  # a token attends only to itself and those before it
+    right_token: bool = False  # the token head also sees, directly, the token after each row
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Architecture:
         timed = (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + logits if spec.time_input else 0
         head = 0 if settings.tied_embeddings else self.vocab_size
         rows = self.input_vocab_size + head + (settings.learned_positions or 0) + 2  # the last two mark pinned tokens
-        return settings.layers * layer + (rows + logits) * width + norm + timed
+        return settings.layers * layer + (rows + logits + spec.right_token * width) * width + norm + timed
 
     def paper_flops(self, tokens_read: float) -> float:
         """The paper's count of FLOPs: six for each weight of the layers and each token that the network reads."""
@@ -80,7 +81,7 @@ class Architecture:
         n = lengths.astype(np.float64)
         pairs = n * (n + 1) / 2 if self.spec.causal else n**2
         products = self.matrix_weights * n + 2 * self.attention_width * pairs + self.modulation_weights
-        return 6 * self.settings.layers * products
+        return 6 * self.settings.layers * products + 4 * self.spec.right_token * self.settings.width**2 * n
 
     def head_flops(self, rows: float) -> float:
         return 6.0 * rows * self.settings.width * self.vocab_size

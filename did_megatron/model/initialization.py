@@ -18,7 +18,7 @@ def initialize_weights(network: Transformer, seed: int, prefix: str = "") -> Non
         if name.endswith("norm.weight"):
             parameter.detach().fill_(1)
         # adaLN-zero: the modulations stay zero, so each block starts as the identity.
-        elif name.endswith("weight") and "modulation" not in name and name != "pins.weight":
+        elif name.endswith("weight") and "modulation" not in name and name not in ("pins.weight", "right_token.weight"):
             generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
             whole = torch.randn(placement.shape, generator=generator) * _std(placement, network.architecture)
             for shard in placement.shards(parameter.detach().view(-1)):

@@ -13,10 +13,10 @@ from did_megatron.model.architecture import Architecture
 from did_megatron.model.block import Context, Modulation, TransformerBlock
 from did_megatron.model.embeddings import PinEmbedding, TimeEmbedding, rope_angles
 from did_megatron.model.heads import ExtraHead, TokenHead
-from did_megatron.model.modules import Embedding, Norm
+from did_megatron.model.modules import Embedding, Linear, Norm
 from did_megatron.model.shards import Placement, TensorShard
 from did_megatron.ops.attention import packed_attention
-from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy
+from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy, token_rows
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
 from did_megatron.ops.segments import Segments
@@ -48,6 +48,7 @@ class Transformer(nn.Module):
         self.norm = Norm(architecture, kernels)
         self.modulation = Modulation(architecture, gated=False) if spec.time_input else None
         self.rate_head = ExtraHead(settings.width, spec.extra_logits, spec.time_input) if spec.extra_logits else None
+        self.right_token = Linear(settings.width, settings.width, bias=False) if spec.right_token else None
         self.token_head = TokenHead(settings.width, rows, bias=False)
         if settings.tied_embeddings:
             self.token_head.weight = self.embedding.weight
@@ -58,7 +59,7 @@ class Transformer(nn.Module):
         x = self.embedding(tokens) + self.embed_places(roles, packing.position)  # [tokens, width]
         time = None if self.time is None else self.time(noise)  # [sequences, time width]
         context = self.context_for(packing, time, 0, len(x))
-        return self.run_heads(self.run_blocks(x, context), context)
+        return self.run_heads(self.run_blocks(x, context), context, self.right_tokens(tokens, packing))
 
     def embed_places(self, roles: Tensor, position: Tensor) -> Tensor:
         """What is added to each token's embedding for its role and, without RoPE, its position: [tokens, width]."""
@@ -91,11 +92,20 @@ class Transformer(nn.Module):
             x = block(x, context=context)  # by keyword: ZeRO-3 hooks a module's positional inputs
         return x
 
-    def run_heads(self, x: Tensor, context: Context) -> Outputs:
+    def right_tokens(self, tokens: Tensor, packing: Packing) -> Tensor | None:
+        """The token after each, or zeros at a sequence's end, for a network that is shown it: [tokens, width]."""
+        if self.right_token is None:
+            return None
+        # From the head's matrix, since a pipeline's last stage has no other.
+        rows = self.token_head(tokens.roll(-1), partial(token_rows, vocabulary=self.vocabulary))
+        return F.rms_norm(rows, rows.shape[1:], eps=1e-7) * (packing.position.roll(-1) > 0)[:, None]
+
+    def run_heads(self, x: Tensor, context: Context, right: Tensor | None = None) -> Outputs:
         hidden = self.norm(x)
         if self.modulation is not None:
             hidden, _ = self.modulation.modulate(hidden, context)
-        return Outputs(hidden, hidden.new_empty(len(hidden), 0) if self.rate_head is None else self.rate_head(hidden))
+        logits = hidden.new_empty(len(hidden), 0) if self.rate_head is None else self.rate_head(hidden)
+        return Outputs(hidden if self.right_token is None else hidden + self.right_token(right), logits)
 
     def cross_entropy(self, hidden: Tensor, targets: SparseTargets, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Returns `-sum(weights * log p)` over the targets, and each one's `log p` [targets] with no gradient."""

@@ -30,7 +30,7 @@ class DeletionInsertion(InsertionObjective):
     """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
 
     Settings = DiffusionSettings
-    weight_keys = ("prior_length",)
+    weight_keys = ("prior_length", "right_token")
     card = ModelCard(
         "A Deletion-Insertion Diffusion language model",
         f"It writes by inserting tokens, in many places at once. The method is from\n{PAPER}.",
@@ -39,11 +39,16 @@ class DeletionInsertion(InsertionObjective):
 
     def backbone(self) -> BackboneSpec:
         # At fixed length the true score does not depend on t. The extra logit is each gap's rate.
-        return BackboneSpec(time_input=not self.fixed_length, extra_logits=1)
+        return BackboneSpec(
+            time_input=not self.fixed_length, extra_logits=1, right_token=bool(self.settings.right_token)
+        )
 
     @classmethod
     def settings_after_conversion(cls, recipe: Recipe, source_predicts_next: bool) -> dict[str, Any]:
-        return {"prior_length": recipe.data.seq_len // 2} if recipe.data.mode == "variable" else {}
+        return {
+            "prior_length": recipe.data.seq_len // 2 if recipe.data.mode == "variable" else None,
+            "right_token": True,
+        }
 
     def noise_level(self, t: np.ndarray) -> np.ndarray:
         return SCHEDULES[self.settings.schedule].noise(t)

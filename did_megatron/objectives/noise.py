@@ -25,6 +25,11 @@ class DiffusionSettings(ObjectiveSettings):
         "text of this length. If null, a [conversion](converting.md) takes half of `data.seq_len`.",
         ge=1,
     )
+    right_token: bool | None = key(
+        None,
+        "For `did`: a gap's distribution over tokens also sees the token to its right, through one matrix. "
+        "If null, only after a [conversion](converting.md).",
+    )
     shift: bool | None = key(
         None,
         "For `masked`: a masked token is predicted from the row before it. If null, only after a "
@@ -33,7 +38,7 @@ class DiffusionSettings(ObjectiveSettings):
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
-        for leaf, owner in (("prior_length", "did"), ("shift", "masked")):
+        for leaf, owner in (("prior_length", "did"), ("right_token", "did"), ("shift", "masked")):
             if getattr(self, leaf) and self.name != owner:
                 raise InputError(f"objective.{leaf} is only for objective.name={owner}: set it to null")
         return self

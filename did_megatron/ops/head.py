@@ -60,6 +60,16 @@ def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> T
     return logits - largest - total.log()
 
 
+def token_rows(tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Each token's row of the output matrix, whichever rank holds it, with no gradient: [tokens, width]."""
+    own = tokens - vocabulary.first
+    if vocabulary.group is None:
+        return F.embedding(own, weight.detach())
+    rows = F.embedding(own % vocabulary.rows, weight.detach()) * (own // vocabulary.rows == 0)[:, None]
+    dist.all_reduce(rows, group=vocabulary.group)
+    return rows
+
+
 def sparse_cross_entropy(
     hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, compiled: bool
 ) -> tuple[Tensor, Tensor]:

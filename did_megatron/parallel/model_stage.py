@@ -106,7 +106,7 @@ class ModelStage(Transformer):
         if stage.is_last:
             self.token_head = ParallelTokenHead(config, tp, *table)
         else:
-            del self.norm, self.modulation, self.rate_head, self.token_head
+            del self.norm, self.modulation, self.rate_head, self.right_token, self.token_head
 
     def forward(self, tokens: Tensor, roles: Tensor, packing: Packing, noise: Tensor) -> Any:
         """Returns the model's outputs on the last stage, and on any other its message for the next."""
@@ -120,7 +120,8 @@ class ModelStage(Transformer):
         x = self.run_blocks(x, context)
         if not self.stage.is_last:
             return x if time is None else torch.cat([x, _as_rows(time, x.shape[1])])
-        hidden, logits = self.run_heads(x, context)
+        right = self.right_tokens(tokens, packing)
+        hidden, logits = self.run_heads(x, context, None if right is None else tp.own_tokens(right))
         return Outputs(tp.all_tokens(hidden), tp.all_tokens(logits) if self.rate_head else x.new_empty(len(tokens), 0))
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:

@@ -25,6 +25,7 @@ ADDED: dict[str, Any] = {
     "model.rope_scaling": (),
     "model.learned_positions": None,
     "objective.prior_length": None,
+    "objective.right_token": None,
     "objective.shift": None,
 }
 

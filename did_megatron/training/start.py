@@ -105,7 +105,7 @@ def _origin_notes(inputs: Inputs, origin: Weights, converts: bool) -> Iterator[s
     yield f"their shape: {' '.join(f'{key}={as_text(values[key])}' for key in shown)}"
     if converts:
         own = (key for leaf in inputs.objective.weight_keys if values[key := f"objective.{leaf}"] is not None)
-        settings = "".join(f", with {key}={as_text(values[key])}" for key in own)
+        settings = "".join(f", {key}={as_text(values[key])}" for key in own)
         yield f"converting them from {origin.recipe.objective.name} to {values['objective.name']}{settings}"
 
 
