@@ -14,7 +14,7 @@ ASSUMED := torch numpy pyyaml safetensors tokenizers tqdm rich packaging psutil 
 # What `did doctor --full` needs beyond that, with pydantic. An image's own filelock may be too old.
 CARRIED := megatron-core deepspeed hjson webdataset braceexpand backports.zstd filelock
 # Besides the rehearsal's own tests: enough to use each dependency at the other end of its range.
-REHEARSED := compiled_layouts fake_gpu kernels kernel_check bench pinned_curve released_formats \
+REHEARSED := compiled_layouts fake_gpu compat kernels kernel_check bench pinned_curve released_formats \
 	tokenizer readers sources hub export tracking submit trace compare
 
 .PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs

@@ -79,6 +79,12 @@ def test_greedy_texts_from_the_cache_are_transformers_as_sequences_join_and_leav
     assert sum(reads) <= sum(len(one.tokens) + 1 for one in made.values())
 
 
+@pytest.mark.parametrize("template", ["___ is here", "It ___ here"])
+def test_a_blank_before_the_end_is_refused(template, causal_lm):
+    with pytest.raises(ValueError, match="its only blank must be at the end"):
+        did_megatron.load(causal_lm("gpt2").folder).infill(template)
+
+
 def test_a_runs_score_eval_and_validation_are_exact_and_include_the_end(causal_lm, tmp_path):
     source, texts = causal_lm("llama"), [text[:30] for text in sentences()[:4]]
     shards = prepared(tmp_path / "shards", texts, source.folder)

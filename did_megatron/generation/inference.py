@@ -12,7 +12,7 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.generation.sampler import decodes_greedily, sample
 from did_megatron.generation.templates import Template, pinned_tokens
-from did_megatron.model.roles import CLOSED, FREE
+from did_megatron.model.roles import CLOSED
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.base import Objective
@@ -88,7 +88,7 @@ class InferenceModel:
             texts = sample(self.network, self.objective, given, given.lengths + new, settings, seeds)
             samples, calls = [], max(text.network_calls for text in texts)
             for template, text in zip(batch, texts, strict=True):
-                has_bos = self.prompts_follow_bos or not len(template)
+                has_bos = self.prompts_follow_bos or not template.tokens[0]
                 tokens, roles, steps = (values[has_bos:] for values in (text.tokens, text.roles, text.steps))
                 fills = template.fills([self.tokenizer.info.bos, *tokens], [CLOSED, *roles], self.tokenizer)
                 samples.append(Sample(template.text(fills), tokens, fills, steps, calls))
@@ -114,10 +114,11 @@ class InferenceModel:
         return self._as_read(PinnedSequences.after_prompts(sequences, np.array([len(prompt) for prompt, _ in pairs])))
 
     def _as_read(self, sequences: PinnedSequences) -> PinnedSequences:
+        """Drops each BOS that comes before a prompt, for a model that expects none there."""
         if self.prompts_follow_bos:
             return sequences
         is_kept, starts = np.ones(len(sequences.tokens), bool), sequences.offsets[:-1]
-        is_kept[starts] = (sequences.lengths == 1) | (np.roll(sequences.roles, -1)[starts] == FREE)
+        is_kept[starts] = (sequences.lengths == 1) | (sequences.roles[starts] != CLOSED)
         return sequences.keep(is_kept)
 
 
