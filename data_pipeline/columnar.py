@@ -15,13 +15,16 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
     import pyarrow
     import pyarrow.parquet
 
-    fields = list(dict.fromkeys(options.fields))
+    fields, first_row = list(dict.fromkeys(options.fields)), 1
     try:
         if source.format == "parquet":
             table = pyarrow.parquet.ParquetFile(
                 file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
-            schema, batches = table.schema_arrow, table.iter_batches(_ARROW_ROWS, columns=fields, use_threads=False)
+            start, stop, _ = source.share or (0, None, 0)
+            first_row += sum(table.metadata.row_group(group).num_rows for group in range(start))
+            groups = range(table.num_row_groups)[start:stop]
+            schema, batches = table.schema_arrow, table.iter_batches(_ARROW_ROWS, groups, fields, use_threads=False)
         else:
             is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
@@ -31,9 +34,22 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
                 table if is_stream else map(table.get_batch, range(table.num_record_batches)),
             )
         paths = _paths_in(schema, source, options)
-        yield from enumerate((row for batch in batches for row in _rows_of(batch, paths)), 1)
+        yield from enumerate((row for batch in batches for row in _rows_of(batch, paths)), first_row)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise damaged(source, error) from None
+
+
+def row_group_sizes(file: IO[bytes]) -> list[int]:
+    """The uncompressed bytes of a Parquet file's row groups. A damaged file has none, and is refused when read."""
+    import pyarrow.parquet
+
+    try:
+        metadata = pyarrow.parquet.read_metadata(file)
+    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+        if getattr(error, "errno", None):  # the disk's fault, and not the file's
+            raise
+        return []
+    return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
 
 
 def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ from did_megatron.data_pipeline import readers
 from did_megatron.data_pipeline.columnar import read_columnar
 from did_megatron.data_pipeline.fields import names_in, path_to
 from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
+from did_megatron.data_pipeline.line_ranges import LineRange
 from did_megatron.data_pipeline.readers import (
     DECOMPRESSORS,
     BadRecord,
@@ -47,6 +48,8 @@ _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
 }
 
 Document = tuple[str, ...]  # a text, or a prompt and its response
+# A message. A range of lines does not know how many precede it, so it gives a line's number in it, and the fault.
+Skip = str | tuple[int, str]
 
 
 class Documents:
@@ -57,37 +60,69 @@ class Documents:
         sources: Sequence[Source],
         options: ReadOptions,
         skips_bad_records: bool,
-        while_waiting: Callable[[], None] = lambda: None,  # called while the Hub is down, and may raise to give up
+        while_waiting: Callable[[], None] = lambda: None,  # called in long waits, and may raise to give up
     ) -> None:
         self._sources, self._options, self._skips = sources, options, skips_bad_records
         self._while_waiting = while_waiting
         self.skipped = 0
-        self.first_skips: list[str] = []
+        self.first_skips: list[Skip] = []
         self._finished_bytes = 0
-        self._file: IO[bytes] | None = None
+        self._bytes_of_file: Callable[[], int] = lambda: 0
+        self._range: LineRange | None = None
 
     @property
     def bytes_read(self) -> int:
         """The bytes read so far, counted as stored (before decompression)."""
-        return self._finished_bytes + (self._file.tell() if self._file and not self._file.closed else 0)
+        return self._finished_bytes + self._bytes_of_file()
+
+    @property
+    def lines_read(self) -> int:
+        """Counted only in a range of lines."""
+        return self._range.line_ends if self._range else 0
 
     def __iter__(self) -> Iterator[Document]:
         for source in self._sources:
-            with _open(source, self._while_waiting) as self._file:
-                for place, record in read_records(self._file, source, self._options):
-                    try:
-                        yield self._document_of(record)
-                    except BadRecord as fault:
-                        self._refuse_or_skip(f"{place_of(source, place)}: {fault}")
-            self._finished_bytes += source.size
+            with open_source(source, self._while_waiting) as file:
+                yield from self._documents_in(file, source)
+            self._finished_bytes, self._bytes_of_file = self._finished_bytes + source.size_to_read, lambda: 0
 
-    def _refuse_or_skip(self, message: str) -> None:
+    def _documents_in(self, file: IO[bytes], source: Source) -> Iterator[Document]:
+        self._range = None
+        origin = None if source.share else 0  # a share's progress counts from its first record
+
+        def narrowed(content: IO[bytes]) -> Any:
+            if source.share and source.format != "parquet":
+                self._range = LineRange(content, source.share.start, source.share.stop, self._while_waiting)
+            return self._range or content
+
+        def bytes_of_file() -> int:
+            return 0 if origin is None or file.closed else min(max(file.tell() - origin, 0), source.size_to_read)
+
+        self._bytes_of_file = bytes_of_file
+        for place, record in read_records(file, source, self._options, narrowed):
+            origin = file.tell() if origin is None else origin
+            try:
+                yield self._document_of(record)
+            except BadRecord as fault:
+                skip = (int(place), str(fault)) if self._range else f"{place_of(source, place)}: {fault}"
+                self._refuse_or_skip(skip, source)
+
+    def _refuse_or_skip(self, skip: Skip, source: Source) -> None:
         if not self._skips:
+            message = describe_skip(skip, source, self._lines_before(source))
             advice = " (or leave such records out with --skip-bad-records)" * self._options.has_flags
             raise InputError(message + advice) from None
         self.skipped += 1
         if len(self.first_skips) < SHOWN_SKIPS:
-            self.first_skips.append(message)
+            self.first_skips.append(skip)
+
+    def _lines_before(self, source: Source) -> int:
+        """Reads all that precedes a range of lines, which only an error is worth."""
+        if not (self._range and source.share):
+            return 0
+        with open_source(source, self._while_waiting) as file:
+            content = DECOMPRESSORS[source.compression](file)
+            return LineRange(content, 0, source.share.start, self._while_waiting).count_line_ends()
 
     def _document_of(self, record: Record) -> Document:
         if isinstance(record, BadRecord):
@@ -114,14 +149,20 @@ class Documents:
         return text
 
 
-def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Records:
+def describe_skip(skip: Skip, source: Source, lines_before: int) -> str:
+    return skip if isinstance(skip, str) else f"{place_of(source, lines_before + skip[0])}: {skip[1]}"
+
+
+def read_records(
+    raw: IO[bytes], source: Source, options: ReadOptions, narrowed: Callable[[IO[bytes]], IO[bytes]] = lambda file: file
+) -> Records:
     try:
         decompress = DECOMPRESSORS[source.compression]
         if source.size < POINTER_BYTES:
             for opened in (DECOMPRESSORS[None], decompress):
                 refuse_pointer(opened(raw).read(POINTER_BYTES), source.name)
                 raw.seek(0)
-        yield from _READERS[source.format](decompress(raw), source, options)
+        yield from _READERS[source.format](narrowed(decompress(raw)), source, options)
     except UnicodeError as error:
         raise InputError(f"{source.name}: {wrong_encoding(options, getattr(error, 'reason', error))}") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError) as error:
@@ -133,7 +174,7 @@ def read_records(raw: IO[bytes], source: Source, options: ReadOptions) -> Record
 def json_rows(path: Path) -> list[dict[str, Any]]:
     """Reads all the records of a small JSON Lines file."""
     (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
-    with _open(source, lambda: None) as file:
+    with open_source(source) as file:
         for place, record in read_records(file, source, ReadOptions(has_flags=False)):
             if isinstance(record, BadRecord):
                 raise InputError(f"{place_of(source, place)}: {record}")
@@ -143,7 +184,7 @@ def json_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _open(source: Source, while_waiting: Callable[[], None]) -> IO[bytes]:
+def open_source(source: Source, while_waiting: Callable[[], None] = lambda: None) -> IO[bytes]:
     if Path(location := source.location).is_absolute():
         return Path(location).open("rb")
     if location.startswith("hf://"):

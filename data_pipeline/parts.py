@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from did_megatron.data_pipeline.documents import Document, Documents
+from did_megatron.data_pipeline.documents import Document, Documents, Skip
 from did_megatron.data_pipeline.files import flush, replace_text
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sequences import Sequences
@@ -64,7 +64,8 @@ class PartRecord(BaseModel):
     readers: int = 0
     finished: bool = False
     skipped: int = 0
-    first_skips: list[str] = Field(default_factory=list)
+    first_skips: list[Skip] = Field(default_factory=list)
+    lines: int = 0  # in a finished range of lines
     splits: dict[str, Written] = Field(default_factory=lambda: {TRAIN: Written(), VALID: Written()})
 
 
@@ -76,7 +77,7 @@ class _Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A run of consecutive input files that one process turns into shards."""
+    """A run of consecutive input files, or one share of a huge file, that one process turns into shards."""
 
     number: int
     sources: list[Source]
@@ -86,14 +87,16 @@ class Part:
 
     @property
     def size(self) -> int:
-        return sum(source.size for source in self.sources)
+        return sum(source.size_to_read for source in self.sources)
 
     def record(self) -> PartRecord:
         """What earlier attempts have done, if they read the same files in the same way and their shards are there."""
         # Skipping changes nothing before the first bad record, so turning it on keeps the work done.
         settings = dataclasses.replace(self.settings, skips_bad_records=False)
         sources = [dataclasses.replace(source, name="") for source in self.sources]
-        key = hashlib.sha256(repr((Manifest.VERSION, settings, self.tokenizer.info, sources)).encode()).hexdigest()
+        shares = [source.share for source in sources if source.share]
+        identity = (Manifest.VERSION, settings, self.tokenizer.info, sources, *shares)
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()
         try:
             record = PartRecord.model_validate(json.loads(self._record_file.read_bytes()))
             for split, written in record.splits.items():
@@ -137,6 +140,7 @@ class Part:
             for split in [split for split in held if held[split]]:
                 write(split)
             record.finished, record.skipped, record.first_skips = True, documents.skipped, documents.first_skips
+            record.lines = documents.lines_read
             self._save(record)
         report(self.size, tokens)
 

@@ -7,14 +7,16 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from did_megatron.data_pipeline.documents import SHOWN_SKIPS
+from did_megatron.data_pipeline.dividing import HUGE, divide
+from did_megatron.data_pipeline.documents import SHOWN_SKIPS, describe_skip
 from did_megatron.data_pipeline.files import exclusive, flush, publish, replace_text
 from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.shards import Manifest
-from did_megatron.data_pipeline.sources import Source, listed
+from did_megatron.data_pipeline.sources import FileShare, Source, listed
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.data_pipeline.workers import run_parts
 from did_megatron.errors import InputError, Say
@@ -32,6 +34,7 @@ class Preparation:
     settings: Settings
     tokenizer: Tokenizer
     out: Path
+    divides: bool = True  # a frozen one does not: its tasks keep to the parts that it was submitted with
 
     @property
     def work(self) -> Path:
@@ -42,21 +45,35 @@ class Preparation:
     def is_done(self) -> bool:
         return (self.out / Manifest.FILE).exists()
 
+    @property
+    def _part_size(self) -> int:
+        return _PART_SIZE * self.settings.shard_tokens
+
+    @cached_property
+    def _divided(self) -> list[Source]:
+        if not self.divides:
+            return self.sources
+        encoding = self.settings.read.encoding
+        return [piece for source in self.sources for piece in divide(source, self._part_size, encoding)]
+
+    def huge_whole_files(self) -> list[str]:
+        return [source.name for source in self._divided if not source.share and source.size >= HUGE * self._part_size]
+
     def parts(self) -> list[Part]:
         runs: list[list[Source]] = []
         room, work = 0, self.work
-        for source in self.sources:
-            if room <= 0:
+        for source in self._divided:
+            if room <= 0 or source.share:
                 runs.append([])
-                room = _PART_SIZE * self.settings.shard_tokens
+                room = self._part_size
             runs[-1].append(source)
-            room -= source.size
+            room -= source.size  # of the whole file, so nothing joins a share
         return [Part(number, run, self.settings, self.tokenizer, work) for number, run in enumerate(runs)]
 
     def run(self, workers: int, say: Say) -> dict[Path, Manifest]:
         with self.claimed():
-            parts = self.parts()
             try:
+                parts = self.parts()
                 if kept := sum(len(written.shards) for part in parts for written in part.record().splits.values()):
                     say(f"resuming: {kept:,} shards are already written")
                 run_parts(parts, workers, say)
@@ -84,17 +101,20 @@ class Preparation:
     def assemble(self, say: Say) -> dict[Path, Manifest]:
         """Gathers the parts' shards, writes the manifests and publishes the folder. Every part must be finished."""
         splits = {TRAIN: Written()} | ({VALID: Written()} if self.settings.valid_fraction else {})
-        skipped, first_skips = 0, list[str]()
+        skipped, first_skips, lines = 0, list[str](), 0
         for part in self.parts():
             if not (record := part.record()).finished:
                 raise InputError(f"{self.work} was changed while it was being written: run the command again")
-            skipped, first_skips = skipped + record.skipped, [*first_skips, *record.first_skips][:SHOWN_SKIPS]
+            source = part.sources[0]
+            before = lines if source.share and source.share.start else 0
+            first_skips += [describe_skip(skip, source, before) for skip in record.first_skips]
+            skipped, first_skips, lines = skipped + record.skipped, first_skips[:SHOWN_SKIPS], before + record.lines
             for split, written in splits.items():
                 written.add(record.splits[split])
         if skipped:
             say("\n  ".join([f"warning: skipped {skipped:,} bad record{'s' * (skipped > 1)}, such as", *first_skips]))
         if not (documents := sum(written.lengths.total() for written in splits.values())):
-            raise InputError(f"no documents in {listed([source.name for source in self.sources])}")
+            raise InputError(f"no documents in {listed(list({source.name: None for source in self.sources}))}")
         if not all(written.shards for written in splits.values()):
             shutil.rmtree(self.work / "data")
             side = "none" if splits[TRAIN].shards else "all"
@@ -133,7 +153,7 @@ class Preparation:
         """Saves the preparation and its tokenizer in `folder`, for jobs that run later and with no network."""
         self.tokenizer.store_in(folder)
         content = {
-            "sources": [vars(source) for source in self.sources],
+            "sources": [vars(source) for source in self._divided],
             "settings": dataclasses.asdict(self.settings),
             "tokenizer": self.tokenizer.info.model_dump(),
             "out": str(self.out.absolute()),
@@ -144,9 +164,12 @@ class Preparation:
     def frozen_in(cls, folder: Path) -> "Preparation":
         content = json.loads((folder / _FROZEN_FILE).read_bytes())
         read = content["settings"].pop("read")
+        for source in content["sources"]:
+            source["share"] = FileShare(*source["share"]) if source.get("share") else None
         return cls(
             [Source(**source) for source in content["sources"]],
             Settings(ReadOptions(**read | {"fields": tuple(read["fields"])}), **content["settings"]),
             Tokenizer.stored_in(folder, TokenizerInfo(**content["tokenizer"])),
             Path(content["out"]),
+            divides=False,
         )

@@ -6,8 +6,9 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import InputError, Say
@@ -32,9 +33,17 @@ _ABOUT_THE_DATA = re.compile(
 _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|valid(?:ation)?)(?![a-z])")
 
 
+class FileShare(NamedTuple):
+    """A stretch of a divided file: row groups of Parquet, or else the lines that begin in these decompressed bytes."""
+
+    start: int
+    stop: int | None  # the last share goes on to the file's end
+    size: int  # how many of the stored bytes it counts for
+
+
 @dataclass(frozen=True)
 class Source:
-    """An input file: where it is, and how to read it."""
+    """An input file, or a share of one: where it is, and how to read it."""
 
     name: str  # as the user would write it
     location: str  # an absolute path, or a URL on the Hub
@@ -43,6 +52,11 @@ class Source:
     text_unit: str
     size: int
     modified: int
+    share: FileShare | None = field(default=None, repr=False)  # saved parts are keyed by a whole file's repr
+
+    @property
+    def size_to_read(self) -> int:
+        return self.share.size if self.share else self.size
 
 
 @dataclass(frozen=True)

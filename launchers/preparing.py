@@ -9,10 +9,12 @@ from filelock import FileLock
 
 from did_megatron.console import print_error, printable, say, status_for
 from did_megatron.data_pipeline.dataset import Dataset, count_empty, describe_empty
+from did_megatron.data_pipeline.dividing import DIVISIBLE
 from did_megatron.data_pipeline.locations import is_url
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.shards import Manifest
+from did_megatron.data_pipeline.sources import listed
 from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer
 from did_megatron.data_pipeline.workers import run_parts, usable_cores
 from did_megatron.errors import InputError
@@ -65,7 +67,9 @@ def submit_preparation(preparation: Preparation, profile: str, overrides: Sequen
         preparation.freeze_in(folder)
         jobs = batch.submit()
     if count < cluster.nodes:
-        say(f"the input makes {parts} parts, so the array has {count} tasks: a file is never divided")
+        say(f"the input makes {parts} parts, so the array has {count} tasks")
+    if whole := preparation.huge_whole_files():
+        say(f"warning: one task reads the whole of {listed(whole)}. These are divided: {DIVISIBLE}")
     print(printable(f"submitted job {jobs[0].id.partition('_')[0]}; {preparation.out} appears when its last task ends"))
     say(f"`did status` and `did cancel` take {folder}, and `did logs` takes a task's folder in it")
 

@@ -313,7 +313,7 @@ def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, name):
         read1 = read
 
     (tmp_path / name).write_bytes(bytes(2000))
-    monkeypatch.setattr(documents, "_open", lambda *arguments: Failing(bytes(2000)))
+    monkeypatch.setattr(documents, "open_source", lambda *arguments: Failing(bytes(2000)))
     sources = find_sources([str(tmp_path / name)], FindOptions(), print)
     with pytest.raises(OutageError, match=f"{name} could not be read: Input/output error"):
         list(documents.Documents(sources, readers.ReadOptions(), True))

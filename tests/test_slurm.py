@@ -180,7 +180,7 @@ def test_a_job_that_slurm_refuses(submit, tmp_path):
 
 
 def test_a_prepare_array_that_is_killed_and_cancelled_gives_the_bytes_of_a_local_one(did, braked, tmp_path):
-    write_corpus(tmp_path / "corpus")
+    write_corpus(tmp_path / "corpus", files=1, documents=240)  # one file, in five parts
     command, out = ["prepare", "corpus", "--shard-tokens", 128, "--valid-fraction", 0.2], tmp_path / AWKWARD
     did(*command, "--out", "local")
     array = [*command, "--out", out, "--cluster", "cpu", "cluster.nodes=3", "cluster.cpus=1", *braked]
