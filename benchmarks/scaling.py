@@ -1,50 +1,14 @@
-"""A model, not a measurement, of a data-parallel step on many GPUs: `python benchmarks/scaling.py RECIPE [key=value]`.
+"""A model, not a measurement, of a step on many GPUs: `python benchmarks/scaling.py RECIPE [key=value]`.
 
-docs/performance.md states the model. The batches are drawn and balanced by the trainer's own code.
+It is the model of `did plan`, which docs/performance.md states.
 """
 
 import argparse
 
-import numpy as np
-
-from did_megatron.data_pipeline.sequences import Batch
-from did_megatron.estimates.compute import TokenCost
-from did_megatron.objectives import objective_for
-from did_megatron.objectives.base import Objective
+from did_megatron.estimates.scaling import StepTime
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.recipes.schema import Recipe
-from did_megatron.training.batch_planner import corrupt_for_training
-from did_megatron.training.load_balancing import balance
-
-STEPS, GPUS_A_NODE = 20, 8
-
-
-def pack_flops(recipe: Recipe, objective: Objective, gpus: int, seed: int) -> np.ndarray:
-    """By rank and micro-batch, for one step of full-length sequences."""
-    length = recipe.data.seq_len
-    count = recipe.train.batch_size or max(1, (recipe.train.batch_tokens or 0) // length)
-    clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
-    architecture = objective.architecture
-    kept = corrupt_for_training(objective, clean, np.random.default_rng(seed)).noisy.lengths
-    costs, work = architecture.layer_flops(kept), TokenCost.of(objective, clean.lengths)
-    assignments = balance(kept, costs, gpus, recipe.train.micro_batch_tokens)
-    flops = costs + architecture.head_flops(work.head_rows / work.kept) * kept
-    return np.array([[flops[members].sum() for members in micro_batches] for micro_batches in assignments])
-
-
-def milliseconds(recipe: Recipe, gpus: int, assumed: argparse.Namespace, seed: int) -> list[float]:
-    """The mean rank's compute, its wait for the busiest, the reduction that is not hidden, and sharing the weights."""
-    objective = objective_for(recipe, recipe.data.assumed_vocab_size, 0)
-    architecture = objective.architecture
-    packs = pack_flops(recipe, objective, gpus, seed) / (assumed.tflops * 1e12)
-    compute = packs.sum(1)
-    bandwidth = 1e9 * (assumed.within_node if gpus <= GPUS_A_NODE else assumed.between_nodes)
-    ring = (gpus - 1) / gpus * architecture.parameters / bandwidth  # one trip, with a byte for each weight
-    reduction = 2 * ring * (2 if recipe.parallel.reduce_precision == "bf16" else 4)
-    embedding_share = architecture.input_vocab_size * recipe.model.width / architecture.parameters  # it is ready last
-    hidden = min(2 / 3 * packs[compute.argmax(), -1], (1 - embedding_share) * reduction)
-    return [1000 * part for part in (compute.mean(), compute.max() - compute.mean(), reduction - hidden, 2 * ring)]
-
+from did_megatron.training.forecast import Hardware, model_of
+from did_megatron.training.origins import NO_DATA
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
@@ -55,10 +19,9 @@ if __name__ == "__main__":
     parser.add_argument("--within-node", type=float, default=300, help="bus bandwidth in GB/s")
     parser.add_argument("--between-nodes", type=float, default=100, help="bus bandwidth in GB/s")
     assumed = parser.parse_args()
-    recipe = load_recipe(assumed.recipe, ["data.train=none", *assumed.overrides])
-    if not recipe.parallel.overlaps or recipe.parallel.tp * recipe.parallel.pp > 1:
-        parser.error("the model covers data parallelism under ZeRO-1, with no offload")
-    print("| GPUs | compute ms | waiting | reducing | sharing weights | step ms | efficiency |")
+    recipe = load_recipe(assumed.recipe, [f"data.train={NO_DATA}", *assumed.overrides])
+    print("| GPUs |", *(f"{name} |" for name in StepTime._fields), "a step, ms | efficiency |")
     for gpus in assumed.gpus:
-        parts = np.mean([milliseconds(recipe, gpus, assumed, seed) for seed in range(STEPS)], 0)
-        print(f"| {gpus} |", *(f"{part:,.0f} |" for part in (*parts, parts.sum())), f"{parts[0] / parts.sum():.0%} |")
+        hardware = Hardware(gpus, 79, assumed.tflops, 1, assumed.within_node, assumed.between_nodes, 8)
+        step = model_of(recipe, hardware)[0].step_time(recipe)
+        print(f"| {gpus} |", *(f"{1000 * part:,.1f} |" for part in (*step, step.total)), f"{step.efficiency:.0%} |")

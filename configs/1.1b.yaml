@@ -23,6 +23,8 @@ optimizer:
   final_lr_ratio: 0.1
   beta2: 0.95
   weight_decay: 0.1
+parallel:
+  reduce_precision: bf16
 checkpoint:
   every: 2000
   keep_every: 50000

@@ -94,10 +94,19 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # never a path out of its folder
+
+
+def existing_file(folder: Path, name: str) -> Path:
+    if not (path := folder / name).is_file():
+        raise DamagedError(f"{path} is missing")
+    return path
+
+
 class StoredFile(BaseModel):
     """A file's name, size and checksum, against which it is verified when read."""
 
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # never a path out of the folder
+    name: FileName
     size: int
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -106,9 +115,7 @@ class StoredFile(BaseModel):
         return StoredFile(name=path.name, size=path.stat().st_size, sha256=_sha256(path))
 
     def present_in(self, folder: Path) -> Path:
-        path = folder / self.name
-        if not path.is_file():
-            raise DamagedError(f"{path} is missing")
+        path = existing_file(folder, self.name)
         if (size := path.stat().st_size) != self.size and size < POINTER_BYTES:
             refuse_pointer(path.read_bytes(), path)
         self._check_size(size, path)

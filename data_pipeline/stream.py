@@ -90,17 +90,25 @@ class Stream:
 
     def take(self, position: int, count: int) -> Batch:
         """The `count` examples from `position` on."""
-        return Batch.after(self.tokenizer.info.bos, list(itertools.islice(self._bodies(position), count)))
+        return Batch.after(self.tokenizer.info.bos, self.bodies(position, count))
 
     def take_tokens(self, position: int, tokens: int) -> Batch:
         """As many examples from `position` on as come nearest to `tokens`, and at least one."""
+        return Batch.after(self.tokenizer.info.bos, self.bodies_for(position, tokens))
+
+    def bodies(self, position: int, count: int) -> list[Body]:
+        """The examples of `take`, as views that have not been copied into a batch."""
+        return list(itertools.islice(self._bodies(position), count))
+
+    def bodies_for(self, position: int, tokens: int) -> list[Body]:
+        """Those of `take_tokens`."""
         bodies: list[Body] = []
         for body in self._bodies(position):
             if bodies and 2 * tokens < len(body.tokens) + 1:
                 break
             bodies.append(body)
             tokens -= len(body.tokens) + 1
-        return Batch.after(self.tokenizer.info.bos, bodies)
+        return bodies
 
     def _shuffled(self) -> list[Epochs]:
         pairs = zip(self._examples, self._own, strict=True)

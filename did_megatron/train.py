@@ -28,8 +28,11 @@ def train_rank(recipe: Recipe, ranks: "Rendezvous", request: StopRequest) -> int
     from did_megatron.training.loop import train
     from did_megatron.training.run import opened_run
 
-    with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world, opened_run(recipe, world) as run:
-        stop = train(run, request, check_fast_path)
+    with (
+        joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world,
+        opened_run(recipe, world, request) as run,
+    ):
+        stop = train(run, check_fast_path)
     if ranks.rank == 0 and not stop:
         print(f"trained {run.inputs.steps} steps in {recipe.run.dir}")
     return stop

@@ -32,7 +32,7 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.corruption import corrupt_for_training
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
 from did_megatron.training.start import expected_start

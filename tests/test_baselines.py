@@ -19,7 +19,7 @@ from did_megatron.model.transformer import Outputs
 from did_megatron.objectives import elbo
 from did_megatron.objectives.batches import NoisyBatch
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.corruption import corrupt_for_training
 from exact import count, ratios_by_definition
 from helpers import CPU, evaluate, metrics, needs_gpu, objective_of, prepared, random_network, small_recipe, train
 from test_true_score import DELETED, LANGUAGES, LETTERS, Oracle, fillings, ids

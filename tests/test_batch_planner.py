@@ -1,18 +1,22 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 
-from did_megatron.data_pipeline.sequences import Batch
+from did_megatron.data_pipeline.sequences import Batch, Body
+from did_megatron.model.roles import FREE
 from did_megatron.optim.lr_schedule import learning_rate
+from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import OptimizerSettings
 from did_megatron.recipes.yaml_files import shipped_names
-from did_megatron.training.batch_planner import BatchPlanner, corrupt_for_training
-from did_megatron.training.load_balancing import balance, filler_for
-from helpers import objective_of, train
+from did_megatron.training.batch_planner import BatchPlanner
+from did_megatron.training.corruption import corrupt_for_training, corrupt_share
+from helpers import UNSET, assert_identical_runs, curve, objective_of, small_recipe, train
 
 
 def test_every_sequence_is_dealt_once_and_within_budget():
@@ -41,7 +45,7 @@ def test_a_full_size_batch_is_balanced_with_little_filler(ranks):
     assert len({size + filler_for(size, 1024) for size in sizes}) <= 4
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name != "7b"])  # which takes 8 or more
 def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
     recipe = load_recipe(name, ["data.train=unused"])
     length, budget = recipe.data.seq_len, recipe.train.micro_batch_tokens
@@ -54,6 +58,51 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
         mean = count * length * (1 if recipe.objective.name == "masked" else 0.5)
         for ranks in (8, 16, 64):
             assert len(balance(kept, costs, ranks, budget)[0]) == np.ceil(mean / ranks / budget), ranks
+
+
+@pytest.mark.parametrize("pinned", [0, 0.5])
+@pytest.mark.parametrize("name", ["did", "masked", "ilm", "causal"])
+def test_in_a_teams_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, pinned):
+    objective = objective_of(small_recipe({"objective.name": name, "objective.pinned_fraction": pinned}))
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        lengths, teams = rng.integers(0, 24, rng.integers(1, 30)), int(rng.integers(2, 9))
+        bodies = [Body(rng.integers(0, 256, n, np.uint16), int(rng.integers(n + 1)) * (seed % 2)) for n in lengths]
+        whole = corrupt_for_training(objective, Batch.after(256, bodies), np.random.default_rng(seed))
+        shares = [corrupt_share(objective, bodies, 256, np.random.default_rng(seed), n, teams) for n in range(teams)]
+        assert sorted(index for share in shares for index in share.members) == list(range(len(bodies)))
+        for members, corrupted, free_tokens in shares:
+            np.testing.assert_equal(asdict(corrupted), asdict(whole.select(members)))
+            assert free_tokens == (whole.clean.roles == FREE).sum()
+
+
+def test_teams_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_one():
+    recipe = load_recipe("1.1b", ["data.train=unused"])
+    objective, bodies = objective_of(recipe), [Body(np.ones(2047, np.uint16), 0)] * 2048
+    teams = count_teams(recipe, objective, 2**22, 512)
+    assert teams == 8
+    shares = (corrupt_share(objective, bodies, 0, np.random.default_rng(0), team, teams) for team in range(teams))
+    loads = [objective.architecture.layer_flops(share.corrupted.noisy.lengths).sum() for share in shares]
+    assert max(loads) < 1.005 * min(loads)
+
+    class Own(type(objective)):
+        def corrupt(self, clean, t, rng):
+            return super().corrupt(clean, rng.permutation(t), rng)
+
+    assert count_teams(recipe, Own.of(recipe, 257, 256), 2**22, 512) == 1
+
+
+def test_a_ramped_batch_grows_and_the_run_keeps_its_tokens_and_resumes(data, tmp_path):
+    settings = {"data.mode": "fixed", "train.batch_size": 32, "train.batch_ramp": 4, "checkpoint.every": 2}
+    settings |= {"train.steps": UNSET, "train.tokens": 24 * 122, "optimizer.warmup_steps": 0}
+    settings |= {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 1, "optimizer.final_lr_ratio": 0}
+    train(tmp_path / "run", data, settings)
+    sequences, rates = (curve(tmp_path / "run", ("clean_tokens", "lr")) / [24, small_recipe({}).optimizer.lr]).T
+    assert np.diff(sequences, prepend=0).tolist() == [4, 11, 18, 25, 32, 32]
+    assert rates == pytest.approx([*(1 - sequences[:-1] / 128), 0])
+    shutil.copytree(tmp_path / "run", tmp_path / "resumed", ignore=shutil.ignore_patterns("step-*[46]"))
+    assert "resuming from step 2" in train(tmp_path / "resumed", data, settings).stderr
+    assert_identical_runs(tmp_path / "resumed", tmp_path / "run")
 
 
 def _report_thread_counts():

@@ -17,13 +17,10 @@ USED = {
     "deepspeed.comm.torch": "build_shm_op",
     _BF16: "see_memory_usage",
     "deepspeed.runtime.engine:DeepSpeedEngine": (
-        "_do_optimizer_sanity_check _configure_bf16_optimizer _config config_class param_names allreduce_gradients"
+        "_do_optimizer_sanity_check _configure_bf16_optimizer _config config_class param_names allreduce_gradients "
+        "_broadcast_model"
     ),
-    f"{_BF16}:BF16_Optimizer": (
-        "_global_grad_norm clip_grad overflow bf16_groups dp_process_group communication_data_type update_lp_params "
-        "fp32_groups_actual_gradients_flat fp32_groups_gradients fp32_groups_has_gradients fp32_groups_flat_partition "
-        "fp32_groups_gradient_flat_partition accumulate_hp_grads_and_remove_lp"
-    ),
+    f"{_BF16}:BF16_Optimizer": "_global_grad_norm clip_grad overflow _setup_for_real_optimizer destroy",
     f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": (
         "_global_grad_norm clip_grad update_lp_params get_gradient_for_reduction"
     ),
@@ -32,7 +29,7 @@ USED = {
         "_global_grad_norm clip_grad fp32_partitioned_groups_flat grad_position get_param_id dp_process_group "
         "_partition_all_parameters _reassign_or_swap_out_partitioned_parameters"
     ),
-    f"{_ZERO}.partition_parameters": "ds_numel",
+    f"{_ZERO}.partition_parameters": "ds_numel convert_to_zero_parameters",
     "deepspeed.utils.mixed_precision_linkage": "_hp_mapping",
     "deepspeed.utils.tensor_fragment:tensor_fragment": "hp_fragment_address lp_fragment_address param_group_index",
     "megatron.core.tensor_parallel.layers": "tensor_model_parallel partition_dim",
@@ -77,6 +74,6 @@ def test_the_libraries_still_have_each_name():
 )
 def test_the_list_has_each_private_name_that_is_used(path):
     text = path.read_text()
-    ours = re.findall(r"self\.(_\w+)(?:: [^=]+)? = |def (_(?!do_|configure_)\w+)", text)
+    ours = re.findall(r"self\.(_\w+)(?:: [^=]+)? = |def (_(?!do_|configure_|setup_|broadcast_)\w+)", text)
     private = set(re.findall(r"(?:\.|def )(_[a-z]\w*)", text)) - {name for pair in ours for name in pair}
     assert private <= set(" ".join(USED.values()).split())

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
+from did_megatron.parallel.load_balancing import filler_for
 from did_megatron.parallel.model_stage import ModelStage, StageSpec
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training.batch_planner import corrupt_for_training
-from did_megatron.training.load_balancing import filler_for
+from did_megatron.training.corruption import corrupt_for_training
 from helpers import CPU, GPT2, QWEN, compile_once, forked, objective_of, random_corrupted, small_recipe
 
 pytestmark = [

@@ -19,8 +19,8 @@ from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.compiling import Dropout, without_dropout
 from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
 from did_megatron.ops.packing import Packing
+from did_megatron.parallel.load_balancing import filler_for
 from did_megatron.recipes.schema import KernelSettings
-from did_megatron.training.load_balancing import filler_for
 from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention, stand_in_for_flash_attention_4
 from helpers import (
     CPU,

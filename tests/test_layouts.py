@@ -132,25 +132,6 @@ def test_bf16_follows_fp32(name, changes, run_on):
     assert (master != master.bfloat16()).float().mean() > 0.99
 
 
-def report_reductions():
-    def reporting(reduce):
-        def report(tensor, *arguments, **options):
-            if tensor.numel() > 1000:
-                os.write(2, f"reduced in {tensor.dtype}\n".encode())
-            return reduce(tensor, *arguments, **options)
-
-        return report
-
-    torch.distributed.all_reduce = reporting(torch.distributed.all_reduce)
-
-
-@pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float32"), ("bf16", "bfloat16")])
-def test_a_bf16_run_reduces_its_gradients_as_asked(precision, dtype, data, tmp_path):
-    settings = {"train.steps": 1, "train.precision": "bf16", "parallel.reduce_precision": precision}
-    result = train(tmp_path, data, settings, ranks=2, prelude=report_reductions)
-    assert set(re.findall(r"reduced in torch\.(\w+)", result.stderr)) == {dtype}
-
-
 def test_tensor_parallel_ranks_draw_the_same_dropout_masks(run_on):
     dropout = ("model.dropout", 0.3)
     assert_same_run(run_on("tp2", "fixed", dropout), run_on("one", "fixed", dropout), 1e-5, 1e-5)

@@ -10,7 +10,7 @@ import pytest
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.stream import Stream
-from did_megatron.objectives.pinning import PinnedSequences, pin_spans
+from did_megatron.objectives.pinning import PinnedSequences, draw_spans, pin_spans
 from helpers import metrics, prepared_pairs, saved, train
 
 PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")]
@@ -19,7 +19,7 @@ PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")
 def test_pinned_spans_are_valid_and_varied():
     rng = np.random.default_rng(0)
     plain = PinnedSequences.after_prompts(Sequences.of(np.zeros(length) for length in [1, 2, 3, 60] * 1000))
-    pinned = pin_spans(plain, 0.5, rng)
+    pinned = pin_spans(plain, draw_spans(plain.lengths, 0 * plain.lengths, 0.5, rng))
     roles = ["".join(map(str, pinned.roles_of(index))) for index in range(len(pinned))]
     # Each starts pinned, has a blank, and never has a free token after a closed gap.
     assert all(one[0] != "0" and "1" in one and "20" not in one for one in roles)
@@ -33,7 +33,8 @@ def test_pinned_spans_are_valid_and_varied():
 
 def test_a_prompt_gets_no_further_spans():
     pairs = PinnedSequences.after_prompts(Sequences.of([[9, 1, 2, 3, 4]] * 50), 2)
-    assert pin_spans(pairs, 1, np.random.default_rng(0)).roles.tolist() == [2, 2, 1, 0, 0] * 50
+    spans = draw_spans(pairs.lengths, np.full(50, 2), 1, np.random.default_rng(0))
+    assert pin_spans(pairs, spans).roles.tolist() == [2, 2, 1, 0, 0] * 50
 
 
 @pytest.mark.parametrize("mode", ["fixed", "variable"])

@@ -2,14 +2,13 @@
 
 import gc
 import json
-import weakref
+import re
 from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from did_megatron.estimates.scaling import exposed
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.model.transformer import Transformer
@@ -17,7 +16,8 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
 from did_megatron.training import loop
-from helpers import forked, metrics, needs_gpu, objective_of, overrides, prepared, slow, train
+from helpers import forked, metrics, needs_gpu, objective_of, overrides, prepared, prepared_pairs, slow, train
+from peak_memory import Growth
 
 
 @pytest.fixture
@@ -75,25 +75,6 @@ def _held_bytes(run):
     return sum(sizes.values()) - sum(shard.values.nbytes for kind in run.saver._copies.values() for shard in kind)
 
 
-class _Growth(TorchDispatchMode):
-    """The most bytes that the tensors made inside it hold at once."""
-
-    now = peak = 0
-
-    def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
-        result = operation(*arguments, **(options or {}))
-        given = {id(item.untyped_storage()) for item in tree_leaves((arguments, options)) if torch.is_tensor(item)}
-        for storage in (item.untyped_storage() for item in tree_leaves(result) if torch.is_tensor(item)):
-            if id(storage) not in given:
-                self.add(storage.nbytes())
-                weakref.finalize(storage, self.add, -storage.nbytes())
-        return result
-
-    def add(self, size):
-        self.now += size
-        self.peak = max(self.peak, self.now)
-
-
 def _record_the_peak(folder):
     """Of step 2, less the copies for a checkpoint, which a GPU would not hold."""
     take_step = loop.take_step
@@ -102,7 +83,7 @@ def _record_the_peak(folder):
         if plan.step == 1:
             return take_step(run, plan)
         held = _held_bytes(run)
-        with _Growth() as growth:
+        with Growth() as growth:
             result = take_step(run, plan)
         (folder / f"peak-{run.world.rank}").write_text(str(held + growth.peak))
         return result
@@ -137,6 +118,58 @@ def test_the_suggested_layout_is_valid_and_fits(gpus, gib, plan):
     taken = plan("1.1b", *hardware, *(f"{key}={value}" for key, value in figures["suggested"].items()))
     assert taken["memory_gib"] == figures["suggested_memory_gib"] < min(gib, figures["memory_gib"])
     assert taken["suggested"] == {}
+    assert taken["gpu_hours"] == figures["suggested_gpu_hours"]
+
+
+def test_the_model_keeps_the_shipped_recipes_gpus_busy(plan):
+    at_64, at_512 = plan("1.1b", "--gpus", 64), plan("1.1b", "--gpus", 512, "train.batch_tokens=4194304")
+    large = plan("7b", "--cluster", "eight-nodes")
+    assert min(at_64["efficiency"], at_512["efficiency"] + 0.05, large["efficiency"]) >= 0.9
+    assert (large["gpus"], large["suggested"], round(large["parameters"], -8)) == (64, {}, 7e9)
+    assert at_64["warnings"] == at_512["warnings"] == []
+    ideal = at_64["flops"] / (0.4 * 989e12) / 3600
+    assert at_64["gpu_hours"] == pytest.approx(ideal / at_64["efficiency"])
+
+
+def test_a_step_on_one_node_by_hand(plan):
+    def step(*keys):
+        return plan("1.1b", "--gpus", 8, "parallel.reduce_precision=fp32", *keys)["step_seconds"]
+
+    trip = 1.1436e9 * 7 / 8 / 300e9  # with a byte for each weight
+    for zero, gradients, weights in ((2, 2 * 8, 2), (3, 2 * 4, 2 * 4)):  # in two passes
+        found = step(f"parallel.zero={zero}")
+        assert (found["gradients"], found["weights"]) == pytest.approx((gradients * trip, weights * trip), rel=0.01)
+    assert step("parallel.tp=2")["activations"] == pytest.approx(4 * 20 * 65_536 * 1792 * 2 / 300e9, rel=0.01)
+    found = step("parallel.pp=4", "data.assumed_vocab_size=1")
+    assert found["waiting"] / found["compute"] == pytest.approx(3 / 8, rel=0.01)  # eight packs
+    assert exposed([1, 1, 1], [3, 0.5, 0.25]) == 1.75
+
+
+def test_idle_gpus_are_warned_of(did):
+    warnings = did("plan", "1.1b", "--gpus", 512).err
+    assert "256 of them are idle" in warnings
+    assert "mostly waiting for each other" in warnings
+    assert "mostly waiting for the host" in did("plan", "1.1b", "--gpus", 8192, "train.batch_tokens=67108864").err
+
+
+def test_a_flag_beats_the_profile(did):
+    cluster = ("--cluster", "eight-nodes", "cluster.nodes=2", "cluster.gpu_memory=40")
+    assert re.search(r"16 GPUs.*of 40\n", did("plan", "1.1b", *cluster).out, re.DOTALL)
+    assert re.search(r"4 GPUs.*of 50\n", did("plan", "1.1b", *cluster, "--gpus", 4, "--gpu-memory", 50).out, re.DOTALL)
+
+
+def test_with_no_data_the_vocabulary_is_the_sources(plan, causal_lm, words):
+    start = "convert", f"run.init_from={causal_lm('llama').folder}", "data.seq_len=24"
+    assert plan(*start)["parameters"] == plan(*start, f"data.train={words}")["parameters"]
+
+
+def test_prompts_count_as_kept(plan, tmp_path):
+    pairs = prepared_pairs(tmp_path / "pairs", [(f"What is {n} times two?", f" {2 * n}") for n in range(10, 50)])
+    settings = {"data.seq_len": 32, "train.batch_size": 200, "train.steps": 2, "data.train": pairs}
+    train(tmp_path / "run", pairs, settings)
+    figures = plan("tiny", *overrides(settings))
+    assert figures["kept_tokens"] / figures["tokens"] == pytest.approx(23.5 / 25, rel=0.01)
+    assert figures["flops"] == pytest.approx(metrics(tmp_path / "run")[-1]["flops"], rel=0.03)
 
 
 def test_the_report(did):
@@ -152,6 +185,9 @@ def test_the_report(did):
         (["--mfu", 40], "--mfu 40: it must be above 0 and at most 1"),
         (["--tflops", "nan"], "--tflops nan"),
         (["--gpus", 3, "parallel.tp=2"], "needs a multiple of 2 ranks, and --gpus is 3"),
+        (["--cluster", "cpu"], "has no GPUs"),
+        (["cluster.nodes=2"], "goes with --cluster"),
+        (["--between-nodes", 0], "--between-nodes 0"),
         (["parallel.tp=4"], "parallel.tp could be 1, 2"),
     ],
 )

@@ -33,8 +33,8 @@ def test_the_large_recipes_have_the_papers_1028_million_weights_besides_their_em
 
 
 def _take_a_step_of_each(folder, data):
-    shrunk = "model.layers=1 model.width=16 model.heads=2 model.mlp_width=24 data.seq_len=24 train.batch_size=3"
-    quick = "train.steps=1 run.device=cpu log.mlflow=false eval.samples=0"
+    shrunk = "model.layers=1 model.width=16 model.heads=2 model.kv_heads=null model.mlp_width=24 data.seq_len=24"
+    quick = "train.batch_size=3 train.batch_ramp=0 train.steps=1 run.device=cpu log.mlflow=false eval.samples=0"
     for name in shipped_names():  # 1.1b comes before those that start from its weights
         paths = [
             f"run.dir={folder / name}",

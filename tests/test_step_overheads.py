@@ -1,9 +1,8 @@
-"""What would slow a GPU's step and can be seen without one: waits for the device, and a late reduction."""
+"""What would slow a GPU's step and can be seen without one: waits for the device, and for other ranks."""
 
 import json
 import os
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from did_megatron.ops.kernels import Kernels
 from did_megatron.training import loop, run
 from fake_flash import give_flash_attention_a_cpu_kernel
-from helpers import assert_near, curve, needs_gpu, saved, slow, train
+from helpers import needs_gpu, slow, train, wait_until
 
 
 class _Reads(TorchDispatchMode):
@@ -79,7 +78,7 @@ def _waits(log):
 def test_a_step_waits_for_the_device_only_to_read_the_gradients_norm(ranks, settings, data, tmp_path):
     settings = settings | {"train.steps": 2, "train.micro_batch_tokens": 30, "eval.samples": 0}
     log = train(tmp_path, data, settings, ranks, prelude=_list_the_waits).stderr
-    assert _waits(log) == [["aten._local_scalar_dense.default"]] * 2 * ranks
+    assert _waits(log) == [["tolist"]] * 2 * ranks
 
 
 def _count_cudas_waits():
@@ -105,32 +104,27 @@ def test_so_says_cuda(data, tmp_path):
     assert len(_waits(train(tmp_path, data, settings, prelude=_count_cudas_waits).stderr)[-1]) == 1
 
 
-def _report_the_order(bucket):
-    from did_megatron.parallel.compat import zero1
+def _list_the_collectives():
+    """Between one update and the next step, once the planner has caught up."""
+    take_step, between = loop.take_step, []
 
-    zero1.OVERLAP_BUCKET, kind = bucket, zero1.Zero1Optimizer
-    all_reduce, accumulate, step = torch.distributed.all_reduce, kind.accumulate_hp_grads_and_remove_lp, kind.step
+    def noting(name):
+        collective = getattr(torch.distributed, name)
+        setattr(torch.distributed, name, lambda *given, **more: between.append(name) or collective(*given, **more))
 
-    def reporting(letter, function, wanted=lambda **_: True):
-        def report(*arguments, **options):
-            if os.environ["RANK"] == "0" and wanted(**options):
-                os.write(2, f"<{letter}>".encode())
-            return function(*arguments, **options)
+    def watched(current, plan):
+        os.write(2, f"waits: {json.dumps(between)}\n".encode() * (plan.step > 1))
+        wait_until(lambda: current.planner.is_ready)
+        result = take_step(current, plan)
+        between.clear()
+        return result
 
-        return report
+    for name in ("all_reduce", "all_gather", "all_gather_object", "barrier", "broadcast"):
+        noting(name)
+    loop.take_step = watched
 
-    torch.distributed.all_reduce = reporting("r", all_reduce, lambda async_op=False, **_: async_op)
-    kind.accumulate_hp_grads_and_remove_lp, kind.step = reporting("g", accumulate), reporting("s", step)
 
-
-@pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [(2, {}), slow(4, {"parallel.tp": 2, "parallel.sequence": True}), slow(4, {"parallel.pp": 2})],
-)
-def test_gradients_leave_during_the_last_backward_pass(ranks, layout, finished_run, data, tmp_path):
-    settings = layout | {"train.micro_batch_tokens": 12}
-    log = train(tmp_path, data, settings, ranks, prelude=partial(_report_the_order, 3000)).stderr
-    first_step = log.partition("<s>")[0]
-    assert first_step[: first_step.rindex("<g>")].count("<r>") >= 3
-    assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
-    assert_near(saved(tmp_path, "exp_avg"), saved(finished_run, "exp_avg"), 1e-3)
+@pytest.mark.parametrize("zero", [1, slow(3)])
+def test_ranks_meet_between_steps_only_to_log(zero, data, tmp_path):
+    log = train(tmp_path, data, {"log.every": 4, "parallel.zero": zero}, 2, prelude=_list_the_collectives).stderr
+    assert sorted(map(bool, _waits(log))) == [False] * 8 + [True] * 2

@@ -17,7 +17,7 @@ from did_megatron.model.initialization import initialize_weights
 from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
 from did_megatron.seeds import derive_seed
-from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.corruption import corrupt_for_training
 from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
 
 

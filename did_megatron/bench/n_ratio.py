@@ -14,7 +14,7 @@ from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
 from did_megatron.objectives.batches import NoisyBatch
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.ops.kernels import Kernels
-from did_megatron.training.batch_planner import corrupt_for_training
+from did_megatron.training.corruption import corrupt_for_training
 from did_megatron.training.inputs import Inputs
 
 

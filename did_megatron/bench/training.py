@@ -34,18 +34,16 @@ _CHECKED_STEPS, _STEPS_A_TURN = 2, 3
 
 
 def _work(plans: list[StepPlan]) -> WorkDone:
-    return WorkDone(
-        sum(len(plan.corrupted.clean.tokens) for plan in plans), sum(plan.flops for plan in plans), len(plans)
-    )
+    return WorkDone(sum(plan.clean_tokens for plan in plans), sum(plan.flops for plan in plans), len(plans))
 
 
 class _Trainer:
     """A variant that runs the loop of `did train`."""
 
     def __init__(self, recipe: Recipe, world: World, stack: contextlib.ExitStack) -> None:
-        self.run = stack.enter_context(opened_run(recipe, world, quiet=True))
+        self.run = stack.enter_context(opened_run(recipe, world, StopRequest(), quiet=True))
         check_fast_path(self.run)
-        self._steps = take_steps(self.run, StopRequest())
+        self._steps = take_steps(self.run)
         with without_dropout(self.run.engine.networks[0]):
             results = [result for _, result in itertools.islice(self._steps, _CHECKED_STEPS)]
         self.curve = [value for result in results for value in (float(result.loss_and_metric[0]), result.grad_norm)]
@@ -71,7 +69,7 @@ class _WithoutEngine:
 
     def _backward(self, plan: StepPlan, autocast: bool) -> Tensor:
         self.network.zero_grad()
-        total, tokens = torch.zeros((), device=self._device), max(1, int(plan.corrupted.clean.free_counts.sum()))
+        total, tokens = torch.zeros((), device=self._device), max(1, plan.free_tokens)
         for batch in plan.batches:
             with torch.autocast(self._device.type, torch.bfloat16, enabled=autocast):
                 loss = self._objective.forward(self.network, batch).total / tokens

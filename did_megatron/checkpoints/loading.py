@@ -1,5 +1,6 @@
 """Loads weights into a network: its own kind's as they are, and another objective's or transformers' converted."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from did_megatron.checkpoints.huggingface.reading import mapped_shards
 from did_megatron.checkpoints.tensors import Read, fill_shards, stored_shards
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights
+from did_megatron.model.architecture import Architecture
 from did_megatron.model.block import Modulation
 from did_megatron.model.embeddings import TimeEmbedding
 from did_megatron.model.initialization import initialize_weights
@@ -17,16 +19,23 @@ from did_megatron.model.transformer import Transformer
 
 FOLDED_NOISE = 0.5  # the level at which a source's adaLN is fixed, for a network that has no time input
 _TABLES = ("embedding.weight", "token_head.weight")
+_FOLDED = re.compile(r"(.+\.)?((?:norm|branch\.out)\.(?:weight|bias))")
 
 
 def load_weights(weights: Weights, networks: Sequence[Transformer], converts: bool = False, seed: int = 0) -> None:
-    """Fills networks whose weights are still zero. With `converts`, the weights are another objective's."""
-    source = _Source(weights)
-    if not (converts or isinstance(weights, PretrainedWeights)):
-        source.fill([shard for network in networks for shard in network.shards()])
-        return
+    """Checks the files, and fills networks whose weights are still zero."""
+    weights.check_files()
     for network in networks:
-        _convert(source, network, seed)
+        load_shards(weights, network, list(network.shards()), converts, seed)
+
+
+def load_shards(weights: Weights, network: Transformer, shards: list[TensorShard], converts: bool, seed: int) -> None:
+    """Fills some shards of a network's weights, and reads no more. With `converts`, they are another objective's."""
+    source = _Source(weights)
+    if converts or isinstance(weights, PretrainedWeights):
+        _convert(source, network, shards, seed)
+    else:
+        source.fill(shards)
 
 
 class _Source:
@@ -39,8 +48,6 @@ class _Source:
         if isinstance(weights, PretrainedWeights):
             self._read = partial(mapped_shards, weights.tensors, weights.recipe.model)
             self.ids = min(self.ids, weights.family.vocab_size)
-        for stored in weights.files:
-            stored.intact_in(weights.folder)
 
     @property
     def has_time(self) -> bool:
@@ -62,37 +69,37 @@ class _Source:
         return total / self.ids
 
 
-def _convert(source: _Source, network: Transformer, seed: int) -> None:
+def _convert(source: _Source, network: Transformer, shards: list[TensorShard], seed: int) -> None:
     """Whatever the source lacks starts as a no-op, so that under the source's attention the logits are its own."""
     width, has_time, old = network.architecture.settings.width, source.has_time, []
-    for shard in network.shards():
+    for shard in shards:
         name, is_for_time = shard.name, shard.name.startswith("time.") or "modulation." in shard.name
         if name in _TABLES:
             known = max(0, source.ids - shard.row)
             old.append(shard._replace(values=shard.values[:known]))
             if len(shard.values) > known:  # MASK, or a separator that the tokenizer lacked
-                shard.values[known:] = source.mean_row(name, width)
+                shard.values[known:] = source.mean_row(name, width)[shard.column :][: shard.values.shape[1]]
         elif is_for_time and not has_time:
             if name.endswith(".modulation.bias"):
-                shard.values[2 * width :] = 1  # adaLN-zero's gates would silence every layer
+                shard.values[max(0, 2 * width - shard.row) :] = 1  # adaLN-zero's gates would silence every layer
         elif not name.startswith(("rate_head.", "right_token.")) and (source.has_pins or name != "pins.weight"):
             old.append(shard)
     source.fill(old)
-    if not has_time:
-        initialize_weights(network, seed, prefix="time.")  # all zero, it would get no gradient
+    if not has_time:  # all zero, the time embedding would get no gradient
+        initialize_weights(network, seed, [shard for shard in shards if shard.name.startswith("time.")])
     elif not network.architecture.spec.time_input:
-        _fold_time(source, network)
+        _fold_time(source, network.architecture, shards)
 
 
-def _fold_time(source: _Source, network: Transformer) -> None:
+def _fold_time(source: _Source, architecture: Architecture, shards: list[TensorShard]) -> None:
     """Writes adaLN at one noise level into the norms and output matrices. RMSNorm has no bias for the shift."""
-    architecture, shards = network.architecture, {shard.name: shard.values for shard in network.shards()}
     time = source.filled(TimeEmbedding(architecture.settings.time_width), "time.")(torch.tensor([FOLDED_NOISE]))
-    for prefix in (name.removesuffix("norm.weight") for name in shards if f".{name}".endswith(".norm.weight")):
+    for shard in shards:
+        if not (match := _FOLDED.fullmatch(shard.name)):
+            continue
+        prefix, leaf = match.groups("")
         modulation = source.filled(Modulation(architecture, gated=bool(prefix)), f"{prefix}modulation.")
-        shift, scale, *gate = modulation(time).view(-1, architecture.settings.width, 1)
-        shards[f"{prefix}norm.weight"].mul_(1 + scale)
-        if (bias := shards.get(f"{prefix}norm.bias")) is not None:
-            bias.mul_(1 + scale).add_(shift)
-        for name in filter(shards.__contains__, (f"{prefix}branch.out.weight", f"{prefix}branch.out.bias")):
-            shards[name].mul_(gate[0])
+        shift, scale, *gate = map(shard.part_of, modulation(time).view(-1, architecture.settings.width))
+        shard.values.mul_(1 + scale if leaf.startswith("norm.") else gate[0])
+        if leaf == "norm.bias":
+            shard.values.add_(shift)

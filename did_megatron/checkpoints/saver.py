@@ -80,6 +80,11 @@ class Saver:
         if self._thread:
             self._thread.join()
 
+    @property
+    def has_news(self) -> bool:
+        """Whether `poll` has anything to do."""
+        return bool(self._unannounced or self._failure)
+
     def poll(self) -> None:
         """Passes on, in the caller's thread, what the saving thread has finished or failed at."""
         while self._unannounced:

@@ -12,10 +12,10 @@ from pydantic import Field
 from did_megatron.checkpoints.huggingface.family import Family
 from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, family_of, stored_tensors
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
-from did_megatron.data_pipeline.files import Index, StoredFile
+from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
 from did_megatron.data_pipeline.tokenizer import FILE as TOKENIZER_FILE
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
-from did_megatron.errors import DamagedError, InputError, first_line
+from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.migrations import migrated_sections
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
@@ -63,6 +63,11 @@ class Weights:
     def run_dir(self) -> Path | None:
         return run_dir_of(self.folder) if self.run_id else None
 
+    def check_files(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks the files against their checksums, or one rank's share of them."""
+        for stored in self.files[rank::ranks]:
+            stored.intact_in(self.folder)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedWeights(Weights):
@@ -86,7 +91,7 @@ def find_weights(
     if folder := checkpoint_meant_by(path):
         weights = _in_checkpoint(folder, kind)
     elif (path / ExportInfo.FILE).is_file():
-        weights = _described_by_config(str(name), partial(_local_file, path), fetches_files)
+        weights = _described_by_config(str(name), partial(existing_file, path), fetches_files)
     elif path.exists():
         raise InputError(
             f"{path} is not a checkpoint, an export, a transformers model, or a run folder with a checkpoint"
@@ -142,12 +147,6 @@ def _recipe_for_inference(
 ) -> Recipe:
     sections = {"run": {"dir": "."}, "data": {"train": ".", **data}, "train": {"precision": precision}}
     return Recipe.model_validate(sections | {"model": model, "objective": objective})
-
-
-def _local_file(folder: Path, file: str) -> Path:
-    if not (folder / file).is_file():
-        raise DamagedError(f"{folder / file} is missing")
-    return folder / file
 
 
 class _HubFiles:

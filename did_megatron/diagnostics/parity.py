@@ -14,13 +14,14 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.batches import MicroBatch, NoisyBatch
 from did_megatron.ops.kernels import Kernels
-from did_megatron.optim import optimizer_for
+from did_megatron.optim import WEIGHTS, optimizer_for
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.batch_planner import BatchPlanner, corrupt_for_training
+from did_megatron.training.batch_planner import BatchPlanner
+from did_megatron.training.corruption import corrupt_for_training
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}  # of a tensor's error, relative to its norm
 _VOCAB_SIZE, _STEPS = 300, 2
@@ -78,14 +79,12 @@ def train_alone(recipe: Recipe) -> Reference:
 def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, layout: Layout, world: World) -> float:
     """The largest relative error in a loss, a norm or a tensor's first moment. All ranks must call it."""
     objective = objective_for(recipe, _VOCAB_SIZE, 0)
-    networks = [ModelStage(objective.architecture, kernels, stage) for stage in layout.stages]
-    for network in networks:
-        for shard in network.shards():
-            shard.copy_overlap(reference.start[shard.name])
-    engine, planner = (
-        Engine(networks, recipe, layout, world.device),
-        BatchPlanner(recipe, objective, networks[0], layout, world.device),
-    )
+    networks = [ModelStage(objective.architecture, kernels, stage, allocated=False) for stage in layout.stages]
+    engine = Engine(networks, recipe, layout, world.device)
+    for shard in engine.state.shards(WEIGHTS, with_replicas=True):
+        shard.copy_overlap(reference.start[shard.name])
+    engine.state.start()
+    planner = BatchPlanner(recipe, objective, networks[0], layout, world.device)
 
     def step(corrupted: NoisyBatch) -> list[float]:
         total = torch.zeros(1, device=world.device)
@@ -100,6 +99,7 @@ def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, layout
         return [float(world.gather(total).sum()), update.grad_norm]
 
     curve = [value for corrupted in _batches(recipe) for value in step(corrupted)]
+    engine.finish_transfers()
     errors = [abs(value / expected - 1) for value, expected in zip(curve, reference.curve, strict=True)]
     for shard in engine.state.shards("exp_avg", with_replicas=True):
         expected, whole = shard._replace(values=torch.empty(shard.values.shape)), reference.moments[shard.name]

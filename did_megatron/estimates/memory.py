@@ -63,7 +63,8 @@ class _Stage:
             state, working = size * weights + own_gradients, max(in_pass + 4 * bucket, 8 * bucket)
         elif parallel.overlaps:
             state = (size + 4) * weights
-            working = in_pass + 2 * weights * (self.dp > 1 and size == 2 and parallel.reduce_precision == "bf16")
+            # A bucket on its way out and in, and its sum.
+            working = in_pass + 10 * weights / self.recipe.model.layers * parallel.pp * (self.dp > 1)
         else:
             state, working = (size + 4) * weights, in_pass + 4 * bucket
         if self.recipe.eval.samples and not (parallel.tp == parallel.pp == 1 and parallel.zero < 3):

@@ -1,6 +1,9 @@
 """A new model's weights."""
 
+import itertools
 import math
+from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 
@@ -10,18 +13,22 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.seeds import derive_seed
 
 
-def initialize_weights(network: Transformer, seed: int, prefix: str = "") -> None:
-    """Draws each tensor whose name has the prefix whole, from the seed and its name, so that no layout changes it."""
-    for parameter, placement in network.placements:
-        if not (name := placement.name).startswith(prefix):
-            continue
+def initialize_weights(network: Transformer, seed: int, shards: Iterable[TensorShard] | None = None) -> None:
+    """Sets a network's weights, or some shards of them, which must be zero.
+
+    Each tensor is drawn whole, from the seed and its name, so that no layout changes it.
+    """
+    placements = {placement.name: placement for _, placement in network.placements}
+    for name, parts in itertools.groupby(network.shards() if shards is None else shards, attrgetter("name")):
         if name.endswith("norm.weight"):
-            parameter.detach().fill_(1)
+            for shard in parts:
+                shard.values.fill_(1)
         # adaLN-zero: the modulations stay zero, so each block starts as the identity.
         elif name.endswith("weight") and "modulation" not in name and name not in ("pins.weight", "right_token.weight"):
             generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-            whole = torch.randn(placement.shape, generator=generator) * _std(placement, network.architecture)
-            for shard in placement.shards(parameter.detach().view(-1)):
+            whole = torch.randn(placements[name].shape, generator=generator)
+            whole.mul_(_std(placements[name], network.architecture))
+            for shard in parts:
                 shard.copy_overlap(TensorShard(name, 0, 0, whole))
 
 

@@ -29,6 +29,19 @@ class TensorShard(NamedTuple):
         target.copy_(source)
         return target.numel()
 
+    def part_of(self, column: Tensor) -> Tensor:
+        """Of one value for each row of the whole tensor, those for its own rows, on its device: [rows, 1]."""
+        return column.view(-1, 1)[self.row :][: len(self.values)].to(self.values.device)
+
+
+class PartitionSlice(NamedTuple):
+    """Where a rank holds a parameter: `partition[offset : offset + size]` has its elements from `start` on."""
+
+    partition: Tensor
+    offset: int
+    size: int
+    start: int
+
 
 @dataclass(frozen=True)
 class Placement:

@@ -1,7 +1,8 @@
 """The interface of an objective. docs/extending.md walks through one."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.recipes.plugins import OBJECTIVE, settings_for
 from did_megatron.recipes.schema import ObjectiveSettings, Recipe
 
+_Method = TypeVar("_Method", bound=Callable[..., NoisyBatch])
+
 
 class ModelCard(NamedTuple):
     """What an export's model card says of the objective."""
@@ -23,6 +26,15 @@ class ModelCard(NamedTuple):
     title: str
     description: str  # Markdown
     tags: tuple[str, ...] = ()
+
+
+def draws_by_token(corrupt: _Method) -> _Method:
+    """Marks a `corrupt` that draws at most one `rng.random`, with a number for each of `input_lengths`' tokens.
+
+    A rank can then corrupt a share of a batch by itself. A method that overrides it does not inherit the mark.
+    """
+    corrupt.draws_by_token = True  # type: ignore[attr-defined]
+    return corrupt
 
 
 class Objective(ABC):

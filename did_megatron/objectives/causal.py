@@ -10,7 +10,7 @@ from torch import Tensor
 from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Outputs, Transformer
-from did_megatron.objectives.base import ModelCard, Objective
+from did_megatron.objectives.base import ModelCard, Objective, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.noise import DiffusionSettings
 from did_megatron.objectives.pinning import PinnedSequences
@@ -29,6 +29,7 @@ class Causal(Objective):
     def backbone(self) -> BackboneSpec:
         return BackboneSpec(causal=True)
 
+    @draws_by_token
     def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
         return NoisyBatch(clean, clean, t)
 

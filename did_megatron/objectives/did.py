@@ -10,7 +10,7 @@ from torch import Tensor
 from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Outputs, Transformer
-from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
 from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
@@ -53,6 +53,7 @@ class DeletionInsertion(InsertionObjective):
     def noise_level(self, t: np.ndarray) -> np.ndarray:
         return SCHEDULES[self.settings.schedule].noise(t)
 
+    @draws_by_token
     def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
         survives = rng.random(len(clean.tokens)) >= clean.per_token(self.noise_level(t))
         return NoisyBatch(clean, clean.keep(survives | (clean.roles != FREE)), t)

@@ -8,7 +8,7 @@ from torch import Tensor
 from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Outputs, Transformer
-from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
 from did_megatron.objectives.noise import DiffusionSettings
@@ -35,6 +35,7 @@ class InsertionLM(InsertionObjective):
     def backbone(self) -> BackboneSpec:
         return BackboneSpec(extra_logits=2)
 
+    @draws_by_token
     def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
         """Drops a share t of the free tokens, so that an even t makes every number from none to all as likely."""
         free, sequence = clean.free_counts, clean.per_token(np.arange(len(clean)))

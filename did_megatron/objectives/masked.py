@@ -10,7 +10,7 @@ from torch import Tensor
 from did_megatron.model.architecture import BackboneSpec
 from did_megatron.model.roles import FREE
 from did_megatron.model.transformer import Outputs, Transformer
-from did_megatron.objectives.base import ModelCard
+from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.in_place import InPlaceObjective
 from did_megatron.objectives.insertion import PAPER
@@ -54,6 +54,7 @@ class MaskedDiffusion(InPlaceObjective):
     def noise_level(self, t: np.ndarray) -> np.ndarray:
         return SCHEDULES[self.settings.schedule].noise(t)
 
+    @draws_by_token
     def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
         whole = self.padded(clean)
         hit = (rng.random(len(whole.tokens)) < whole.per_token(self.noise_level(t))) & (whole.roles == FREE)

@@ -1,7 +1,8 @@
 """Which tokens of a sequence are given: BOS, a prompt, or the spans around some blanks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,15 +22,13 @@ class PinnedSequences(Sequences):
     @classmethod
     def after_prompts(cls, sequences: Sequences, prompt_lengths: np.ndarray | int = 0) -> "PinnedSequences":
         """Pins BOS and the next `prompt_lengths` tokens."""
-        past_prompt = np.arange(len(sequences.tokens)) - np.repeat(
-            sequences.offsets[:-1] + prompt_lengths, sequences.lengths
-        )
-        roles = np.select([past_prompt < 0, past_prompt == 0], [CLOSED, OPEN], FREE)
-        return cls(sequences.tokens, sequences.offsets, roles.astype(np.int8))
+        ends = np.minimum(np.add.outer(prompt_lengths, [0, 1, len(sequences.tokens)]), sequences.lengths[:, None])
+        roles = np.tile(np.array([CLOSED, OPEN, FREE], np.int8), len(sequences))
+        return cls(sequences.tokens, sequences.offsets, roles.repeat(np.diff(ends, prepend=0).ravel()))
 
     @property
     def free_counts(self) -> np.ndarray:
-        return np.diff(offsets_of(self.roles == FREE)[self.offsets])
+        return self.lengths - np.diff(self.segment_offsets.searchsorted(self.offsets))
 
     @property
     def segment_offsets(self) -> np.ndarray:
@@ -64,34 +63,46 @@ class PinnedSequences(Sequences):
         return np.repeat(values, self.lengths)
 
 
-def pin_spans(examples: PinnedSequences, fraction: float, rng: np.random.Generator) -> PinnedSequences:
-    """Turns that share of the examples that have no prompt into prompts and templates."""
-    if not fraction:
-        return examples
+class Spans(NamedTuple):
+    """What is drawn for an example with pinned spans. A blank or a span may be empty."""
+
+    given: int  # pinned tokens, besides BOS
+    first: int  # 1 if it starts with a blank
+    span_cuts: np.ndarray
+    blank_cuts: np.ndarray
+
+
+def draw_spans(lengths: np.ndarray, prompts: np.ndarray, fraction: float, rng: np.random.Generator) -> dict[int, Spans]:
+    """Chooses that share of the examples that have no prompt, to become prompts and templates."""
+    chosen = np.flatnonzero((prompts == 0) & (rng.random(len(lengths)) < fraction)).tolist() if fraction else []
+    return {index: _draw(int(lengths[index]) - 1, rng) for index in chosen}
+
+
+def pin_spans(examples: PinnedSequences, spans: Mapping[int, Spans]) -> PinnedSequences:
     pinned = PinnedSequences(examples.tokens, examples.offsets, examples.roles.copy())
-    has_no_prompt = examples.roles[examples.offsets[:-1]] == OPEN
-    for index in np.flatnonzero(has_no_prompt & (rng.random(len(examples)) < fraction)).tolist():
+    for index, drawn in spans.items():
         roles = pinned.roles_of(index)
-        roles[:] = _template_roles(len(roles) - 1, rng)
+        roles[:] = _template_roles(len(roles) - 1, drawn)
     return pinned
 
 
-def _template_roles(length: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws roles for BOS and `length` tokens, of which any number are pinned. A blank or a span may be empty."""
+def _draw(length: int, rng: np.random.Generator) -> Spans:
+    given, blanks, starts_blank, span_cuts = int(rng.integers(0, length + 1)), 1, 0, np.empty(0, np.int64)
+    if rng.random() >= PROMPT_SHARE:
+        blanks, starts_blank, ends_blank = int(rng.geometric(1 - ANOTHER_BLANK)), rng.random() < 0.2, rng.random() < 0.4
+        span_cuts = rng.integers(0, given + 1, max(0, blanks - starts_blank - ends_blank))
+    return Spans(given, int(starts_blank), span_cuts, rng.integers(0, length - given + 1, blanks - 1))
 
-    def split(total: int, parts: int) -> np.ndarray:
-        return np.diff(np.sort(rng.integers(0, total + 1, parts - 1)), prepend=0, append=total)
 
-    given = int(rng.integers(0, length + 1))
-    if rng.random() < PROMPT_SHARE:
-        blanks, spans = 1, np.array([given, 0])
-    else:
-        blanks, starts_blank, ends_blank = int(rng.geometric(1 - ANOTHER_BLANK)), *(rng.random(2) < (0.2, 0.4))
-        inner = max(1, blanks + 1 - int(starts_blank) - int(ends_blank))
-        spans = np.zeros(blanks + 1, np.int64)
-        spans[int(starts_blank) :][:inner] = split(given, inner)
-    runs = np.empty(2 * blanks + 1, np.int64)
-    runs[0::2], runs[1::2] = spans, split(length - given, blanks)
+def _template_roles(length: int, drawn: Spans) -> np.ndarray:
+    """The roles of BOS and `length` tokens."""
+
+    def split(total: int, cuts: np.ndarray) -> np.ndarray:
+        return np.diff(np.sort(cuts), prepend=0, append=total)
+
+    runs = np.zeros(2 * len(drawn.blank_cuts) + 3, np.int64)
+    runs[2 * drawn.first :: 2][: len(drawn.span_cuts) + 1] = split(drawn.given, drawn.span_cuts)
+    runs[1::2] = split(length - drawn.given, drawn.blank_cuts)
     runs[0] += 1
     roles = np.repeat(np.resize([CLOSED, FREE], len(runs)), runs)
     before_blanks = runs.cumsum()[:-1:2] - 1

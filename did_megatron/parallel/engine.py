@@ -2,9 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,20 +13,26 @@ from torch import Tensor, nn
 from did_megatron.model.shards import TensorShard
 from did_megatron.objectives.batches import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
+from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import (
     FlatPartitions,
     WeightPartitions,
+    counts_in_norm,
     gradient_norm,
     leave_out_of_norm,
     whole_gradient,
     without_clipping,
 )
+from did_megatron.parallel.compat.megatron import split_dimension
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.pipeline import LossOf, run_schedule
+from did_megatron.parallel.reduction import sends_rows
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.zero import zero_engine
 from did_megatron.recipes.schema import Recipe
+
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Update(NamedTuple):
@@ -33,6 +40,7 @@ class Update(NamedTuple):
 
     grad_norm: float  # before clipping; NaN if the loss or the gradient was not finite
     applied: bool
+    notes: np.ndarray  # [ranks, notes]
 
 
 class _Stages(nn.ModuleList):
@@ -43,37 +51,53 @@ class _Stages(nn.ModuleList):
 
 
 class Engine:
-    """Trains this rank's stages of the model. All ranks must call each method."""
+    """Trains this rank's stages of the model. All ranks must call each method.
+
+    The weights are zero until they are written into `state`, and it is started or continued.
+    """
 
     def __init__(self, networks: Sequence[ModelStage], recipe: Recipe, layout: Layout, device: torch.device) -> None:
         self.networks, self._module = list(networks), _Stages(networks)
-        self._overlaps, self._zero = recipe.parallel.overlaps, recipe.parallel.zero
-        self._loss_scale = 1 if self._overlaps else layout.dp_size  # DeepSpeed's own reduction is an average
+        self._zero, self._device = recipe.parallel.zero, device
+        self._loss_scale = 1 if recipe.parallel.overlaps else layout.dp_size  # DeepSpeed's own reduction is an average
         self._is_apex, self._norm_limit = recipe.kernels.optimizer == "apex", math.inf
         self._layout, self._tied = layout, [one.tied_weight for one in networks if one.tied_weight is not None]
         if self._tied and networks[-1].stage.is_last:
             leave_out_of_norm(self._tied[0])
         optimizer = self._optimizer = build_optimizer(recipe, list(self._module.parameters()))
-        self._engine = zero_engine(self._module, optimizer, recipe, device)
-        partitions = (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
+        like = torch.empty(0, device=device, dtype=_TYPES[recipe.train.precision])
+        self._buckets = self._make_buckets(recipe, like) if recipe.parallel.overlaps else None
+        self._engine = zero_engine(self._module, optimizer, recipe, like, self._buckets)
+        partitions = self._buckets or (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
         state_names = optimizer_for(recipe).state_names
         self.state = ShardedState(self.networks, partitions, optimizer, state_names, recipe.train.ema_decay)
         # DeepSpeed learns the norm and steps the optimizer in one go, so a step can be skipped only from in between.
         self._optimizer_step, optimizer.step = optimizer.step, self._step_if_allowed  # type: ignore[method-assign, assignment]
 
-    def step(self, packs: Sequence[MicroBatch], loss_of: LossOf, lr: float, norm_limit: float = math.inf) -> Update:
-        """Updates on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite."""
+    def step(
+        self,
+        packs: Sequence[MicroBatch],
+        loss_of: LossOf,
+        lr: float,
+        norm_limit: float = math.inf,
+        notes: Callable[[], Sequence[float]] = tuple,
+    ) -> Update:
+        """Updates on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite.
+
+        `notes` is called after the last pass. Its numbers reach all ranks with the norm, and cost no wait of their own.
+        """
 
         def scaled_loss(network: ModelStage, pack: MicroBatch) -> Tensor:
             loss = loss_of(network, pack)
             # The 0 turns a bad loss into a bad gradient, which all ranks see.
             return loss * (self._loss_scale + 0 * loss.detach())
 
-        if self._overlaps:
-            self._engine.optimizer.expect(len(packs))
+        if self._buckets:
+            self._buckets.expect(len(packs))
         self._run(packs, scaled_loss)
-        for weight in self._tied:  # both copies take the same step
-            dist.all_reduce(whole_gradient(self._engine.optimizer, weight), group=self._layout.pipeline_ends)
+        shared = self._share(notes(), self._finish_gradients())
+        if self._buckets:
+            self._engine.optimizer.take_norm(math.sqrt(shared[:, -1].sum()))
         self._norm_limit = norm_limit
         for group in self._optimizer.param_groups:
             group["lr"] = lr
@@ -81,7 +105,7 @@ class Engine:
         norm = gradient_norm(self._engine.optimizer) if self._engine.was_step_applied() else math.nan
         if applied := norm <= norm_limit:
             self.state.count_update()
-        return Update(norm, applied)
+        return Update(norm, applied, shared[:, :-1])
 
     def gradients(self, packs: Sequence[MicroBatch], loss_of: LossOf) -> list[TensorShard]:
         """Returns this rank's shards of a step's gradient, unclipped and on the host. Nothing is updated."""
@@ -108,11 +132,48 @@ class Engine:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Sets the model up as inference will see it: with the EMA weights if there are any, and no dropout."""
+        self.finish_transfers()
         self.state.swap_ema()
         self._module.eval()
         yield
         self._module.train()
         self.state.swap_ema()
+
+    def finish_transfers(self) -> None:
+        """Waits for the last step's weights, which a forward pass would otherwise do layer by layer."""
+        if self._buckets:
+            self._buckets.finish_gather()
+
+    def _make_buckets(self, recipe: Recipe, like: Tensor) -> Buckets:
+        first, ranks = self.networks[0], self._layout.data
+        assert ranks is not None
+        wire = _TYPES[recipe.parallel.reduce_precision] if like.dtype == torch.bfloat16 else like.dtype
+        is_sparse = first.stage.is_first and sends_rows(recipe, first.architecture.vocab_size, self._layout.dp_size)
+        sparse = [first.embedding.weight] if is_sparse else []
+        return Buckets(self.networks, self._optimizer.param_groups, ranks, like, wire, sparse)
+
+    def _finish_gradients(self) -> Tensor | float:
+        """Returns this rank's share of their squared norm, unless DeepSpeed is to work that out."""
+        buckets, counts_copies = self._buckets, self._layout.tp.rank == 0
+        if buckets:
+            buckets.finish_reduction()
+        for weight in self._tied:  # both copies take the same step
+            gradient = buckets.own_gradient(weight) if buckets else whole_gradient(self._engine.optimizer, weight)
+            dist.all_reduce(gradient, group=self._layout.pipeline_ends)
+        if not buckets:
+            return 0
+        return buckets.squared_norm(
+            lambda one: counts_in_norm(one) and (counts_copies or split_dimension(one) is not None)
+        )
+
+    def _share(self, notes: Sequence[float], squares: Tensor | float) -> np.ndarray:
+        """A row from each rank. This is the step's wait for its device."""
+        table = torch.zeros(dist.get_world_size(), len(notes) + 1, dtype=torch.float64, device=self._device)
+        for column, value in enumerate([*notes, squares]):
+            table[dist.get_rank(), column].fill_(value)  # a copy from the host would wait too
+        if len(table) > 1:
+            dist.all_reduce(table)  # in a tree, where an all-gather would pass through every rank in turn
+        return np.array(table.tolist())
 
     def _step_if_allowed(self) -> None:
         if gradient_norm(self._engine.optimizer) <= self._norm_limit:

@@ -4,18 +4,20 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 
 from did_megatron.parallel.compat.megatron import parallel_state, run_megatron_on
 from did_megatron.parallel.model_stage import StageSpec
+from did_megatron.parallel.reduction import DataGroups
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import World, collective_timeout
 from did_megatron.recipes.schema import ParallelSettings
 
 
 @functools.lru_cache(maxsize=1)
-def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeout: float) -> None:
-    """Makes Megatron's process groups. Making the same ones again would destroy those that an engine still uses."""
+def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeout: float, node: int) -> DataGroups:
+    """Makes the process groups. Making the same ones again would destroy those that an engine still uses."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tp,
@@ -24,6 +26,16 @@ def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeo
         distributed_timeout_minutes=math.ceil(collective_timeout(timeout).total_seconds() / 60),
         create_gloo_process_groups=False,
     )
+    data = parallel_state.get_data_parallel_group()
+    if (together := math.gcd(data.size(), node // tp)) in (1, data.size()):
+        return DataGroups(data, (data,))
+    # In Megatron's order: [pp, tp, nodes, data ranks of a node].
+    ranks = torch.arange(dist.get_world_size()).view(pp, -1, together, tp).movedim(-1, 1)
+    levels = (
+        dist.new_subgroups_by_enumeration(level.flatten(0, 2).tolist(), collective_timeout(timeout))[0]
+        for level in (ranks, ranks.mT)
+    )
+    return DataGroups(data, tuple(levels))
 
 
 @dataclass(frozen=True)
@@ -34,20 +46,21 @@ class Layout:
     dp_rank: int
     dp_size: int
     stages: list[StageSpec]  # what this rank holds of the model
+    data: DataGroups | None = None  # None outside a process group
 
     @classmethod
     def start(cls, settings: ParallelSettings, world: World) -> "Layout":
         """Sets up the groups, which ends any earlier layout that has others. All ranks must call it."""
         run_megatron_on(world.device)
-        _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.virtual_stages, settings.timeout)
+        node = world.largest(world.local_size)  # all ranks must make the same groups
+        data = _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.virtual_stages, settings.timeout, node)
         tp = TensorParallel()
         if settings.tp > 1:
             group = parallel_state.get_tensor_model_parallel_group()
             tp = TensorParallel(group, group.rank(), group.size(), settings.sequence_parallel)
         rank, count = parallel_state.get_pipeline_model_parallel_rank(), settings.virtual_stages
         stages = [StageSpec(tp, rank, settings.pp, index, count) for index in range(count)]
-        data = parallel_state.get_data_parallel_group()
-        return cls(settings, data.rank(), data.size(), stages)
+        return cls(settings, data.everyone.rank(), data.everyone.size(), stages, data)
 
     @property
     def tp(self) -> TensorParallel:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.shards import Placement
 from did_megatron.model.transformer import Outputs, Transformer
+from did_megatron.ops.compiling import Dropout
 from did_megatron.ops.head import Vocabulary
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
@@ -55,12 +56,20 @@ class StageSpec:
 
 
 class ModelStage(Transformer):
-    """The model, less the other stages' modules, on Megatron's parallel layers and ready for its schedules."""
+    """The model, less the other stages' modules, on Megatron's parallel layers and ready for its schedules.
+
+    Its weights are zero. Unless they are `allocated` they take no memory, and an engine has to give them some.
+    """
 
     model_type = ModelType.encoder_or_decoder
 
     def __init__(
-        self, architecture: Architecture, kernels: Kernels, stage: StageSpec, activation_checkpointing: bool = False
+        self,
+        architecture: Architecture,
+        kernels: Kernels,
+        stage: StageSpec,
+        activation_checkpointing: bool = False,
+        allocated: bool = True,
     ) -> None:
         with torch.device("meta"):
             super().__init__(architecture, kernels, activation_checkpointing)
@@ -71,13 +80,18 @@ class ModelStage(Transformer):
         self.max_seqlen = max(architecture.seq_len, 2 * tp.size)  # the filler has two tokens for each rank
         self._received: Tensor | None = None
 
-        self._keep_and_split_own_modules()
-        self.to_empty(device="cpu").train()
+        with torch.device("meta"):
+            self._keep_and_split_own_modules()
         if architecture.settings.tied_embeddings and stage.count == 1:
             self.token_head.weight = self.embedding.weight
+        for meta in self.parameters():
+            real = nn.Parameter(torch.zeros(meta.shape) if allocated else torch.zeros(()).expand(meta.shape))
+            vars(real).update(vars(meta))  # Megatron's marks
+            torch.utils.swap_tensors(meta, real)
+        for dropout in (module for module in self.modules() if isinstance(module, Dropout)):
+            dropout.is_on = torch.tensor(True)
         self.placements = [(weight, self._shard_placement(name, weight)) for name, weight in self.named_parameters()]
         for name, parameter in self.named_parameters():
-            parameter.detach().zero_()
             if tp.size > 1 and split_dimension(parameter) is None:
                 is_for_heads = name.endswith(("query_norm.weight", "key_norm.weight"))
                 parameter.register_hook(partial(tp.agree_on_gradient, is_for_heads=is_for_heads))

@@ -11,6 +11,7 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.optim import EMA, WEIGHTS
 from did_megatron.optim.base import zero_state
 from did_megatron.optim.ema import Ema
+from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import FlatPartitions, WeightPartitions
 
 
@@ -20,7 +21,7 @@ class ShardedState:
     def __init__(
         self,
         networks: Sequence[Transformer],
-        partitions: FlatPartitions | WeightPartitions,
+        partitions: Buckets | FlatPartitions | WeightPartitions,
         optimizer: torch.optim.Optimizer,
         state_names: Sequence[str],
         ema_decay: float | None,
@@ -32,21 +33,25 @@ class ShardedState:
         for partition in self.master_weights:
             optimizer.state[partition] = zero_state(partition, state_names)
         self._ema = Ema(self.master_weights, ema_decay) if ema_decay else None
-        self.continue_from(0)
+        self.updates = 0
 
-    def shards(self, kind: str, with_replicas: bool = False) -> Iterator[TensorShard]:
-        """Views of one kind of state. Without replicas, the shards of all ranks cover each tensor once."""
+    def shards(
+        self, kind: str, with_replicas: bool = False, network: Transformer | None = None
+    ) -> Iterator[TensorShard]:
+        """Views of one kind of state, perhaps of one stage. Without replicas, all ranks' cover each tensor once."""
 
         def values_of(partition: Tensor) -> Tensor:
             if kind == EMA and self._ema:
                 return self._ema.averages[partition]
             return partition.detach() if kind == WEIGHTS else self._optimizer.state[partition][kind]
 
-        return self.shards_of(values_of, with_replicas)
+        return self.shards_of(values_of, with_replicas, network)
 
-    def shards_of(self, values_of: Callable[[Tensor], Tensor], with_replicas: bool) -> Iterator[TensorShard]:
+    def shards_of(
+        self, values_of: Callable[[Tensor], Tensor], with_replicas: bool, only: Transformer | None = None
+    ) -> Iterator[TensorShard]:
         """Views of any values that are laid out as the partitions of the master weights are."""
-        for network in self._networks:
+        for network in [only] if only else self._networks:
             for parameter, placement in network.placements:
                 own = self._partitions.slice_of(parameter)
                 if own and (with_replicas or not placement.is_replica):
@@ -56,6 +61,14 @@ class ShardedState:
         self.updates += 1
         if self._ema:
             self._ema.update(self.updates)
+
+    def start(self) -> None:
+        """Puts to use the weights written into the shards, rounded as the live ones are. All ranks must call it."""
+        for partition in self.master_weights:
+            partition.detach().copy_(partition.to(next(self._networks[0].parameters()).dtype))
+            if self._ema:
+                self._ema.averages[partition].copy_(partition.detach())
+        self.continue_from(0)
 
     def continue_from(self, updates: int) -> None:
         """Puts to use a state that was loaded into the shards. All ranks must call it."""

@@ -116,8 +116,7 @@ class _ParallelBranch(nn.Module):
     """Put before a residual branch's class, it splits the matrix `out` by its inputs and the others by outputs."""
 
     def __init__(self, architecture: Architecture, config: TransformerConfig, tp: TensorParallel) -> None:
-        with torch.device("meta"):
-            super().__init__(architecture)
+        super().__init__(architecture)
         self.tp = tp
         for name, linear in list(self.named_children()):
             if isinstance(linear, nn.Linear):

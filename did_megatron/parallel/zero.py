@@ -1,28 +1,44 @@
 """DeepSpeed's ZeRO engine, set up for our recipe and our model."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from did_megatron.model.block import TransformerBlock
-from did_megatron.parallel.compat.deepspeed import import_deepspeed, start_engine
+from did_megatron.parallel.buckets import Buckets
+from did_megatron.parallel.compat.deepspeed import import_deepspeed, partitioned_one_by_one, start_engine
 from did_megatron.parallel.layout import DeepSpeedGroups
 from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe
 
 
-def zero_engine(module: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, device: torch.device) -> Any:
-    deepspeed = import_deepspeed(device)
+def zero_engine(
+    module: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, like: Tensor, buckets: Buckets | None
+) -> Any:
+    """The engine, with weights of zero that have the device and type of `like`."""
+    deepspeed = import_deepspeed(like.device)
+    deepspeed.init_distributed(deepspeed.get_accelerator().communication_backend_name())
     from did_megatron.parallel.compat.zero1 import Zero1Engine
 
+    config = deepspeed_config(recipe, sum(p.numel() for p in module.parameters()))
     if recipe.parallel.zero == 3:  # gather a block at a time, outside its compiled graph
         deepspeed.utils.set_z3_leaf_modules(module, [TransformerBlock])
         for block in module.modules():
             if isinstance(block, TransformerBlock):
                 let_gathered_weights_go(block)
-    config = deepspeed_config(recipe, sum(p.numel() for p in module.parameters()))
-    kind = Zero1Engine if recipe.parallel.overlaps else deepspeed.DeepSpeedEngine
+        partitioned_one_by_one(_allocated(module, like), DeepSpeedGroups(), config)
+    elif not buckets:
+        list(_allocated(module, like))
+    kind = partial(Zero1Engine, buckets) if buckets else deepspeed.DeepSpeedEngine
     return start_engine(kind, module, optimizer, DeepSpeedGroups(), config)
+
+
+def _allocated(module: nn.Module, like: Tensor) -> Iterator[nn.Parameter]:
+    for parameter in module.parameters():
+        parameter.data = like.new_zeros(parameter.shape)
+        yield parameter
 
 
 def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
@@ -45,8 +61,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         },
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no build
         "zero_allow_untested_optimizer": True,  # `optim.check_optimizer` has tested it
-        # Stage 1 gets its hooks from the immediate update: DeepSpeed does not start our backward passes.
-        "bf16": {"enabled": bf16, "immediate_grad_update": True},
+        "bf16": {"enabled": bf16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": parallel.reduce_precision if bf16 else "fp32",
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device

@@ -27,6 +27,7 @@ ADDED: dict[str, Any] = {
     "objective.prior_length": None,
     "objective.right_token": None,
     "objective.shift": None,
+    "train.batch_ramp": 0,
 }
 
 Sections = dict[str, dict[str, Any]]

@@ -235,6 +235,13 @@ class TrainSettings(Section):
     )
     batch_size: int | None = key(512, "Clean sequences a step, over all ranks.", ge=1)
     batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
+    batch_ramp: int = key(
+        0,
+        "Steps over which the batch grows evenly from an eighth of that. A run whose length is not in steps takes more "
+        "of them, and its learning rate follows the tokens.",
+        ge=0,
+        le=10**9,
+    )
     micro_batch_tokens: int = key(
         34_816,
         "Tokens read in one forward pass; gradient accumulation makes up the batch. Lower it to save memory. "

@@ -59,9 +59,9 @@ class Meter:
     def count(self, plan: StepPlan) -> None:
         self._progress.step = plan.step
         self._progress.skipped_sequences = plan.position - self._progress.sequences
-        self._progress.sequences += len(plan.corrupted.clean)
-        self._progress.clean_tokens += len(plan.corrupted.clean.tokens)
-        self._kept_tokens += len(plan.corrupted.noisy.tokens)
+        self._progress.sequences += plan.sequences
+        self._progress.clean_tokens += plan.clean_tokens
+        self._kept_tokens += plan.kept_tokens
         self._own_flops += plan.flops
 
     def progress(self) -> Progress:
@@ -73,16 +73,16 @@ class Meter:
     def read(self) -> dict[str, float]:
         """Totals, and speeds since the last reading. All ranks must call it."""
         now, last = self.progress(), self._last_reading
-        memory = int(self._world.gather(torch.tensor([self._peak_memory()])).max())
+        memory, kept_tokens = self._world.gather(torch.tensor([self._peak_memory(), self._kept_tokens])).T
         seconds = time.perf_counter() - self._clock
         reading = {
             "clean_tokens": now.clean_tokens,
             "flops": now.flops,
             "steps_per_second": (now.step - last.step) / seconds,
             "clean_tokens_per_second": (now.clean_tokens - last.clean_tokens) / seconds,
-            "kept_tokens_per_second": self._kept_tokens / seconds,
+            "kept_tokens_per_second": int(kept_tokens.sum()) / seconds,
             "mfu": (now.flops - last.flops) / seconds / (self._peak * self._world.size),
-            "peak_memory_gib": memory / 2**30,
+            "peak_memory_gib": int(memory.max()) / 2**30,
         }
         self._last_reading, self._kept_tokens, self._clock = now, 0, time.perf_counter()
         return reading

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
+from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights, find_weights
 from did_megatron.errors import InputError, Say
 from did_megatron.objectives import objective_class, objective_for
@@ -21,6 +21,7 @@ from did_megatron.training.run_folder import home_of
 # What decides which tensors a model has and what they compute, besides its objective and its tokenizer.
 SHAPE_KEYS = (*(key for key in KEYS if key.startswith("model.") and key != "model.dropout"), "data.mode")
 ORIGIN_KEYS = ("run.init_from", "run.branch_from")
+NO_DATA = "\0"  # as `data.train`: assume a vocabulary, and sequences of the full length
 
 
 def resolve_recipe(
@@ -47,6 +48,8 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         source = None
     if source is None:
         return build_recipe(text)
+    if text.values.get("data.train") == NO_DATA:
+        text = text._replace(values=text.values | {"data.assumed_vocab_size": str(source.model.tokenizer.vocab_size)})
     is_same = text.values.get("objective.name", KEYS["objective.name"].default) == source.recipe.objective.name
     free = source.free_keys | ({"data.mode"} & text.own.keys() if source.may_convert and not is_same else set())
     text = _with_values_of(source, [key for key in SHAPE_KEYS if key not in free], text, KEYS)
@@ -90,9 +93,13 @@ def was_and_is(key: str, before: Any, now: Any) -> str:
 
 class _ShapeSource(NamedTuple):
     label: str  # for messages
-    recipe: Recipe
+    model: Weights | CheckpointInfo
     may_convert: bool = False  # whether the run may have another objective
     free_keys: frozenset[str] = frozenset()  # those of the shape on which it has no say
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.model.recipe
 
 
 def _source_of_shape(values: dict[str, str]) -> _ShapeSource | None:
@@ -100,19 +107,17 @@ def _source_of_shape(values: dict[str, str]) -> _ShapeSource | None:
     init_from, branch_from = (from_text(values.get(key, ""), KEYS[key]) for key in ORIGIN_KEYS)
     if own := newest_readable(Path(values["run.dir"]).expanduser()):
         run = own.info.recipe.run
-        return (
-            _ShapeSource(f"the weights in {own.folder}", own.info.recipe) if run.init_from or run.branch_from else None
-        )
+        return _ShapeSource(f"the weights in {own.folder}", own.info) if run.init_from or run.branch_from else None
     if branch_from:
         point = find_branch_point(branch_from)
-        return _ShapeSource(f"run.branch_from: the weights in {point.folder}", point.info.recipe)
+        return _ShapeSource(f"run.branch_from: the weights in {point.folder}", point.info)
     if not init_from:
         return None
     weights = find_initial_weights(init_from, fetches_files=False)
     if isinstance(weights, PretrainedWeights):
         free = frozenset({"data.mode", "model.time_width"})
-        return _ShapeSource(f"run.init_from: the weights of {weights.name}", weights.recipe, True, free)
-    return _ShapeSource(f"run.init_from: the weights in {weights.folder}", weights.recipe, True)
+        return _ShapeSource(f"run.init_from: the weights of {weights.name}", weights, True, free)
+    return _ShapeSource(f"run.init_from: the weights in {weights.folder}", weights, True)
 
 
 def _with_values_of(

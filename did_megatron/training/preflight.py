@@ -9,6 +9,8 @@ from did_megatron.checkpoints.store import Progress
 from did_megatron.errors import InputError
 from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
+from did_megatron.parallel.load_balancing import count_teams
+from did_megatron.recipes.schema import Recipe
 from did_megatron.training.start import Start
 
 _GIB = 2**30
@@ -45,7 +47,11 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
     model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).peak / _GIB
     validated = recipe.eval.sequences if inputs.valid else 0
     sequences = max(step.sequences, validated)
-    batch_gib = sequences * (_BYTES_A_SEQUENCE + _BYTES_A_TOKEN * length) / _GIB
+    teams = count_teams(
+        recipe, inputs.objective, step.tokens, machines.ranks // (recipe.parallel.tp * recipe.parallel.pp)
+    )
+    tokens = length * max(step.sequences / teams, validated)
+    batch_gib = (_BYTES_A_SEQUENCE * sequences + _BYTES_A_TOKEN * tokens) / _GIB
     size = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
     batch = f"{'eval.sequences' if validated > step.sequences else size} makes a batch of {sequences:,.0f} sequences"
     model = f"the model has {inputs.architecture.parameters:,} parameters, and `did plan` looks for a layout that fits"
@@ -67,7 +73,7 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
         need, cause = machines.ranks_a_node * (weights_gib + batch_gib), batch if batch_gib > weights_gib else model
         yield from over(need, machines.host_gib, "of this machine's memory, which has", cause)
     if batch_gib > _LARGE_BATCH_GIB:
-        yield f"{batch}, and every rank holds all of it: about {batch_gib:,.0f} GiB of the host's memory"
+        yield f"{batch}, for which every rank takes about {batch_gib:,.0f} GiB of the host's memory"
 
 
 def _layout(start: Start, machines: Machines) -> Iterator[str]:
@@ -77,16 +83,20 @@ def _layout(start: Start, machines: Machines) -> Iterator[str]:
             f"parallel.tp={parallel.tp} does not fit nodes of {machines.ranks_a_node} GPUs, "
             "so every layer waits for the network between nodes"
         )
-    if (dp := machines.ranks // (parallel.tp * parallel.pp)) > round(sequences):
+    yield from idle_ranks(start.inputs.recipe, round(sequences), machines.ranks)
+
+
+def idle_ranks(recipe: Recipe, sequences: int, ranks: int) -> Iterator[str]:
+    if (dp := ranks // (recipe.parallel.tp * recipe.parallel.pp)) > sequences:
         yield (
-            f"{dp:,} data-parallel ranks share a batch of {sequences:,.0f} sequences, so {dp - round(sequences):,} of "
+            f"{dp:,} data-parallel ranks share a batch of {sequences:,} sequences, so {dp - sequences:,} of "
             "them are idle: raise the batch, or use fewer"
         )
 
 
 def _repeats(start: Start) -> Iterator[str]:
     inputs, done = start.inputs, start.checkpoint.info.progress if start.checkpoint else Progress()
-    end = done.position + round((inputs.steps - done.step) * inputs.schedule.per_step.sequences)
+    end = done.position + round(inputs.schedule.total.sequences) - done.sequences
     for source, mark in zip(inputs.train.sources, inputs.train.bookmarks(end), strict=False):
         if (epochs := mark.taken / source.examples.size) > _MANY_EPOCHS:
             yield f"the run makes {epochs:,.0f} epochs of {source.examples.dataset.location}, and may learn it by heart"

@@ -1,6 +1,7 @@
 """Checks a recipe against its data and run folder, and builds everything that the loop needs."""
 
 import contextlib
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from did_megatron.checkpoints.loading import load_weights
+from did_megatron.checkpoints.loading import load_shards
 from did_megatron.checkpoints.recovery import damage_in, load_for_training, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
@@ -18,6 +19,7 @@ from did_megatron.model.initialization import initialize_weights
 from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels, memory_of
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
+from did_megatron.optim import WEIGHTS
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
@@ -25,6 +27,7 @@ from did_megatron.parallel.world import World
 from did_megatron.recipes.constraints import describe_layout, host_bytes
 from did_megatron.recipes.plugins import CALLBACK, plugin_classes, settings_for
 from did_megatron.recipes.schema import Recipe
+from did_megatron.signals import StopRequest
 from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.callbacks import Callback, Callbacks, RunInfo
 from did_megatron.training.guard import GradientGuard
@@ -35,6 +38,7 @@ from did_megatron.training.preflight import Machines, preflight_check
 from did_megatron.training.run_folder import LOG_FILE, Facts, read_facts, read_metrics, record_start, sole_writer
 from did_megatron.training.run_log import RunLog
 from did_megatron.training.start import Start, find_origin, first_start, resume
+from did_megatron.training.stragglers import Stragglers
 from did_megatron.training.trackers.console import Console
 from did_megatron.training.trackers.jsonl import JsonLines
 from did_megatron.training.trackers.mlflow import Mlflow
@@ -48,6 +52,7 @@ class Run:
     inputs: Inputs
     valid: list[HeldOut]
     world: World
+    request: StopRequest
     layout: Layout
     start: CheckpointInfo
     is_new_branch: bool
@@ -55,6 +60,7 @@ class Run:
     planner: BatchPlanner
     guard: GradientGuard
     meter: Meter
+    stragglers: Stragglers
     saver: Saver
     log: RunLog
     callbacks: Callbacks
@@ -69,7 +75,7 @@ class Run:
 
 
 @contextlib.contextmanager
-def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Run]:
+def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool = False) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         with world.together():
             kernels = choose_kernels(recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size)
@@ -126,12 +132,15 @@ def opened_run(recipe: Recipe, world: World, quiet: bool = False) -> Iterator[Ru
         planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], layout, world.device)
         saver = Saver(folder, tokenizer, engine.state, world, log.say, callbacks.on_save)
         guard, meter = GradientGuard(recipe, info.health, log.say), Meter(info.progress, world, peak)
-        parts = engine, planner, guard, meter, saver, log, callbacks
+        stragglers = Stragglers(world.share(socket.gethostname()), recipe.parallel, world.device, log.say)
+        parts = engine, planner, guard, meter, stragglers, saver, log, callbacks
         try:
-            yield Run(inputs, valid, world, layout, info, start.is_branch, *parts)
+            yield Run(inputs, valid, world, request, layout, info, start.is_branch, *parts)
         except InputError:  # every rank is alive, so a save under way can still finish
             saver.join()
+            engine.finish_transfers()
             raise
+        engine.finish_transfers()
 
 
 def _callbacks(recipe: Recipe, log: RunLog) -> Callbacks:
@@ -160,19 +169,25 @@ def _machines(world: World) -> Machines:
 
 
 def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Engine:
+    """Each rank draws or reads only the weights that it updates, and the ranks then share them."""
     recipe, architecture = start.inputs.recipe, start.inputs.architecture
     with world.together():
-        networks = [
-            ModelStage(architecture, kernels, stage, recipe.train.activation_checkpointing) for stage in layout.stages
-        ]
         if start.weights:
-            load_weights(start.weights, networks, start.converts, recipe.run.seed)
-        elif not start.checkpoint:
-            for network in networks:
-                initialize_weights(network, recipe.run.seed)
+            start.weights.check_files(world.rank, world.size)
+    recomputes = recipe.train.activation_checkpointing
+    networks = [ModelStage(architecture, kernels, stage, recomputes, allocated=False) for stage in layout.stages]
     engine = Engine(networks, recipe, layout, world.device)
     if start.checkpoint:
         load_for_training(start.checkpoint, engine.state, world)
+        return engine
+    with world.together():
+        for network in networks:
+            shards = list(engine.state.shards(WEIGHTS, with_replicas=True, network=network))
+            if start.weights:
+                load_shards(start.weights, network, shards, start.converts, recipe.run.seed)
+            else:
+                initialize_weights(network, recipe.run.seed, shards)
+    engine.state.start()
     return engine
 
 

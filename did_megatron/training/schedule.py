@@ -1,5 +1,6 @@
 """How long a run is and how far along, in the unit that its length is given in, through any change of batch or mix."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -7,9 +8,21 @@ from did_megatron.checkpoints.store import Amount, Phase, Progress
 from did_megatron.errors import InputError
 from did_megatron.objectives.base import Objective
 from did_megatron.optim.lr_schedule import learning_rate
-from did_megatron.recipes.schema import Recipe
+from did_megatron.recipes.schema import Recipe, TrainSettings
 
 _UNITS = ("steps", "tokens", "epochs", "flops")
+_RAMP_START = 1 / 8
+
+
+def ramp_share(train: TrainSettings, step: int) -> float:
+    """The share of a full batch that a step takes."""
+    return full_batches(train, step) - full_batches(train, step - 1) if step <= train.batch_ramp else 1
+
+
+def full_batches(train: TrainSettings, steps: float) -> float:
+    """How many full batches the first steps add up to."""
+    ramped = min(steps, train.batch_ramp)
+    return steps - (1 - _RAMP_START) * ramped * (1 - (ramped - 1) / (2 * train.batch_ramp or 1))
 
 
 def tokens_per_step(recipe: Recipe, mean_length: float) -> float:
@@ -74,14 +87,22 @@ class Schedule:
         return steps if self.done_by(int(last.start.steps)) >= self.length else max(steps, int(last.start.steps) + 1)
 
     def lr(self, step: int) -> float:
-        first, end = self.stages[0], self._last_step(self.stages[0])
+        first, end = self.stages[0], math.ceil(self._left(self.stages[0])) or 1
         done = round(self.done_by(step) / getattr(first.per_step, self.unit), 6)
         return learning_rate(self.recipe.optimizer, end if step == self.steps else min(done, end), end)
 
     def done_by(self, step: int) -> float:
         """How much training is done by that step, in the unit of the run's length."""
         phase = next((phase for phase in reversed(self.stages) if phase.start.steps < step), self.stages[0])
-        return getattr(phase.start, self.unit) + (step - phase.start.steps) * getattr(phase.per_step, self.unit)
+        return getattr(phase.start, self.unit) + self._batches(phase, step) * getattr(phase.per_step, self.unit)
+
+    @property
+    def total(self) -> Amount:
+        """The amount of training in the whole run."""
+        last = self.stages[-1]
+        batches = full_batches(self.recipe.train, self.steps) - full_batches(self.recipe.train, last.start.steps)
+        amounts = {unit: getattr(last.start, unit) + batches * each for unit, each in last.per_step}
+        return Amount(**amounts | {"steps": self.steps})
 
     def going_on(self, recipe: Recipe, per_step: Amount, progress: Progress) -> "Schedule":
         """The schedule from `progress` on under a new recipe. A run that is complete stays so under another batch."""
@@ -100,9 +121,20 @@ class Schedule:
         mean = {unit: done / step for unit, done in _done_by(progress, self.stages[0])}
         return Schedule.starting(self.recipe, Amount(**mean))
 
-    def _last_step(self, phase: Phase) -> int:
+    def _batches(self, phase: Phase, step: int) -> float:
+        """The batches of a phase up to that step. Unless the length is in steps, the ramp's count for less."""
+        if self.unit == "steps":
+            return step - phase.start.steps
+        return full_batches(self.recipe.train, step) - full_batches(self.recipe.train, phase.start.steps)
+
+    def _left(self, phase: Phase) -> float:
         left = (self.length - getattr(phase.start, self.unit)) / getattr(phase.per_step, self.unit)
         if left > 2**53:
             raise InputError(f"train.{self.unit}={self.length:g} is more steps than can be counted")
-        # Rounded first, or a float's last bit could add a step.
-        return max(1, int(phase.start.steps) + math.ceil(round(left, 6)))
+        return round(left, 6)  # or a float's last bit could add a step
+
+    def _last_step(self, phase: Phase) -> int:
+        left, ramp = self._left(phase), self.recipe.train.batch_ramp
+        soonest = int(phase.start.steps) + math.ceil(left)
+        later = bisect.bisect_left(range(ramp), left, key=lambda more: self._batches(phase, soonest + more))
+        return max(1, soonest + later)

@@ -27,7 +27,7 @@ from did_megatron.training.schedule import Schedule
 
 # With any of these changed, saved weights would mean something else; with the others, the saved place in the data.
 _MODEL_KEYS = (*SHAPE_KEYS, "objective.name")
-_RUN_KEYS = (*_MODEL_KEYS, "optimizer.name", "run.seed", "data.seq_len", "data.long_documents")
+_RUN_KEYS = (*_MODEL_KEYS, "optimizer.name", "run.seed", "data.seq_len", "data.long_documents", "train.batch_ramp")
 _ALWAYS_SHOWN = ("model.layers", "model.width", "model.heads", "model.style", "data.mode")
 _JUMP = 0.02  # a change of the rate by more than this share of it
 

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 _RECIPES = (
-    "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, gsm8k, "
-    "radd-{small,medium,large}, smdm-1.1b or ilm-small"
+    "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
+    "convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
 )
 PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 _SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "max_tokens")

@@ -79,7 +79,7 @@ def _refuse_changes(recipe: Recipe, folder: Path) -> None:
 
 
 def _paper_flops(inputs: Inputs) -> float:
-    return inputs.steps * inputs.schedule.per_step.flops
+    return inputs.schedule.total.flops
 
 
 def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:

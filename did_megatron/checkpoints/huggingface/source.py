@@ -4,15 +4,16 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from did_megatron.checkpoints.huggingface.family import HEAD, Family, TensorRule
 from did_megatron.checkpoints.huggingface.gpt2 import Gpt2
 from did_megatron.checkpoints.huggingface.llama import Llama, Mistral
 from did_megatron.checkpoints.huggingface.qwen import Qwen2, Qwen3
+from did_megatron.data_pipeline.files import FileName
 from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import DamagedError, InputError
 
@@ -26,7 +27,7 @@ Fetch = Callable[[str], Path]
 
 
 class _ShardIndex(BaseModel):
-    weight_map: dict[str, Annotated[str, Field(pattern=r"^\w[\w.-]*$")]]  # never a path out of the folder
+    weight_map: dict[str, FileName]
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from did_megatron.model.shards import PartitionSlice
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -24,14 +26,23 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def start_engine(
-    kind: type, module: nn.Module, optimizer: torch.optim.Optimizer, mpu: object, config: dict[str, Any]
+    kind: Callable[..., Any], module: nn.Module, optimizer: torch.optim.Optimizer, mpu: object, config: dict[str, Any]
 ) -> Any:
     """Does what `deepspeed.initialize` does for our settings, but with any subclass of its engine."""
     import deepspeed
 
-    deepspeed.init_distributed(deepspeed.get_accelerator().communication_backend_name())
     parsed = deepspeed.DeepSpeedConfig(config, mpu)
     return kind(args=None, model=module, optimizer=optimizer, mpu=mpu, config=config, config_class=parsed)
+
+
+def partitioned_one_by_one(parameters: Iterator[nn.Parameter], mpu: Any, config: dict[str, Any]) -> None:
+    """Hands parameters to ZeRO-3 as they come, so that only one is ever whole."""
+    import deepspeed
+
+    first: Any = next(parameters)
+    options = {"data_parallel_group": mpu.get_data_parallel_group(), "dtype": first.dtype, "mpu": mpu}
+    deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config, **options)
+    first.convert_to_zero_parameters(param_list=parameters)
 
 
 def gradient_norm(zero_optimizer: Any) -> float:
@@ -50,7 +61,7 @@ def counts_in_norm(parameter: Tensor) -> bool:
 
 
 def whole_gradient(zero_optimizer: Any, parameter: Tensor) -> Tensor:
-    """ZeRO-1's own buffer for a gradient, between the step's passes and its update."""
+    """An offloaded ZeRO-1's buffer for a gradient, between the step's passes and its update."""
     return zero_optimizer.get_gradient_for_reduction(parameter)
 
 
@@ -63,17 +74,8 @@ def without_clipping(zero_optimizer: Any) -> Iterator[None]:
         zero_optimizer.clip_grad = limit
 
 
-class PartitionSlice(NamedTuple):
-    """Where a rank holds a parameter: `partition[offset : offset + size]` has its elements from `start` on."""
-
-    partition: Tensor
-    offset: int
-    size: int
-    start: int
-
-
 class FlatPartitions:
-    """The master weights of ZeRO 1 and 2, which lay a group's parameters end to end and give each rank a stretch."""
+    """The master weights of DeepSpeed's ZeRO 1 and 2: a group's parameters end to end, and a stretch a rank."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

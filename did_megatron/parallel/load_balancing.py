@@ -4,6 +4,21 @@ import heapq
 
 import numpy as np
 
+from did_megatron.objectives.base import Objective
+from did_megatron.recipes.constraints import divisors
+from did_megatron.recipes.schema import Recipe
+
+# Clean tokens: few enough to corrupt within a step, and enough that a team's work is near what was expected.
+TEAM_TOKENS = 600_000
+
+
+def count_teams(recipe: Recipe, objective: Objective, tokens: float, ranks: int) -> int:
+    """Into how many teams the data ranks divide, each of which corrupts and balances only its share of a batch."""
+    # Under ZeRO 2 and 3 all ranks must make as many passes.
+    if recipe.parallel.zero > 1 or not hasattr(objective.corrupt, "draws_by_token"):
+        return 1
+    return next((teams for teams in divisors(ranks) if tokens <= teams * TEAM_TOKENS), ranks)
+
 
 def balance(
     lengths: np.ndarray, costs: np.ndarray, ranks: int, budget: int, multiple: int = 1

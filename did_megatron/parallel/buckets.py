@@ -1,0 +1,216 @@
+"""ZeRO-1's partition: buckets of whole parameters, each cut evenly among the data-parallel ranks.
+
+A bucket's gradients leave as the last backward pass ends them, and its new weights arrive behind the next forward pass.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from did_megatron.model.shards import PartitionSlice
+from did_megatron.model.transformer import Transformer
+from did_megatron.parallel.reduction import DataGroups, reduce_scatter, reduce_scatter_rows
+from did_megatron.threads import side_thread
+
+# A bucket is a layer, or as many as have this many weights. Smaller messages would be all latency.
+SMALLEST_BUCKET = 2**19
+_ALIGNMENT = 128  # of a rank's part, in elements
+_ROW = 1024  # squares are summed in rows, as a CPU's long sums lose digits
+
+
+class Bucket:
+    """Parameters laid end to end: their live weights, their gradients' sums, and this rank's master weights."""
+
+    def __init__(
+        self, parameters: list[Tensor], group: dist.ProcessGroup, like: Tensor, sends_rows: bool = False
+    ) -> None:
+        self.parameters, self.sends_rows, self.awaited = parameters, sends_rows, 0
+        *starts, size = accumulate(map(Tensor.numel, parameters), initial=0)
+        unit = parameters[0].shape[1] if sends_rows else _ALIGNMENT
+        share = -(-size // (unit * group.size())) * unit
+        self.starts = dict(zip(parameters, starts, strict=True))
+        self.own = slice(share * group.rank(), share * (group.rank() + 1))
+        self.weights = like.new_zeros(share * group.size())
+        self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.master = self.gradients.new_zeros(share)
+        for parameter in parameters:
+            parameter.data = self.view_of(parameter, self.weights)
+
+    def view_of(self, parameter: Tensor, flat: Tensor) -> Tensor:
+        return flat.narrow(0, self.starts[parameter], parameter.numel()).view(parameter.shape)
+
+    def slice_of(self, parameter: Tensor) -> PartitionSlice | None:
+        start = self.starts[parameter]
+        first, end = max(start, self.own.start), min(start + parameter.numel(), self.own.stop)
+        return PartitionSlice(self.master, first - self.own.start, end - first, first - start) if first < end else None
+
+
+class Buckets:
+    """All of a rank's buckets, in the order in which a forward pass needs them. Their weights start at zero."""
+
+    def __init__(
+        self,
+        networks: Sequence[Transformer],
+        optimizer_groups: Sequence[dict[str, Any]],
+        ranks: DataGroups,
+        like: Tensor,
+        wire: torch.dtype,
+        sparse: Sequence[Tensor],
+    ) -> None:
+        """`like` has the live weights' device and type, and the tables in `sparse` send only the rows in use."""
+        self._ranks, self._wire, self._is_shared = ranks, wire, ranks.everyone.size() > 1
+        self._buckets = [
+            Bucket(members, ranks.everyone, like, any(members[0] is table for table in sparse))
+            for members in _grouped(networks, optimizer_groups)
+        ]
+        self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters}
+        self.tensors = [bucket.master for bucket in self._buckets]
+        self._started, self._unsent = set[Tensor](), list[Bucket]()
+        for parameter, bucket in self._bucket_of.items():
+            total = bucket.view_of(parameter, bucket.gradients)
+            parameter.register_post_accumulate_grad_hook(partial(self._add_gradient, total))
+        self._link = _Link(like.device)
+        for network in networks if self._is_shared else []:
+            for module in _modules(network):
+                module.register_forward_pre_hook(partial(self._await_weights, self._buckets_after(module)))
+            network.register_forward_hook(partial(self._await_weights, self._buckets_after(network)))
+
+    def masters_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        return list(dict.fromkeys(self._bucket_of[parameter].master for parameter in parameters))
+
+    def slice_of(self, parameter: Tensor) -> PartitionSlice | None:
+        return self._bucket_of[parameter].slice_of(parameter)
+
+    # Gradients.
+
+    def expect(self, passes: int) -> None:
+        """Says how many backward passes the step has. Each must give each parameter one gradient."""
+        self._started.clear()
+        self._unsent = list(self._buckets) if self._is_shared else []
+        for bucket in self._buckets:
+            bucket.awaited = passes * len(bucket.parameters)
+
+    def _add_gradient(self, total: Tensor, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        # The step's first gradient overwrites the last step's, so the buffers are never cleared.
+        (total.add_ if parameter in self._started else total.copy_)(parameter.grad)
+        parameter.grad = None
+        self._started.add(parameter)
+        self._bucket_of[parameter].awaited -= 1
+        # In an order that all ranks share. Rows make the host wait, so they go when it has nothing else to launch.
+        while self._unsent and not (self._unsent[-1].awaited or self._unsent[-1].sends_rows):
+            self._send(self._unsent.pop())
+
+    def _send(self, bucket: Bucket) -> None:
+        if bucket.sends_rows:
+            table = bucket.gradients.view(-1, bucket.parameters[0].shape[1])
+            self._link.start(partial(reduce_scatter_rows, table, self._ranks.everyone, self._wire))
+        else:
+            self._link.start(partial(reduce_scatter, bucket.gradients, self._ranks, self._wire))
+
+    def finish_reduction(self) -> None:
+        """Gives each master weight its gradient."""
+        if any(bucket.awaited for bucket in self._buckets):
+            raise RuntimeError("a parameter got no gradient: the loss must use the token head and every extra logit")
+        while self._unsent:
+            self._send(self._unsent.pop())
+        self._link.wait()
+        for bucket in self._buckets:
+            bucket.master.grad = bucket.gradients[bucket.own]
+
+    def own_gradient(self, table: Tensor) -> Tensor:
+        """This rank's part of a table's gradient. A table is a bucket by itself, so its copies are cut alike."""
+        bucket = self._bucket_of[table]
+        return bucket.gradients[bucket.own]
+
+    def squared_norm(self, counts: Callable[[Tensor], bool]) -> Tensor:
+        """Of this rank's parts of the gradients of the parameters that count."""
+        norms = [self.tensors[0].new_zeros(1)]
+        for bucket in self._buckets:
+            own, counted = bucket.gradients[bucket.own], list(filter(counts, bucket.parameters))
+            slices = filter(None, map(bucket.slice_of, counted))
+            for part in (
+                [own] if len(counted) == len(bucket.parameters) else [own[s.offset :][: s.size] for s in slices]
+            ):
+                rows, rest = part.tensor_split([len(part) // _ROW * _ROW])
+                norms += [torch.linalg.vector_norm(some, dim=1) for some in (rows.view(-1, _ROW), rest[None])]
+        return torch.cat(norms).double().square().sum()
+
+    # Weights.
+
+    def start_gather(self) -> None:
+        """Sends out the master weights. A module waits for its own when it is next called."""
+        for bucket in self._buckets:
+            own = bucket.weights[bucket.own].copy_(bucket.master)
+            if self._is_shared:
+                self._link.start(partial(dist.all_gather_into_tensor, bucket.weights, own, self._ranks.everyone))
+
+    def finish_gather(self) -> None:
+        self._link.wait()
+
+    def refresh_live_weights(self) -> None:
+        self.finish_gather()
+        self.start_gather()
+        self.finish_gather()
+
+    def _buckets_after(self, module: nn.Module) -> int:
+        """How many buckets come after the last that a module needs."""
+        last = max(self._buckets.index(self._bucket_of[parameter]) for parameter in module.parameters())
+        return len(self._buckets) - 1 - last
+
+    def _await_weights(self, later: int, *_: object) -> None:
+        self._link.wait(but_for=later)
+
+
+class _Link:
+    """Runs transfers in turn, beside the computation: on a CUDA stream of their own, or in a thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._thread = None if self._stream else side_thread("link")
+        self._waits = deque[Callable[[], object]]()
+
+    def start(self, transfer: Callable[[], object]) -> None:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                transfer()
+            self._waits.append(self._stream.record_event().wait)  # which holds up the device, and not the host
+        elif self._thread:
+            self._waits.append(self._thread.submit(transfer).result)
+
+    def wait(self, but_for: int = 0) -> None:
+        """Waits for all transfers but the last few."""
+        while len(self._waits) > but_for:
+            self._waits.popleft()()
+
+
+def _modules(network: Transformer) -> Iterator[nn.Module]:
+    """The modules that a network calls, with each layer as one."""
+    for child in network.children():
+        yield from network.blocks if child is network.block else [child]
+
+
+def _grouped(networks: Sequence[Transformer], optimizer_groups: Sequence[dict[str, Any]]) -> list[list[Tensor]]:
+    """Each bucket's parameters, which are of one of the optimizer's groups."""
+    group_of = {parameter: number for number, group in enumerate(optimizer_groups) for parameter in group["params"]}
+    buckets, filling = list[list[Tensor]](), dict[int, list[Tensor]]()
+    for network in networks:
+        tables = [getattr(network, name, None) for name in ("embedding", "token_head")]
+        for module in _modules(network):
+            for parameter in filter(group_of.__contains__, module.parameters()):  # a tied table comes twice
+                group = group_of.pop(parameter)
+                if module in tables:
+                    buckets.append([parameter])
+                elif group in filling:
+                    filling[group].append(parameter)
+                else:
+                    buckets.append(filling.setdefault(group, [parameter]))
+            filling = {group: own for group, own in filling.items() if sum(map(Tensor.numel, own)) < SMALLEST_BUCKET}
+    return buckets

@@ -1,0 +1,19 @@
+"""A thread for work beside the model's."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+
+def side_thread(name: str) -> ThreadPoolExecutor:
+    """One thread, which starts no second team of OpenMP threads: that would halve a CPU run's speed."""
+    thread, threads = ThreadPoolExecutor(1, name), torch.get_num_threads()
+    thread.submit(_use_one_thread).result()
+    # That also set the count of threads yet to start, such as autograd's, and compiled graphs depend on it.
+    torch.set_num_threads(threads)
+    return thread
+
+
+def _use_one_thread() -> None:
+    torch.get_num_threads()  # a thread takes the process's count at its first call, which would undo the next line
+    torch.set_num_threads(1)
