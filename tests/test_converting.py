@@ -9,7 +9,7 @@ import torch
 
 import did_megatron
 from causal_lms import CONFIGS, IDS, NO_SHAPE, our_log_probs, random_sequences, their_log_probs
-from did_megatron.checkpoints.loading import FOLDED_NOISE, load_weights
+from did_megatron.checkpoints.loading import FOLDED_NOISE, load_shards, load_weights
 from did_megatron.checkpoints.weights import find_weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
@@ -110,6 +110,24 @@ def test_any_objective_starts_from_any_others_logits(source, name, sources, data
     torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
     assert start.notes[-1].startswith(f"converting them from {source} to {name}")
     assert start.inputs.recipe.objective.shift == (True if name == "masked" else None)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [("did", "masked"), ("masked", "did"), ("gpt2", "did"), ("qwen3", "masked")]
+)
+def test_any_stretches_of_the_weights_convert_as_the_whole_does(source, name, sources, data, start_from, tmp_path):
+    if source in BUILT_IN:
+        start = start_of(tmp_path, data, {"run.init_from": sources / source, "objective.name": name})
+    else:
+        start = start_from(source, {"objective.name": name})
+    network = Transformer(start.inputs.architecture, Kernels())
+    for rank in range(7):
+        shards = []
+        for weight, placement in network.placements:
+            first, end = (weight.numel() * edge // 7 for edge in (rank, rank + 1))
+            shards += placement.shards(weight.detach().view(-1)[first:end], first)
+        load_shards(start.weights, network, shards, start.converts, 0)
+    assert_near(network.state_dict(), first_network(start).state_dict(), 0)
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,8 @@ def reduce_scatter(gradients: Tensor, groups: DataGroups, wire: torch.dtype) -> 
     total = gradients
     for group in groups.levels:
         parts = total.view(-1, group.size(), len(gradients) // groups.everyone.size()).transpose(0, 1)
-        total = _exchanged(parts.to(wire).contiguous(), group).sum(0, dtype=torch.float32)
+        message = parts.contiguous() if parts.dtype == wire else parts.new_empty(parts.shape, dtype=wire).copy_(parts)
+        total = _exchanged(message, group).sum(0, dtype=torch.float32)
     gradients.view(groups.everyone.size(), -1)[groups.everyone.rank()].copy_(total[0])
 
 

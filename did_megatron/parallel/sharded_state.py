@@ -65,9 +65,10 @@ class ShardedState:
     def start(self) -> None:
         """Puts to use the weights written into the shards, rounded as the live ones are. All ranks must call it."""
         for partition in self.master_weights:
-            partition.detach().copy_(partition.to(next(self._networks[0].parameters()).dtype))
+            weights = partition.detach()
+            weights.copy_(weights.to(next(self._networks[0].parameters()).dtype))
             if self._ema:
-                self._ema.averages[partition].copy_(partition.detach())
+                self._ema.averages[partition].copy_(weights)
         self.continue_from(0)
 
     def continue_from(self, updates: int) -> None:

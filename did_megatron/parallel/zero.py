@@ -29,6 +29,7 @@ def zero_engine(
             if isinstance(block, TransformerBlock):
                 let_gathered_weights_go(block)
         partitioned_one_by_one(_allocated(module, like), DeepSpeedGroups(), config)
+        module.to(like.device)  # the buffers, which the engine would now leave where they are
     elif not buckets:
         list(_allocated(module, like))
     kind = partial(Zero1Engine, buckets) if buckets else deepspeed.DeepSpeedEngine

@@ -324,7 +324,7 @@ class ParallelSettings(Section):
 
     @property
     def overlaps(self) -> bool:
-        """Whether gradients are reduced during the last backward pass, by `parallel/compat/zero1.py`."""
+        """Whether gradients and weights travel beside the passes, by `parallel/buckets.py`."""
         return self.zero == 1 and not self.offload
 
     @property

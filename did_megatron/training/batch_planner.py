@@ -115,7 +115,7 @@ class BatchPlanner:
     def _off_the_main_stream(self) -> Iterator[None]:
         """Uses a CUDA stream of its own, so that waiting for the targets' sizes does not stall the model's kernels.
 
-        A plan's memory is safe to reuse once its step has returned: DeepSpeed has waited for the gradient's norm.
+        A plan's memory is safe to reuse once its step has returned: the engine has waited for the gradient's norm.
         """
         if self._side_stream is None:
             yield

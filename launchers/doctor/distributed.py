@@ -20,13 +20,13 @@ from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.reduction import reduce_scatter, reduce_scatter_rows
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.constraints import describe_layout
-from did_megatron.recipes.schema import Recipe
+from did_megatron.recipes.schema import ParallelSettings, Recipe
 from did_megatron.training.meter import timed_flops
 from did_megatron.versions import versions
 
-_GRADIENT_BYTES_OF_1B = 4.6e9
 _LAYOUTS: list[dict[str, Any]] = [
     {},
     {"zero": 2},
@@ -45,7 +45,7 @@ def examine_ranks(overrides: Sequence[str]) -> int:
     def work(ranks: Rendezvous) -> int:
         recipe, failures = doctor_recipe(overrides, ranks.size), 0
         with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
-            for check in (_machines, locks, _bandwidth, compare_layouts):
+            for check in (_machines, locks, _bandwidth, reductions, compare_layouts):
                 for passed, text in check(recipe, world):
                     failures += not passed
                     world.watchdog.note_progress()
@@ -120,12 +120,28 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
         dist.all_reduce(values)
         values[0].item()
         seconds.append(time.perf_counter() - start)
+    link = "within-node" if world.size == world.local_size else "between-nodes"
     rate = values.nbytes / max(world.share(sorted(seconds)[2]))
     yield (
         not world.largest(int((values != world.size * (world.size + 1) // 2).any())),
         f"all-reduce over {dist.get_backend()}: {rate * 2 * (world.size - 1) / world.size / 1e9:.3g} GB/s of bus "
-        f"bandwidth; the 1.1B model's fp32 gradients would take {_GRADIENT_BYTES_OF_1B / rate:.2g} s a step",
+        f"bandwidth, for `did plan --{link}`",
     )
+
+
+def reductions(_: Recipe, world: World) -> Iterator[Finding]:
+    """Checks both of ZeRO-1's ways to sum gradients, on numbers whose sums bf16 holds exactly."""
+    ranks = Layout.start(ParallelSettings(), world).data
+    assert ranks is not None
+    rows = torch.arange(64 * world.size, device=world.device)[:, None]
+    values = (rows + torch.arange(8, device=world.device)) % 50.0
+    senders = (rows // 3 % world.size == world.rank).float() + (rows // 5 % world.size == world.rank)
+    dense, sparse = values * senders, values * senders
+    reduce_scatter(dense.view(-1), ranks, torch.bfloat16)
+    reduce_scatter_rows(sparse, ranks.everyone, torch.bfloat16)
+    is_wrong = any((table - 2 * values).chunk(world.size)[world.rank].any() for table in (dense, sparse))
+    levels = " x ".join(str(level.size()) for level in ranks.levels)
+    yield not world.largest(int(is_wrong)), f"gradients summed over {levels} ranks, whole and by rows"
 
 
 def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:

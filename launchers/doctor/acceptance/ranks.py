@@ -1,5 +1,6 @@
 """The part that runs two ranks: on two GPUs, on one if NCCL allows, or on the CPU. As a module, it is one of them."""
 
+import itertools
 import os
 import signal
 import sys
@@ -29,7 +30,7 @@ def two_ranks(assignment: Assignment) -> None:
 
 
 def _work(assignment: Assignment, ranks: Rendezvous) -> int:
-    from did_megatron.launchers.doctor.distributed import compare_layouts
+    from did_megatron.launchers.doctor.distributed import compare_layouts, reductions
 
     recipe = doctor_recipe(assignment.overrides, ranks.size)
     with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
@@ -40,7 +41,7 @@ def _work(assignment: Assignment, ranks: Rendezvous) -> int:
             assignment.report(
                 has_met, f"they meet over {dist.get_backend()}{', on one GPU' * _share_a_gpu(assignment)}"
             )
-        for passed, text in compare_layouts(recipe, world, _LAYOUTS):
+        for passed, text in itertools.chain(reductions(recipe, world), compare_layouts(recipe, world, _LAYOUTS)):
             if world.is_main:
                 assignment.report(passed, text)
     return 0
