@@ -153,6 +153,10 @@ def describe_skip(skip: Skip, source: Source, lines_before: int) -> str:
     return skip if isinstance(skip, str) else f"{place_of(source, lines_before + skip[0])}: {skip[1]}"
 
 
+def skipped_warning(count: int, first: Sequence[str]) -> str:
+    return "\n  ".join([f"warning: skipped {count:,} bad record{'s' * (count > 1)}, such as", *first])
+
+
 def read_records(
     raw: IO[bytes], source: Source, options: ReadOptions, narrowed: Callable[[IO[bytes]], IO[bytes]] = lambda file: file
 ) -> Records:

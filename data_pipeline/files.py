@@ -58,6 +58,11 @@ def publish(partial: Path, final: Path) -> None:
     flush(final.parent)
 
 
+def refuse_occupied(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists and is not an empty folder: remove it or choose another --out")
+
+
 def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode())
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 
 from did_megatron.data_pipeline.dividing import HUGE, divide
-from did_megatron.data_pipeline.documents import SHOWN_SKIPS, describe_skip
-from did_megatron.data_pipeline.files import exclusive, flush, publish, replace_text
+from did_megatron.data_pipeline.documents import SHOWN_SKIPS, describe_skip, skipped_warning
+from did_megatron.data_pipeline.files import exclusive, flush, publish, refuse_occupied, replace_text
 from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.shards import Manifest
@@ -90,8 +90,7 @@ class Preparation:
         if self.is_done:
             shutil.rmtree(self.work, ignore_errors=True)  # left by a kill at the very end
             raise InputError(f"{self.out} already holds prepared data: remove it or choose another --out")
-        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            raise InputError(f"{self.out} already exists and is not an empty folder: remove it or choose another --out")
+        refuse_occupied(self.out)
         if os.path.ismount(self.out.resolve()) or self.out.resolve() == Path.cwd():
             raise InputError(f"{self.out} cannot be replaced in one step: give --out a new folder inside it")
         self.work.mkdir(parents=True, exist_ok=True)
@@ -112,7 +111,7 @@ class Preparation:
             for split, written in splits.items():
                 written.add(record.splits[split])
         if skipped:
-            say("\n  ".join([f"warning: skipped {skipped:,} bad record{'s' * (skipped > 1)}, such as", *first_skips]))
+            say(skipped_warning(skipped, first_skips))
         if not (documents := sum(written.lengths.total() for written in splits.values())):
             raise InputError(f"no documents in {listed(list({source.name: None for source in self.sources}))}")
         if not all(written.shards for written in splits.values()):

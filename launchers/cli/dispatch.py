@@ -12,6 +12,7 @@ from did_megatron.errors import InputError
 # Each has a module of its name, with `add_arguments` and `run`. It imports torch only in `run`, so help is quick.
 COMMANDS = {
     "prepare": "Turn text into token shards. Run the same command again to resume.",
+    "tokenizer": "Fit a byte-level BPE tokenizer to some text.",
     "inspect": "Show what prepared data holds, and check it.",
     "train": "Train a model. Run the same command again to resume.",
     "plan": "Estimate a run's size, memory and time. It needs no GPU and no data.",
