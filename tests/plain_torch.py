@@ -128,5 +128,23 @@ def loss_and_bound(weights, recipe, vocab_size, corrupted):
     return loss, bound
 
 
+def muon_step(weights, momenta, model, lr, decay, beta=0.9):
+    """Moves these matrices, each by its own SVD."""
+    for name, weight in weights.items():
+        momenta[name] = beta * momenta.get(name, 0) + weight.grad
+        direction, rows = (1 - beta) * (weight.grad + beta * momenta[name]), torch.arange(len(weight))
+        group = model.heads // model.query_groups
+        # 0 for a query's row, 1 for a key's and 2 for a value's.
+        kinds = (rows // model.head_size % (group + 2) - group + 1).clamp(min=0) * name.endswith("qkv.weight")
+        weight.detach().mul_(1 - lr * decay)
+        for kind in kinds.unique():
+            left, values, right = torch.linalg.svd(part := direction[kinds == kind], full_matrices=False)
+            values = values / values.norm().clamp(min=1e-7)
+            for _ in range(5):
+                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+            weight.detach()[kinds == kind] -= lr * 0.2 * math.sqrt(max(part.shape)) * (left * values) @ right
+        weight.grad = None
+
+
 def float64_weights(network):
     return {name: p.detach().cpu().double().clone().requires_grad_() for name, p in network.named_parameters()}

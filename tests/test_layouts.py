@@ -30,6 +30,7 @@ BASE = {
 MODELS = {"variable": {"data.mode": "variable", "model.style": "llama"}, "fixed": {"data.mode": "fixed"}}
 MODELS |= {"masked": {"objective.name": "masked"}, "ilm": {"objective.name": "ilm", "model.style": "llama"}}
 MODELS |= {"qwen": QWEN, "gpt2": GPT2 | {"objective.name": "causal"}}
+MODELS |= {"muon": QWEN | {"optimizer.name": "muon"}}
 BASELINES = ("masked", "ilm")
 
 
@@ -106,6 +107,10 @@ def samples(run_dir):
             for mode in (*BASELINES, "gpt2")
         ),
         *((name, "qwen") if name in ("tp2-pp2", "zero3", "pp2-offload") else slow(name, "qwen") for name in ALL),
+        *(
+            (name, "muon") if name in ("dp2-tp2-sequence-zero3", "zero2-offload") else slow(name, "muon")
+            for name in ALL
+        ),
     ],
 )
 def test_a_layout_equals_one_process(name, mode, run_on):
@@ -154,6 +159,9 @@ def test_recomputed_layers_still_get_their_context(name, run_on):
         slow("zero2-offload", "one", "variable"),
         slow("zero3", "dp2-pp2", "qwen"),
         slow("tp2-pp2", "one", "qwen"),
+        ("zero2-offload", "tp2-pp2", "muon"),
+        slow("dp3", "zero3-offload", "muon"),
+        slow("dp2-tp2-sequence-zero3", "one", "muon"),
         *(("tp2-sequence-pp2-interleaved", "one", mode) for mode in BASELINES),
         *(slow("zero3", "tp2-pp2", mode) for mode in BASELINES),
     ],

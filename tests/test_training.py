@@ -22,7 +22,7 @@ from helpers import assert_near, curve, evaluate, metrics, objective_of, prepare
 
 
 def plain_training(recipe, data):
-    """Five steps of plain AdamW in float64, from the run's initial weights and on its batches."""
+    """Five steps of plain AdamW or Muon in float64, from the run's initial weights and on its batches."""
     network = Transformer(objective_of(recipe, 257).architecture, Kernels())
     initialize_weights(network, 0)
     weights = {
@@ -30,7 +30,7 @@ def plain_training(recipe, data):
     }
     average = {name: weight.detach().clone() for name, weight in weights.items()}
     groups = [{"params": [weight], "weight_decay": 0.5 * (weight.dim() > 1)} for weight in weights.values()]
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
+    adam, momenta = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4), {}
     stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
@@ -44,6 +44,9 @@ def plain_training(recipe, data):
         rows.append([step, loss.item(), bound.item(), torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).item(), lr])
         for group in adam.param_groups:
             group["lr"] = lr
+        if recipe.optimizer.name == "muon":  # which leaves AdamW no gradient for these
+            matrices = {name: weight for name, weight in weights.items() if ".branch." in name and weight.dim() > 1}
+            plain_torch.muon_step(matrices, momenta, recipe.model, lr, 0.5)
         adam.step()
         average = {name: decay * average[name] + (1 - decay) * weight.detach() for name, weight in weights.items()}
     return np.array(rows), weights, average
@@ -56,6 +59,8 @@ def plain_training(recipe, data):
         ({"data.mode": "fixed", "objective.weighting": "simple", "train.micro_batch_tokens": 30}, 1),
         ({"data.mode": "variable", "model.style": "llama", "train.micro_batch_tokens": 20}, 2),
         ({"data.mode": "fixed", "train.activation_checkpointing": "true"}, 3),
+        ({"data.mode": "fixed", "optimizer.name": "muon"}, 1),
+        ({"data.mode": "variable", "model.style": "llama", "optimizer.name": "muon"}, 2),
     ],
 )
 def test_training_equals_plain_torch(settings, ranks, data, tmp_path):

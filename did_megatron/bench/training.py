@@ -20,6 +20,7 @@ from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.ops.compiling import without_dropout
 from did_megatron.ops.kernels import Kernels
 from did_megatron.optim import build_optimizer
+from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import StageSpec
 from did_megatron.parallel.world import World
@@ -67,6 +68,11 @@ class _WithoutEngine:
         )
         self._plans = (planner.plan(inputs.train, number + 1, number * size) for number in itertools.count())
 
+    def _optimizer_of(self, weights: list[Tensor]) -> torch.optim.Optimizer:
+        recipe, placements = self._inputs.recipe, (placement for _, placement in self.network.placements)
+        like = weights[0].new_empty(0, dtype=torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32)
+        return build_optimizer(recipe, weights, LayerMatrices(zip(weights, placements, strict=True), like))
+
     def _backward(self, plan: StepPlan, autocast: bool) -> Tensor:
         self.network.zero_grad()
         total, tokens = torch.zeros((), device=self._device), max(1, plan.free_tokens)
@@ -83,7 +89,7 @@ class _Baseline(_WithoutEngine):
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
-        self.adam = build_optimizer(inputs.recipe, list(self.network.parameters()))
+        self.adam = self._optimizer_of(list(self.network.parameters()))
         self._weights = [weight.detach() for weight in self.network.parameters()]
         self._ema = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
         self.curve: list[float] = []
@@ -116,7 +122,7 @@ class _Bare(_WithoutEngine):
         self._masters = [weight.detach() for weight in self.network.parameters()]
         if inputs.recipe.train.precision == "bf16":
             self.network.bfloat16()
-        self._adam = build_optimizer(inputs.recipe, self._masters)
+        self._adam = self._optimizer_of(self._masters)
         self._take(list(itertools.islice(self._plans, _CHECKED_STEPS)))
 
     def _take(self, plans: list[StepPlan]) -> WorkDone:

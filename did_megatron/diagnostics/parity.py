@@ -1,4 +1,4 @@
-"""A few steps of a small model on a layout, set against the same steps in one process with plain AdamW."""
+"""A few steps of a small model on a layout, set against the same steps in one process with no engine."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.batches import MicroBatch, NoisyBatch
 from did_megatron.ops.kernels import Kernels
-from did_megatron.optim import WEIGHTS, optimizer_for
+from did_megatron.optim import WEIGHTS, build_optimizer, optimizer_for
+from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
@@ -62,7 +63,10 @@ def train_alone(recipe: Recipe) -> Reference:
         shard.values.add_(0.03 * torch.randn(shard.values.shape, generator=generator))
     start = {shard.name: shard._replace(values=shard.values.clone()) for shard in network.shards()}
     settings, curve = optimizer_for(recipe).settings, []
-    adam = torch.optim.AdamW(network.parameters(), settings.lr, (settings.beta1, settings.beta2), settings.eps, 0)
+    betas = settings.beta1, settings.beta2
+    adam: torch.optim.Optimizer = torch.optim.AdamW(network.parameters(), settings.lr, betas, settings.eps, 0)
+    if recipe.optimizer.name != "adamw":
+        adam = build_optimizer(recipe, list(network.parameters()), LayerMatrices(network.placements, torch.empty(0)))
     for corrupted in _batches(recipe):
         batch = objective.micro_batch(network, corrupted, 1, torch.device("cpu"))
         loss = objective.forward(network, batch).total / int(corrupted.clean.free_counts.sum())

@@ -25,11 +25,14 @@ class Memory(NamedTuple):
 
 
 def checkpoint_bytes(recipe: Recipe, architecture: Architecture) -> int:
-    return _optimizer_bytes(recipe) * architecture.parameters
+    return round(_optimizer_bytes(recipe, architecture.parameters, recipe.model.layers * architecture.matrix_weights))
 
 
-def _optimizer_bytes(recipe: Recipe) -> int:
-    return 4 * (1 + len(optimizer_for(recipe).state_names) + bool(recipe.train.ema_decay))
+def _optimizer_bytes(recipe: Recipe, weights: float, in_matrices: float) -> float:
+    optimizer = optimizer_for(recipe)
+    states = len(optimizer.state_names)
+    spared = states - len(optimizer.state_names_of("block.layers.0.mlp.branch.up.weight"))
+    return 4 * ((1 + states + bool(recipe.train.ema_decay)) * weights - spared * in_matrices)
 
 
 def peak_memory(recipe: Recipe, architecture: Architecture, work: TokenCost, step_tokens: float, ranks: int) -> Memory:
@@ -69,7 +72,8 @@ class _Stage:
             state, working = (size + 4) * weights, in_pass + 4 * bucket
         if self.recipe.eval.samples and not (parallel.tp == parallel.pp == 1 and parallel.zero < 3):
             working = max(working, size * self.architecture.parameters)  # a whole model, to draw samples from
-        return Memory(state + (0 if parallel.offload else _optimizer_bytes(self.recipe) * shard), working)
+        matrices = self.recipe.model.layers * self.architecture.matrix_weights / (parallel.tp * parallel.pp * self.dp)
+        return Memory(state + (0 if parallel.offload else _optimizer_bytes(self.recipe, shard, matrices)), working)
 
     @property
     def _is_last(self) -> bool:

@@ -12,6 +12,9 @@ from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.network import Network, RankGroup, Traffic
 from did_megatron.objectives.base import Objective
 from did_megatron.objectives.noise import stratified_times
+from did_megatron.optim import optimizer_for
+from did_megatron.optim.layer_matrices import deal
+from did_megatron.optim.muon import Muon, orthogonalizing_flops
 from did_megatron.parallel.buckets import SMALLEST_BUCKET
 from did_megatron.parallel.load_balancing import balance, count_teams
 from did_megatron.parallel.reduction import sends_rows
@@ -31,6 +34,7 @@ class StepTime(NamedTuple):
     activations: float  # sent for tensor and pipeline parallelism
     gradients: float
     weights: float
+    muon: float  # orthogonalising, and its matrices' way to their ranks and back
     planning: float
 
     @property
@@ -85,8 +89,8 @@ class ScalingModel:
         activations = self._activations(recipe, kept / passes) * passes * (1 + bubble)
         buckets = self._buckets(recipe, busiest * layers / passes, busiest * head / passes)
         transfers = self._transfers(recipe, traffic or Traffic.of(recipe, passes), buckets, kept)
-        busy = compute + waiting + activations + sum(transfers)
-        return StepTime(compute, waiting, activations, *transfers, max(0, self.planning(recipe) - busy))
+        busy = compute, waiting, activations, *transfers, self._muon(recipe)
+        return StepTime(*busy, max(0, self.planning(recipe) - sum(busy)))
 
     def planning(self, recipe: Recipe) -> float:
         """The seconds that a rank takes to plan a step, beside the step before."""
@@ -120,6 +124,22 @@ class ScalingModel:
         hop = RankGroup(network, 2, self.gpus // parallel.pp).ring(2 * size / (parallel.tp if parallel.sequence else 1))
         hops = 2 * parallel.virtual_stages * (parallel.pp > 1)
         return 2 * all_reduces * RankGroup(network, parallel.tp).ring(size) + hops * hop
+
+    def _muon(self, recipe: Recipe) -> float:
+        """The seconds of the rank that is dealt the most, none of which are hidden."""
+        if not isinstance(optimizer_for(recipe), Muon):
+            return 0
+        model, ranks = recipe.model, RankGroup(self.network, self.gpus // recipe.parallel.pp)
+        queries, keys = model.heads * model.head_size, model.query_groups * model.head_size
+        # Each matrix is as wide as the model. These are the heights of its parts.
+        layer = [(queries, keys, keys), (queries,), *[(model.inner_width,)] * (2 + (model.style == "llama"))]
+        sides = {str(index): parts for index, parts in enumerate(layer * (model.layers // recipe.parallel.pp))}
+        places = deal({name: (sum(parts), model.width) for name, parts in sides.items()}, ranks.size)
+        own = [side for name, (rank, _) in places.items() if rank == 0 for side in sides[name]]
+        rounds = 1 + max(turn for _, turn in places.values())
+        size = sum(own) * model.width * (2 if recipe.train.precision == "bf16" else 4)
+        flops = sum(orthogonalizing_flops(side, model.width) for side in own)
+        return flops / self.speed + 2 * rounds * ranks.all_to_all(size / rounds)
 
     def _buckets(self, recipe: Recipe, layers: float, head: float) -> list[_Bucket]:
         """Those of the first stage, which starts first and ends last, given a pack's seconds."""

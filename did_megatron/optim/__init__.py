@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     import torch
 
     from did_megatron.optim.base import Optimizer
+    from did_megatron.optim.layer_matrices import LayerMatrices
 
 BASE = "did_megatron.optim.base:Optimizer"
-BUILT_IN = {"adamw": "did_megatron.optim.adamw:AdamW"}
+BUILT_IN = {"adamw": "did_megatron.optim.adamw:AdamW", "muon": "did_megatron.optim.muon:Muon"}
 # What a checkpoint holds besides the optimizer's state.
 WEIGHTS, EMA = "weights", "ema"
 
@@ -22,7 +23,9 @@ def optimizer_for(recipe: Recipe) -> "Optimizer":
     return kind(settings_for(kind, OPTIMIZER, dict(recipe.optimizer)))
 
 
-def build_optimizer(recipe: Recipe, weights: "Sequence[torch.Tensor]") -> "torch.optim.Optimizer":
+def build_optimizer(
+    recipe: Recipe, weights: "Sequence[torch.Tensor]", matrices: "LayerMatrices | None" = None
+) -> "torch.optim.Optimizer":
     """The recipe's optimizer for these weights, with weight decay on the matrices alone."""
     settings = recipe.optimizer
     optimizer: Any = optimizer_for(recipe)
@@ -30,4 +33,6 @@ def build_optimizer(recipe: Recipe, weights: "Sequence[torch.Tensor]") -> "torch
         {"params": [p for p in weights if p.dim() > 1], "lr": settings.lr, "weight_decay": settings.weight_decay},
         {"params": [p for p in weights if p.dim() == 1], "lr": settings.lr, "weight_decay": 0.0},
     ]
+    if matrices and hasattr(optimizer, "build_for"):
+        return optimizer.build_for(groups, matrices, recipe.model)
     return optimizer.build_on_apex(groups) if recipe.kernels.optimizer == "apex" else optimizer.build(groups)

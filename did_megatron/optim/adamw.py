@@ -9,7 +9,7 @@ from did_megatron.recipes.schema import OptimizerSettings, key
 
 
 class AdamWSettings(OptimizerSettings):
-    beta1: float = key(0.9, "AdamW's first beta.", ge=0, lt=1)
+    beta1: float = key(0.9, "AdamW's first beta, and the decay of Muon's momentum.", ge=0, lt=1)
     beta2: float = key(0.999, "AdamW's second beta.", ge=0, lt=1)
     eps: float = key(1e-8, "AdamW's epsilon.", gt=0)
 

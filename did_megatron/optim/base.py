@@ -23,6 +23,9 @@ class Optimizer(ABC):
     def __init__(self, settings: Any) -> None:
         self.settings = settings
 
+    def state_names_of(self, weight: str) -> tuple[str, ...]:
+        return self.state_names
+
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Returns the optimizer of these parameter groups. Each has its `weight_decay`, and gets each step's `lr`."""

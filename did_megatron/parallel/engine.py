@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from did_megatron.model.shards import TensorShard
 from did_megatron.objectives.batches import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
+from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import (
     FlatPartitions,
@@ -64,13 +65,14 @@ class Engine:
         self._layout, self._tied = layout, [one.tied_weight for one in networks if one.tied_weight is not None]
         if self._tied and networks[-1].stage.is_last:
             leave_out_of_norm(self._tied[0])
-        optimizer = self._optimizer = build_optimizer(recipe, list(self._module.parameters()))
         like = torch.empty(0, device=device, dtype=_TYPES[recipe.train.precision])
+        placements = (pair for network in networks for pair in network.placements)
+        matrices = LayerMatrices(placements, like, lambda weight: partitions.slice_of(weight), layout.stage_ranks)
+        optimizer = self._optimizer = build_optimizer(recipe, list(self._module.parameters()), matrices)
         self._buckets = self._make_buckets(recipe, like) if recipe.parallel.overlaps else None
         self._engine = zero_engine(self._module, optimizer, recipe, like, self._buckets)
         partitions = self._buckets or (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
-        state_names = optimizer_for(recipe).state_names
-        self.state = ShardedState(self.networks, partitions, optimizer, state_names, recipe.train.ema_decay)
+        self.state = ShardedState(self.networks, partitions, optimizer, optimizer_for(recipe), recipe.train.ema_decay)
         # DeepSpeed learns the norm and steps the optimizer in one go, so a step can be skipped only from in between.
         self._optimizer_step, optimizer.step = optimizer.step, self._step_if_allowed  # type: ignore[method-assign, assignment]
 

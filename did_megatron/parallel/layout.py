@@ -72,6 +72,13 @@ class Layout:
         return parallel_state.get_embedding_group()
 
     @property
+    def stage_ranks(self) -> dist.ProcessGroup:
+        """The ranks that share this one's layers."""
+        if self.settings.tp == 1:
+            return parallel_state.get_data_parallel_group()
+        return parallel_state.get_tensor_and_data_parallel_group()
+
+    @property
     def reports(self) -> bool:
         """Whether this is the one rank, of those that work on the same sequences, that reports their loss."""
         return self.stages[-1].is_last and self.tp.rank == 0

@@ -9,7 +9,7 @@ from torch import Tensor
 from did_megatron.model.shards import TensorShard
 from did_megatron.model.transformer import Transformer
 from did_megatron.optim import EMA, WEIGHTS
-from did_megatron.optim.base import zero_state
+from did_megatron.optim.base import Optimizer, zero_state
 from did_megatron.optim.ema import Ema
 from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import FlatPartitions, WeightPartitions
@@ -23,15 +23,19 @@ class ShardedState:
         networks: Sequence[Transformer],
         partitions: Buckets | FlatPartitions | WeightPartitions,
         optimizer: torch.optim.Optimizer,
-        state_names: Sequence[str],
+        kind: Optimizer,
         ema_decay: float | None,
     ) -> None:
         self._networks, self._partitions, self._optimizer = networks, partitions, optimizer
         self.master_weights = partitions.tensors
-        self.kinds = (WEIGHTS, *state_names, *([EMA] if ema_decay else []))
+        self.kinds = (WEIGHTS, *kind.state_names, *([EMA] if ema_decay else []))
         # An optimizer would create its state lazily, too late for a checkpoint to be loaded into it.
+        names = dict.fromkeys(self.master_weights, kind.state_names)
+        for parameter, placement in (pair for network in networks for pair in network.placements):
+            if own := partitions.slice_of(parameter):
+                names[own.partition] = kind.state_names_of(placement.name)
         for partition in self.master_weights:
-            optimizer.state[partition] = zero_state(partition, state_names)
+            optimizer.state[partition] = zero_state(partition, names[partition])
         self._ema = Ema(self.master_weights, ema_decay) if ema_decay else None
         self.updates = 0
 
@@ -40,22 +44,22 @@ class ShardedState:
     ) -> Iterator[TensorShard]:
         """Views of one kind of state, perhaps of one stage. Without replicas, all ranks' cover each tensor once."""
 
-        def values_of(partition: Tensor) -> Tensor:
+        def values_of(partition: Tensor) -> Tensor | None:
             if kind == EMA and self._ema:
                 return self._ema.averages[partition]
-            return partition.detach() if kind == WEIGHTS else self._optimizer.state[partition][kind]
+            return partition.detach() if kind == WEIGHTS else self._optimizer.state[partition].get(kind)
 
         return self.shards_of(values_of, with_replicas, network)
 
     def shards_of(
-        self, values_of: Callable[[Tensor], Tensor], with_replicas: bool, only: Transformer | None = None
+        self, values_of: Callable[[Tensor], Tensor | None], with_replicas: bool, only: Transformer | None = None
     ) -> Iterator[TensorShard]:
         """Views of any values that are laid out as the partitions of the master weights are."""
         for network in [only] if only else self._networks:
             for parameter, placement in network.placements:
-                own = self._partitions.slice_of(parameter)
-                if own and (with_replicas or not placement.is_replica):
-                    yield from placement.shards(values_of(own.partition)[own.offset :][: own.size], own.start)
+                own = self._partitions.slice_of(parameter) if with_replicas or not placement.is_replica else None
+                if own and (values := values_of(own.partition)) is not None:
+                    yield from placement.shards(values[own.offset :][: own.size], own.start)
 
     def count_update(self) -> None:
         self.updates += 1

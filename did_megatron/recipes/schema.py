@@ -271,7 +271,9 @@ class TrainSettings(Section):
 class OptimizerSettings(PluginSection):
     """The keys under `optimizer.` that every optimizer has. Subclass it to add more."""
 
-    name: str = key("adamw", "`adamw`, or [your own](extending.md#an-optimizer) as `module:Class`.")
+    name: str = key(
+        "adamw", "`adamw`, [`muon`](training.md#muon), or [your own](extending.md#an-optimizer) as `module:Class`."
+    )
     lr: float = key(3e-4, "Peak learning rate.", gt=0)
     schedule: Literal["constant", "cosine", "wsd"] = key(
         "constant", "What follows the warm-up. `wsd` holds the peak, then decays linearly."

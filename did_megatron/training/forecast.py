@@ -27,6 +27,7 @@ _CAUSES = {
     "activations": "exchanging activations: lower parallel.tp or parallel.pp",
     "gradients": "sending gradients: raise the batch, or use parallel.zero=1 and parallel.reduce_precision=bf16",
     "weights": "waiting for weights: raise the batch, or use fewer GPUs",
+    "muon": "waiting for Muon: raise the batch",
     "planning": "waiting for the host to plan the next batch",
 }
 

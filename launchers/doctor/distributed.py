@@ -1,6 +1,7 @@
 """One rank of `did doctor --distributed`: checks the nodes, their locks and network, the kernels and each layout."""
 
 import contextlib
+import functools
 import socket
 import sys
 import tempfile
@@ -37,6 +38,7 @@ _LAYOUTS: list[dict[str, Any]] = [
     {"pp": 2},
     {"pp": 2, "interleave": 2},
     {"tp": 2, "sequence": True, "pp": 2},
+    {"optimizer.name": "muon"},
 ]
 Finding = tuple[bool, str]
 
@@ -154,21 +156,23 @@ def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str,
         fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)
         library_for(world.device if fast.n_ratio == "cuda" else torch.device("cpu"))
     yield len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}"
-    reference = train_alone(recipe)
+    reference_for = functools.cache(lambda name: train_alone(recipe.changed({"optimizer.name": name})))
     for keys in layouts:
-        changed = recipe.changed({f"parallel.{key}": value for key, value in keys.items()})
+        changed = recipe.changed({key if "." in key else f"parallel.{key}": value for key, value in keys.items()})
+        name = changed.optimizer.name
         if world.size % (changed.parallel.tp * changed.parallel.pp) or (
-            keys.get("offload") and fast.optimizer == "apex"
+            (changed.parallel.offload or name != "adamw") and fast.optimizer == "apex"
         ):
             continue
         layout = Layout.start(changed.parallel, world)
         for kind, kernels in dict.fromkeys([("fp32", Kernels()), (precision, fast)]):
             torch.compiler.reset()  # each layout has its own graphs, and torch would stop compiling after eight
             variant = changed.changed({"train.precision": kind, "kernels.optimizer": kernels.optimizer})
-            error = largest_error(reference, variant, kernels, layout, world)
+            error = largest_error(reference_for(name), variant, kernels, layout, world)
             yield (
                 error <= TOLERANCES[kind],
-                f"{describe_layout(changed.parallel, world.size)}, {kind}{' on those kernels' * (kernels is fast)}: "
+                f"{describe_layout(changed.parallel, world.size)}{f', {name}' * (name != 'adamw')}, "
+                f"{kind}{' on those kernels' * (kernels is fast)}: "
                 f"{error:.0e} from one process (limit {TOLERANCES[kind]:.0e})",
             )
 

@@ -14,7 +14,13 @@ from did_megatron.launchers.local import Node, run_local_ranks
 from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
 
 _MEETING_SECONDS = 60
-_LAYOUTS: list[dict[str, int]] = [{}, {"tp": 2, "sequence": True}, {"zero": 3}, {"pp": 2}]
+_LAYOUTS: list[dict[str, int | str]] = [
+    {},
+    {"tp": 2, "sequence": True},
+    {"zero": 3},
+    {"pp": 2},
+    {"optimizer.name": "muon"},
+]
 
 
 def _share_a_gpu(assignment: Assignment) -> bool:

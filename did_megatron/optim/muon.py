@@ -1,0 +1,100 @@
+"""Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for all other weights."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from did_megatron.optim.adamw import AdamWSettings
+from did_megatron.optim.base import Optimizer
+from did_megatron.optim.layer_matrices import LayerMatrices, is_layer_matrix
+from did_megatron.recipes.schema import ModelSettings
+
+_ITERATIONS, _COEFFICIENTS, _SMALLEST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7
+_RMS = 0.2  # of a typical AdamW update, so that one learning rate serves both (Liu et al., 2025)
+
+
+class Muon(Optimizer):
+    """Steps along each matrix's Nesterov momentum, orthogonalised. The momentum's decay is `beta1`."""
+
+    Settings = AdamWSettings
+    state_names = ("exp_avg", "exp_avg_sq")
+    settings: AdamWSettings
+
+    def state_names_of(self, weight: str) -> tuple[str, ...]:
+        return ("exp_avg",) if is_layer_matrix(weight) else self.state_names
+
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        settings = self.settings
+        return _MuonAndAdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.eps, fused=True)
+
+    def build_for(
+        self, groups: list[dict[str, Any]], matrices: LayerMatrices, model: ModelSettings
+    ) -> torch.optim.Optimizer:
+        """Gives the layers' matrices a group of their own, so that no partition of ZeRO's mixes the two kinds."""
+        decayed, *others = groups
+        own = decayed | {"params": list(matrices.placements), "whole": _Orthogonalizer(matrices, model)}
+        rest = [weight for weight in decayed["params"] if weight not in matrices.placements]
+        return self.build([decayed | {"params": rest}, *others, own])
+
+
+class _Orthogonalizer:
+    def __init__(self, matrices: LayerMatrices, model: ModelSettings) -> None:
+        self._matrices, self._group_size, self._head_size = matrices, model.heads // model.query_groups, model.head_size
+
+    def __call__(self, directions: dict[Tensor, Tensor]) -> None:
+        self._matrices.transform(directions, self._rewrite)
+
+    def _rewrite(self, wholes: dict[str, Tensor]) -> None:
+        alike = defaultdict[tuple[int, int], list[Tensor]](list)
+        for name, whole in wholes.items():
+            for part in self._split_qkv(whole) if name.endswith("qkv.weight") else [whole]:
+                alike[part.numel() // whole.shape[1], whole.shape[1]].append(part)
+        for shape, parts in alike.items():
+            results = orthogonalized(torch.stack([part.reshape(shape) for part in parts])) * (_RMS * max(shape) ** 0.5)
+            for part, result in zip(parts, results, strict=True):
+                part.copy_(result.unflatten(0, part.shape[:-1]))
+
+    def _split_qkv(self, whole: Tensor) -> tuple[Tensor, ...]:
+        return whole.unflatten(0, (-1, self._group_size + 2, self._head_size)).split([self._group_size, 1, 1], 1)
+
+
+class _MuonAndAdamW(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        for group in groups:
+            if "whole" in group and group["params"]:  # ZeRO-3 shows one partition at a time
+                self._step_matrices(group)
+        self.param_groups = [group for group in groups if "whole" not in group]
+        super().step()
+        self.param_groups = groups
+
+    def _step_matrices(self, group: dict[str, Any]) -> None:
+        """The gradients are overwritten with the directions."""
+        beta, lr = group["betas"][0], group["lr"]
+        for weight in group["params"]:
+            if not (state := self.state[weight]):
+                state["exp_avg"] = torch.zeros_like(weight)
+            weight.grad.lerp_(state["exp_avg"].lerp_(weight.grad, 1 - beta), beta)
+        group["whole"]({weight: weight.grad for weight in group["params"]})
+        for weight in group["params"]:
+            weight.mul_(1 - lr * group["weight_decay"]).sub_(weight.grad, alpha=lr)
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iterations, which bring the singular values of [matrices, rows, columns] near 1."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
+    a, b, c = _COEFFICIENTS
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
+def orthogonalizing_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return _ITERATIONS * 2 * short**2 * (2 * long + short)
