@@ -50,7 +50,7 @@ class Stragglers:
             return
         ratios, self._ratios = np.array(self._ratios), []
         is_slow = (ratios > _SLOWER).mean(0) >= _STEADY
-        for rank in np.flatnonzero(is_slow & ~self._named):
+        for rank in np.flatnonzero(is_slow & ~self._named).tolist():
             self._say(
                 f"warning: rank {rank} on {self._hosts[rank]} took {np.nanmedian(ratios[:, rank]) - 1:.0%} longer than "
                 f"the others for its work over the last {WINDOW} steps, and every step waits for it"
