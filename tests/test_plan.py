@@ -154,8 +154,8 @@ def test_idle_gpus_are_warned_of(did):
 
 def test_a_flag_beats_the_profile(did):
     cluster = ("--cluster", "eight-nodes", "cluster.nodes=2", "cluster.gpu_memory=40")
-    assert re.search(r"16 GPUs.*of 40\n", did("plan", "1.1b", *cluster).out, re.DOTALL)
-    assert re.search(r"4 GPUs.*of 50\n", did("plan", "1.1b", *cluster, "--gpus", 4, "--gpu-memory", 50).out, re.DOTALL)
+    assert re.search(r"16 GPUs.*of 40\b", did("plan", "1.1b", *cluster).out, re.DOTALL)
+    assert re.search(r"4 GPUs.*of 50\b", did("plan", "1.1b", *cluster, "--gpus", 4, "--gpu-memory", 50).out, re.DOTALL)
 
 
 def test_with_no_data_the_vocabulary_is_the_sources(plan, causal_lm, words):

@@ -33,7 +33,7 @@ def test_the_shipped_job_has_none(warnings):
         ("parallel.tp=2 cluster.gpus=3", "parallel.tp=2 does not fit nodes of 3 GPUs"),
         ("cluster.nodes=64", "512 data-parallel ranks share a batch of 256 sequences, so 256 of them are idle"),
         ("train.tokens=1228800000", "makes 1,000 epochs of"),
-        ("train.batch_size=60000 train.steps=1", "a batch of 60,000 sequences, and every rank holds all of it"),
+        ("train.batch_size=60000 train.steps=1 parallel.zero=2", "60,000 sequences, for which every rank takes"),
     ],
 )
 def test_each_is_one_warning(keys, expected, warnings):
