@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 RECIPE = (
-    "model.layers=16 model.width=256 model.heads=4 data.mode=fixed data.seq_len=32 train.batch_size=64 "
-    "train.precision=bf16 train.ema_decay=null train.steps=9 log.every=100 log.mlflow=false eval.samples=0 "
+    "model.layers=16 model.width=256 model.heads=4 data.mode=fixed data.seq_len=32 train.batch_size=160 "
+    "train.precision=bf16 train.ema_decay=null train.steps=6 log.every=100 log.mlflow=false eval.samples=0 "
     "run.device=cpu"
 )
 WARM_UP = 2  # steps
@@ -129,6 +129,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         run_rank(bool(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])
     else:
+        if len(os.sched_getaffinity(0)) < 2:
+            sys.exit("this process may use only one core, so the ranks would take turns")
         enter_own_network()
         with tempfile.TemporaryDirectory() as work:
             compare(Path(work) / "data", sys.argv[1:])
