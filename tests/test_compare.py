@@ -87,6 +87,22 @@ def test_seeds_that_agree_keep_their_own_error_and_one_that_diverged_is_not_hidd
     assert compare(*runs)["training"][0]["bound"] is None
 
 
+def test_a_speedrun_counts_up_to_the_first_validation_that_reaches_the_best_target(did, compare, no_plots, tmp_path):
+    # A run's bounds at steps 10, 20 and 40 are its last plus 30, 20 and 0.
+    lasts = {"old-a": (26, 26), "old-b": (24, 26), "new": (2, 8), "slow": (25, 25.1), "diverged": (1, None)}
+    for number, (name, bounds) in enumerate(lasts.items()):
+        for seed, bound in enumerate(bounds):
+            write_run(tmp_path / f"study/{name}-seed{seed}", bound, {"run.seed": seed, "optimizer.lr": 1 + number})
+    rows = {row.pop("run"): row for row in compare("study", "--target", "old-*")["speedrun"]}
+    assert {name: row["steps"] for name, row in rows.items()} == dict.fromkeys(lasts) | {"old-b": 40, "new": 20}
+    assert rows["new"] == pytest.approx(
+        {"steps": 20, "flops": 2e7, "minutes": 0.25, "steps_share": 0.5, "flops_share": 0.5, "minutes_share": 0.75}
+    )
+    assert any("25.000, the best of old-b" in text for text in Page(tmp_path / "comparison.html").texts)
+    assert compare("study/new-seed0", "--target", "new")["speedrun"][0]["steps"] == 40
+    assert "names no run" in did("compare", "study", "--target", "old", status=2).err
+
+
 def test_bounds_come_from_did_eval_only_if_all_runs_have_one_of_a_kind(compare, no_plots, tmp_path):
     first, second = write_run(tmp_path / "a"), write_run(tmp_path / "b", keys={"objective.name": "masked"})
     figures = {"nats_per_token": 1.5, "stderr": 0.1, "data_fingerprint": "v"}

@@ -19,7 +19,7 @@ from did_megatron.recipes.yaml_files import shipped_names
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
 
 TWO_RUNS = """
-study: {samples: 3, sample_steps: [2, 5], judge: none}
+study: {samples: 3, sample_steps: [2, 5], judge: none, target: masked}
 runs:
   masked: {objective.name: masked}
   did: {equal_flops: masked}
@@ -90,6 +90,9 @@ def test_a_runs_keys_beat_the_studys_and_the_command_line_beats_both(planned, tm
         ("study: {seed: 2}\nruns:\n  a:", "", "the nearest is .*seed"),
         ("runs:\n  a:", "study.sample_steps=4,x", "study.sample_steps.1=x"),
         ("runs:\n  a:", "study.draws=99999", "draws must be"),
+        ("runs:\n  a:", "study.target=b*", "names no run"),
+        ("runs:\n  a:", "study.target=a data.valid=null", "names no run that has data.valid"),
+        ("runs:\n  a: {objective.name: ilm}\n  b:", "study.target=a", "names no run"),
         ("runs:\n  a:\n  b:", "study.seeds=501", "the limit is 1,000"),
     ],
 )
@@ -131,6 +134,7 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, d
     again = did(*command)
     assert (again.out, again.err.count("steps, done")) == (first.stdout, 2)
     assert (folder / "comparison.html").read_text().count("<svg") == 5
+    assert "the best of masked-seed0" in again.out
 
     train(tmp_path / "alone", data, {"data.mode": "fixed"})
     assert_identical_runs(folder / "did-seed0", tmp_path / "alone")

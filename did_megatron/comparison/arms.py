@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,11 @@ class Arm:
         names = [run.name for run in self.runs]
         stems = {_SEED_IN_NAME.sub("", name).strip(",") for name in names}
         return stems.pop() if len(names) > 1 and len(stems) == 1 and all(stems) else ", ".join(names)
+
+    def is_called(self, pattern: str) -> bool:
+        """Whether a shell pattern fits its first run's name, with or without the seed."""
+        name = self.runs[0].name
+        return fnmatchcase(name, pattern) or fnmatchcase(_SEED_IN_NAME.sub("", name).strip(","), pattern)
 
     @property
     def recipe(self) -> Recipe:

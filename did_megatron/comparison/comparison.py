@@ -16,10 +16,11 @@ class Comparison:
     """The arms being compared, with their bounds all taken from the same kind of measurement."""
 
     arms: list[Arm]
+    target: str | None = None  # a pattern for the names of the arms whose best bound the others race to
 
     @classmethod
-    def of(cls, folders: list[Path]) -> "Comparison":
-        return cls(arms_of(read_runs(folders)))
+    def of(cls, folders: list[Path], target: str | None = None) -> "Comparison":
+        return cls(arms_of(read_runs(folders)), target)
 
     @property
     def runs(self) -> list[RunRecord]:

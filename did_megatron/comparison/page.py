@@ -32,7 +32,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
         "<p class=note>No run has samples of its last step. <code>did eval RUN --samples N</code> draws them.</p>"
     )
     sections = {
-        "Training": tables["training"],
+        "Training": tables["training"] + tables.get("speedrun", ""),
         "The bound": _plots(plots.bound_plots(comparison), bounded, "Lower is better. A band spans the seeds."),
         "Training speed": _speeds(comparison.arms),
         "Samples": tables.get("samples", unsampled)

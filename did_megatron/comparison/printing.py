@@ -8,16 +8,19 @@ from did_megatron.columns import aligned
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
+from did_megatron.comparison.speedrun import target_of
 from did_megatron.comparison.tables import Table, tables_of
 from did_megatron.console import printable, say
 from did_megatron.errors import InputError
 
 
-def compare(folders: list[Path], page: Path, as_json: bool) -> None:
+def compare(folders: list[Path], page: Path, as_json: bool, target: str | None) -> None:
     page = page.expanduser()
     if page.is_dir() or not page.parent.is_dir():
         raise InputError(f"--out {page} must be a file in a folder that exists")
-    comparison = Comparison.of(folders)
+    comparison = Comparison.of(folders, target)
+    if target is not None and not target_of(comparison):
+        raise InputError(f"the target {target!r} names no run that has a validation bound")
     tables, warnings = tables_of(comparison), list(warnings_for(comparison))
     write_page(comparison, page)
     for warning in warnings:

@@ -9,6 +9,7 @@ import numpy as np
 
 from did_megatron.comparison.arms import Arm, Estimate
 from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.speedrun import Cost, cost_to_reach, target_of
 from did_megatron.evaluation.lengths import length_distance
 
 _ERRORS = "± is a standard error"
@@ -53,7 +54,8 @@ def _text(value: Any, form: str) -> str:
 
 
 def tables_of(comparison: Comparison) -> list[Table]:
-    return [table for table in (_training(comparison), _samples(comparison), _tasks(comparison)) if table.rows]
+    tables = (make(comparison) for make in (_training, _speedrun, _samples, _tasks))
+    return [table for table in tables if table.rows]
 
 
 def speed_of(arm: Arm) -> Estimate | None:
@@ -94,6 +96,29 @@ def _training(comparison: Comparison) -> Table:
     return Table.of(
         "training", f"the bound is in nats a token, from {comparison.bound_source}; {_ERRORS}", columns, rows
     )
+
+
+def _speedrun(comparison: Comparison) -> Table:
+    if not (target := target_of(comparison)):
+        return Table("speedrun", "", [], [])
+    columns = [
+        Column("run", "run"),
+        Column("steps", "steps", ",.0f"),
+        Column("flops", "FLOPs", ".2e"),
+        Column("minutes", "minutes", ",.1f"),
+        Column("steps_share", "of its steps", ".0%"),
+        Column("flops_share", "FLOPs", ".0%"),
+        Column("minutes_share", "time", ".0%"),
+    ]
+    rows = []
+    for arm in comparison.bounded:
+        row: dict[str, Any] = dict.fromkeys(column.key for column in columns) | {"run": arm.name}
+        if cost := cost_to_reach(arm, target.bound):
+            for name, own, whole in zip(Cost._fields, cost, target.cost, strict=True):
+                row |= {name: own, f"{name}_share": own / whole}
+        rows.append(row)
+    note = f"the cost up to the first validation at or below {target.bound:.3f}, the best of {target.name}"
+    return Table.of("speedrun", f"{note}; - is not reached", columns, rows)
 
 
 def _samples(comparison: Comparison) -> Table:

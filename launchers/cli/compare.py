@@ -9,10 +9,13 @@ def add_arguments(command: ArgumentParser) -> None:
     command.add_argument(
         "--out", type=Path, default=Path("comparison.html"), metavar="FILE", help="the page (default: comparison.html)"
     )
+    command.add_argument(
+        "--target", metavar="NAME", help="show what each run needs to reach the best bound of this one; * is a wildcard"
+    )
     command.add_argument("--json", action="store_true", help="print the tables as JSON")
 
 
 def run(arguments: Namespace) -> None:
     from did_megatron.comparison.printing import compare
 
-    compare(arguments.runs, arguments.out, arguments.json)
+    compare(arguments.runs, arguments.out, arguments.json, arguments.target)

@@ -27,6 +27,7 @@ class Order(BaseModel):
     processes: int
     runs: list[Path]  # of the whole study
     page: Path
+    target: str | None = None
 
 
 def main(run_dir: Path, trust: bool) -> int:
@@ -38,7 +39,7 @@ def main(run_dir: Path, trust: bool) -> int:
         measure(ranks, order.requests, EvalOptions(run_dir, trust=trust, device=order.device))
         if ranks.rank == 0:
             with FileLock(order.page.with_name(".comparison.lock")):  # or an older view could be written last
-                write_page(Comparison.of(list(filter(has_metrics, order.runs))), order.page)
+                write_page(Comparison.of(list(filter(has_metrics, order.runs)), order.target), order.page)
         return 0
 
     return as_rank(work)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pydantic import PositiveInt, ValidationError, field_validator
 from did_megatron.errors import InputError
 from did_megatron.evaluation import DEFAULT_JUDGE
 from did_megatron.launchers.slurm.submit import MAX_SWEEP
+from did_megatron.objectives import objective_class
 from did_megatron.recipes.keys import explain, split_override
 from did_megatron.recipes.loading import FileKeys, RecipeText, check_trust, read_keys, read_recipe, recipe_key
 from did_megatron.recipes.schema import FROM_COMMAS, NULLS, Recipe, Section, key
@@ -35,8 +37,11 @@ class StudySettings(Section):
     tasks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
         (), "As for `did eval --tasks`, with commas between them. Runs whose objective has no bound skip them."
     )
+    target: str | None = key(
+        None, "A run's name, with `*` for several. The study reports what each run needs to reach their best bound."
+    )
 
-    @field_validator("judge", mode="before")
+    @field_validator("judge", "target", mode="before")
     @classmethod
     def _read_null(cls, text: str) -> Any:
         return None if text.lower() in NULLS else text
@@ -87,6 +92,10 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
         if rival is not None and (rival not in runs or "equal_flops" in runs[rival].values):
             raise InputError(f"{path}: {run} has equal_flops: {rival}, which must be a run with a length of its own")
         entries[run] = Entry(recipe, rival)
+    if settings.target is not None:
+        named = [entry.recipe for run, entry in entries.items() if fnmatchcase(run, settings.target)]
+        if not any(recipe.data.valid and objective_class(recipe).has_bound for recipe in named):
+            raise InputError(f"study.target={settings.target} names no run that has data.valid and a bound")
     return Study(settings, entries)
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,7 +55,8 @@ def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: in
 
     page, folders = members[0].folder.parent / PAGE, [member.folder for member in members]
     pending = [member for member in members if member.needs_training or member.requests]
-    orders = {member.folder / ORDER_FILE: _order(member, folders, page) for member in pending}
+    comparison = {"runs": folders, "page": page, "target": study.settings.target}
+    orders = {member.folder / ORDER_FILE: _order(member, comparison) for member in pending}
     for member in members:
         state = "to train" if member.needs_training else "to evaluate" if member.requests else "done"
         say(f"{member.folder}: {member.inputs.recipe.objective.name}, {member.inputs.steps:,} steps, {state}")
@@ -64,16 +66,14 @@ def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: in
         return 0
     status = _run_here(pending, orders, jobs) if pending else 0
     if status == 0:
-        compare(list(filter(has_metrics, folders)) or folders, page, as_json=False)
+        compare(list(filter(has_metrics, folders)) or folders, page, as_json=False, target=study.settings.target)
     return status
 
 
-def _order(member: Member, folders: list[Path], page: Path) -> str:
+def _order(member: Member, comparison: dict[str, Any]) -> str:
     recipe = member.inputs.recipe
     machine = {"device": recipe.run.device, "processes": recipe.parallel.processes}
-    return Order.model_validate(machine | {"requests": member.requests, "runs": folders, "page": page}).model_dump_json(
-        indent=1
-    )
+    return Order.model_validate(machine | comparison | {"requests": member.requests}).model_dump_json(indent=1)
 
 
 def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, page: Path, dry_run: bool) -> None:
