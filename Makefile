@@ -20,9 +20,11 @@ REHEARSED := compiled_layouts fake_gpu compat kernels kernel_check bench pinned_
 .PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs
 .NOTPARALLEL:
 
-demo: data/demo/train data/demo/valid
-	$(BIN)/did train tiny run.dir=runs/demo data.train=data/demo/train data.valid=data/demo/valid
-	$(BIN)/did sample runs/demo -n 6 --top-p 0.8
+# The manual's examples also use the same text as bytes.
+demo: data/demo/train data/demo/valid data/demo/train-words data/demo/valid-words
+	$(BIN)/did train words data.train=data/demo/train-words data.valid=data/demo/valid-words
+	$(BIN)/did sample runs/words -n 6 --top-p 0.8 --seed 0
+	$(BIN)/did sample runs/words -n 3 --top-p 0.8 --seed 0 --infill 'If the ___ is not ___, an exception is raised.'
 
 install: .venv/.installed
 
@@ -59,6 +61,12 @@ docs: .venv/.installed
 data/demo/train data/demo/valid: | .venv/.installed
 	$(BIN)/python -m did_megatron.launchers.demo_text data/demo
 	$(BIN)/did prepare $@.jsonl --out $@
+
+data/demo/tokenizer: | data/demo/train
+	$(BIN)/did tokenizer data/demo/train.jsonl --vocab-size 4096 --out $@
+
+data/demo/%-words: | data/demo/tokenizer
+	$(BIN)/did prepare data/demo/$*.jsonl --out $@ --tokenizer data/demo/tokenizer
 
 $(LINKS):
 	ln -s ../$(@F) $@
