@@ -106,6 +106,7 @@ READ_AT_EACH_START = {
     "kernels.check": False,
     "eval.samples": 3,
     "eval.sample_steps": 2,
+    "eval.sample_grid": "cosine",
     "log.mlflow": True,
     "log.mlflow_uri": "sqlite:///other.db",
     "log.mlflow_experiment": "other",

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -35,6 +36,14 @@ def test_an_export_stands_alone_and_names_no_path(did, tmp_path):
     assert sorted(contents(out)) == ["README.md", "config.json", "model.safetensors", "tokenizer.json"]
     assert not any(tmp_path.name.encode() in content for content in contents(out).values())
     assert huggingface_hub.ModelCard.load(out / "README.md").data.pipeline_tag == "text-generation"
+
+
+def test_a_new_model_is_sampled_on_the_adaptive_grid(did, export, finished_run):
+    for model in (finished_run, export):
+        generate = partial(did_megatron.load(model, device="cpu").generate, 4, steps=3, seed=0)
+        assert generate() == generate(grid="adaptive") != generate(grid="uniform")
+    report = json.loads(did("eval", export, "--samples", 4, "--steps", 3, "--judge", "none", "--json").out)
+    assert (report["sampling_grid"], report["samples"]["network_calls"] > 3) == ("adaptive", True)
 
 
 def test_a_run_starts_from_an_export(export, finished_run, data, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,12 @@ def test_a_version_1_checkpoint_samples(did):
 def test_a_version_1_model_gives_the_score_that_its_release_gave(name):
     score = did_megatron.load(V1 / name, device="cpu").score("the cat sat", draws=16)
     assert (score.log_prob, score.stderr) == pytest.approx((-21.686585, 2.314171), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["export", "checkpoint"])
+def test_a_version_1_model_is_still_sampled_on_the_uniform_grid(name):
+    generate = partial(did_megatron.load(V1 / name, device="cpu").generate, 4, steps=3, seed=0)
+    assert generate() == generate(grid="uniform") != generate(grid="adaptive")
 
 
 def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):

@@ -42,7 +42,15 @@ def test_the_pretrained_study_trains_distilgpt2s_network_from_scratch(planned):
     assert scratch.model == Gpt2(n_layer=6).settings()
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names("studies") if name != "pretrained"])
+def test_the_speedrun_gives_both_sides_the_same_trials(planned):
+    sides = {"adamw": [], "muon": []}
+    for member in planned("speedrun", "data.seq_len=16").values():
+        keys = member.inputs.recipe.flat()
+        sides[keys.pop("optimizer.name")].append(keys | {"run.dir": None, "train.steps": None})
+    assert sides["adamw"] == sides["muon"] != []
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names("studies") if name not in ("pretrained", "speedrun")])
 def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, planned):
     recipes = [member.inputs.recipe.flat() for member in planned(name, "data.seq_len=16").values()]
     differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}
@@ -142,6 +150,8 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, d
     assert [(row["run"], row["steps"]) for row in tables["samples"][:4]] == [
         (run, n) for run in ("did-seed0", "masked-seed0") for n in (2, 5)
     ]
+    assert {row["options"] for row in tables["samples"][:4]} == {"grid=adaptive"}
+    assert tables["samples"][0]["network_calls"] > tables["samples"][2]["network_calls"] == 2
     assert did(*command, "study.sample_steps=2,9", "--dry-run").err.count("to evaluate") == 2
     assert "trained otherwise: optimizer.lr was" in did(*command, "optimizer.lr=1", status=2).err
 

@@ -18,6 +18,7 @@ eval:
   every: 800
   sequences: 256
   samples: 0
+  sample_grid: uniform  # the paper's
 runs:
   masked: {objective.name: masked}
   did-s:

@@ -4,6 +4,8 @@ study:
   samples: 1024
   sample_steps: [16, 32, 64, 128, 256, 512, 1024]
   tasks: paper-perplexity
+eval:
+  sample_grid: uniform  # the paper's
 runs:
   radd: {objective.name: masked}
   did-s:

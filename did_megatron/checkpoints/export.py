@@ -73,6 +73,7 @@ def export(weights: Weights, out: Path) -> None:
             seq_len=recipe.data.seq_len,
             long_documents=recipe.data.long_documents,
             precision=recipe.train.precision,
+            sample_grid=recipe.eval.sample_grid,
             tokenizer=tokenizer.info.model_copy(update={"name": name if is_hub_name(name) else Path(name).name}),
             progress=weights.progress,
             weights=weights.kind,

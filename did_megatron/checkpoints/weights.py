@@ -17,7 +17,7 @@ from did_megatron.data_pipeline.tokenizer import FILE as TOKENIZER_FILE
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.migrations import migrated_sections
-from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
+from did_megatron.recipes.schema import MAX_SEQ_LEN, Grid, ModelSettings, ObjectiveSettings, Recipe
 
 Kind = Literal["ema", "raw"]
 _IN_CHECKPOINT = {"ema": "ema", "raw": "weights"}
@@ -37,6 +37,7 @@ class ExportInfo(Index):
     seq_len: int = Field(ge=2, le=MAX_SEQ_LEN)
     long_documents: Literal["split", "truncate"]
     precision: Literal["bf16", "fp32"]
+    sample_grid: Grid = "uniform"
     tokenizer: TokenizerInfo
     progress: Progress
     weights: Kind
@@ -128,6 +129,7 @@ def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weight
         fetch(stored.name)
     data = {"mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
     recipe = _recipe_for_inference(info.model, info.objective, data, info.precision)
+    recipe = recipe.changed({"eval.sample_grid": info.sample_grid})
     return Weights(config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
 
 

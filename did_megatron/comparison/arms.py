@@ -90,6 +90,8 @@ class Arm:
         for run, report in sorted(sampled, key=lambda pair: (pair[1].settings["samples"], "data" in pair[1].content)):
             given = dict(report.settings["sampling"])
             steps = report.content.get("sampling_steps", given.pop("steps", DEFAULT_STEPS))
+            if (grid := report.content.get("sampling_grid", "uniform")) != "uniform":
+                given["grid"] = grid
             given |= {"weights": "raw"} if run.recipe.train.ema_decay and report.settings["weights"] == "raw" else {}
             options = " ".join(f"{name}={value}" for name, value in sorted(given.items()))
             groups[options, report.settings["judge"] or "", steps][run.name] = report

@@ -126,6 +126,7 @@ def _samples(comparison: Comparison) -> Table:
         Column("run", "run"),
         Column("options", "options"),
         Column("steps", "steps", ","),
+        Column("network_calls", "calls", ",.0f"),
         Column("seeds", "seeds", ","),
         Column("generative_perplexity", "perplexity", ",.1f"),
         Column("entropy", "entropy", ".2f"),
@@ -145,7 +146,7 @@ def _samples(comparison: Comparison) -> Table:
             row |= {"seeds": len(sampling.reports), "length_distance": distance}
             rows.append(
                 row
-                | {"seconds_each": _mean(sampling.metric("seconds_each"))}
+                | {name: _mean(sampling.metric(name)) for name in ("network_calls", "seconds_each")}
                 | {name: sampling.metric(name) for name in metrics}
             )
             if source := next((one.content["data"] for one in sampling.reports if "data" in one.content), None):
@@ -155,6 +156,7 @@ def _samples(comparison: Comparison) -> Table:
                 }
                 real_rows += [empty | own] if empty | own not in real_rows else []
     note = f"perplexity is under {' or '.join(judges)}; " * bool(judges)
+    note += "calls are of the network, for a batch; "
     note += "entropy is in bits; lengths are off by this many tokens from real text's; seconds are for one sample"
     return Table.of("samples", note, columns, rows + real_rows)
 

@@ -162,7 +162,7 @@ class Evaluation:
         }
 
     def _sample_quality(self, count: int) -> Report:
-        tokenizer, settings = self._model.tokenizer, SamplerSettings(**self._request.sampling)
+        tokenizer, settings = self._model.tokenizer, self._model.sampler_settings(**self._request.sampling)
         most = min(settings.max_tokens or self._model.room, self._model.room)
         steps = most if self._model.objective.is_autoregressive else settings.steps
         self._say(f"samples: {count:,}, in {steps:,} steps")
@@ -174,6 +174,8 @@ class Evaluation:
         made, real = Sequences.of(sample.tokens for sample in samples), self._real_examples()
         report: Report = {"samples": quality_of(made, tokenizer, self._judge, self._parallel_map)}
         report["sampling_steps"] = steps
+        if not self._model.objective.is_autoregressive:
+            report["sampling_grid"] = settings.grid
         report["samples"]["network_calls"] = max(sample.network_calls for sample in samples)
         report["samples"]["seconds_each"] = seconds / count
         lengths = {"samples": np.bincount(made.lengths)}

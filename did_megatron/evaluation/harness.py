@@ -66,7 +66,7 @@ class HarnessModel(LM):
         groups, texts = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
             options = normalize_gen_kwargs(request.args[1], self._model.room)
-            settings = SamplerSettings(**{key: options[key] for key in _SAMPLER_KEYS if key in options})
+            settings = self._model.sampler_settings(**{key: options[key] for key in _SAMPLER_KEYS if key in options})
             if self._model.objective.is_autoregressive:  # whose later tokens change nothing before them
                 most = options["max_gen_toks"]
                 settings = dataclasses.replace(settings, max_tokens=min(most, settings.max_tokens or most))

@@ -1,6 +1,7 @@
 """A network ready for inference, and what the public model, the evaluations and training's samples ask of it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,7 @@ class InferenceModel:
     network: Transformer
     objective: Objective
     tokenizer: Tokenizer
+    grid: str = SamplerSettings.grid  # of samples that ask for none
     prompts_follow_bos: bool = True  # or, as in transformers for such a tokenizer, a prompt starts the sequence
 
     @classmethod
@@ -56,7 +58,8 @@ class InferenceModel:
         network = Transformer(objective.architecture, replace(kernels, compile_inference=compiled))
         load_weights(weights, [network])
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
-        return cls(network, objective, tokenizer, not isinstance(weights, PretrainedWeights) or tokenizer.adds_bos)
+        follow_bos = not isinstance(weights, PretrainedWeights) or tokenizer.adds_bos
+        return cls(network, objective, tokenizer, recipe.eval.sample_grid, follow_bos)
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +73,9 @@ class InferenceModel:
     @property
     def batch_size(self) -> int:
         return max(1, BATCH_TOKENS // (self.room + 1))
+
+    def sampler_settings(self, **options: Any) -> SamplerSettings:
+        return SamplerSettings(**{"grid": self.grid, **options})
 
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self.room:

@@ -14,7 +14,6 @@ from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel, Sample, resolve_device
 from did_megatron.generation.sampler import check_sample_count
 from did_megatron.generation.templates import BLANK, Template, checked_text
-from did_megatron.objectives.decoding import SamplerSettings
 
 
 class SamplerOptions(TypedDict, total=False):
@@ -51,7 +50,7 @@ class Model:
     ) -> list[Sample]:
         """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device."""
         templates = [Template.of_prompt(one, self._inference.tokenizer) for one in _texts(prompt, "prompt")]
-        return self._fill(templates, "prompt", n, seed, SamplerSettings(**options))
+        return self._fill(templates, "prompt", n, seed, options)
 
     def infill(
         self,
@@ -64,7 +63,7 @@ class Model:
     ) -> list[Sample]:
         """Fills each template's blanks `n` times. The model chooses how long each is."""
         templates = [Template.parse(text, blank, self._inference.tokenizer) for text in _texts(template, "template")]
-        return self._fill(templates, "template", n, seed, SamplerSettings(**options))
+        return self._fill(templates, "template", n, seed, options)
 
     @overload
     def score(self, text: str, *, prompt: str = "", draws: int = 128, seed: int = 0) -> Score: ...  # type: ignore[overload-overlap]
@@ -97,8 +96,9 @@ class Model:
         return scores[0] if isinstance(text, str) and isinstance(prompt, str) else scores
 
     def _fill(
-        self, templates: list[Template], what: str, n: int, seed: int | None, settings: SamplerSettings
+        self, templates: list[Template], what: str, n: int, seed: int | None, options: SamplerOptions
     ) -> list[Sample]:
+        settings = self._inference.sampler_settings(**options)
         check_sample_count(n * len(templates))
         for number, template in enumerate(templates, 1):
             self._inference.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")

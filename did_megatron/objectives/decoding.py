@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 import torch
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.errors import InputError
+from did_megatron.recipes.schema import Grid
 
-GRIDS = ("uniform", "cosine", "adaptive")
+GRIDS = get_args(Grid)
 MAX_STEPS = 10**6
 _BLOCK = 64  # the vocabulary is padded to a multiple of it
 

@@ -28,6 +28,7 @@ ADDED: dict[str, Any] = {
     "objective.right_token": None,
     "objective.shift": None,
     "train.batch_ramp": 0,
+    "eval.sample_grid": "uniform",
 }
 
 Sections = dict[str, dict[str, Any]]

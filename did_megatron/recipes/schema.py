@@ -358,6 +358,9 @@ class CheckpointSettings(Section):
     keep_every: int | None = key(None, "Also save, and keep for good, every step that is a multiple of this.", ge=1)
 
 
+Grid = Literal["uniform", "cosine", "adaptive"]
+
+
 class EvalSettings(Section):
     every: int = key(1000, "Steps between validations and sample texts. Both also come at the last step.", ge=1)
     sequences: int = key(
@@ -365,6 +368,9 @@ class EvalSettings(Section):
     )
     samples: int = key(2, "Sample texts to log each time.", ge=0)
     sample_steps: int = key(128, "Sampling steps for those texts.", ge=1)
+    sample_grid: Grid = key(
+        "adaptive", "The [grid](generation.md#sample) of those steps, and the default wherever this model is sampled."
+    )
 
 
 class LogSettings(Section):

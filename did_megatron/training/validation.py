@@ -132,7 +132,8 @@ def _sample(run: Run, network: Transformer) -> list[str]:
         prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
     chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
     templates = [Template.of_tokens(tokens, model.tokenizer) for tokens in chosen]
-    return [one.text for one in model.fill(templates, SamplerSettings(settings.sample_steps), run.recipe.run.seed)]
+    sampling = SamplerSettings(settings.sample_steps, settings.sample_grid)
+    return [one.text for one in model.fill(templates, sampling, run.recipe.run.seed)]
 
 
 def _whole_network(run: Run) -> Transformer | None:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 _RECIPES = (
-    "a YAML file, tiny, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
+    "a YAML file, tiny, words, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
     "convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
 )
 PROFILES = "a YAML file, cpu, one-node or eight-nodes"
@@ -36,7 +36,7 @@ def add_model(command: ArgumentParser) -> None:
 def add_sampling(command: ArgumentParser) -> None:
     add = command.add_argument_group("sampling").add_argument
     add("--steps", type=int, metavar="K", help="(default: 128)")
-    add("--grid", choices=("uniform", "cosine", "adaptive"), help="spacing of the steps in time (default: uniform)")
+    add("--grid", choices=("uniform", "cosine", "adaptive"), help="spacing of the steps (default: the model's own)")
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
