@@ -17,7 +17,7 @@ from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.acceptance.parts import Check
 from did_megatron.model import modules
 from did_megatron.objectives import did as did_objective
-from did_megatron.ops import head, sdpa
+from did_megatron.ops import attention, head
 from did_megatron.ops.segments import Segments
 from helpers import ROOT, needs_gpu, slow
 
@@ -76,10 +76,10 @@ def _break(kernel, patch):
         n_ratio = did_objective.n_ratio
         patch(did_objective, "n_ratio", lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2].round()))
     elif kernel == "attention sdpa in float32":
-        attend = sdpa.attend
+        attend = attention.attend_by_length
         patch(
-            sdpa,
-            "attend",
+            attention,
+            "attend_by_length",
             lambda groups, causal, query, key, value: attend(groups, causal, query, key.detach() + 0 * key, value),
         )
     elif kernel == "the sparse head":

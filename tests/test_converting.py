@@ -62,7 +62,7 @@ def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, sta
     batch = objective.micro_batch(network, noisy, 1, CPU)
     with torch.no_grad():
         outputs = network(batch.tokens, batch.roles, batch.packing, batch.noise)
-    rates = objective._log_rates(outputs, batch.roles, batch.packing, batch.noise, None).exp()
+    rates = objective.log_rates(outputs, batch.roles, batch.packing, batch.noise, None).exp()
     assert rates.sum().item() / 400 == pytest.approx(30 * t, rel=0.05)
 
 

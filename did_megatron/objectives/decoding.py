@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
 import torch
@@ -10,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.schema import Grid
+from did_megatron.recipes.grids import GRIDS
 
-GRIDS = get_args(Grid)
 MAX_STEPS = 10**6
 _BLOCK = 64  # the vocabulary is padded to a multiple of it
 

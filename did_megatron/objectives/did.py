@@ -27,7 +27,7 @@ TYPICAL_CHANCE = 0.5
 
 
 class DeletionInsertion(InsertionObjective):
-    """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `_log_rates`."""
+    """The DISE loss at variable length, and the DICE loss at fixed length. They differ only in `log_rates`."""
 
     Settings = DiffusionSettings
     weight_keys = ("prior_length", "right_token")
@@ -82,7 +82,7 @@ class DeletionInsertion(InsertionObjective):
 
     def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
         packing, sequence, weight = batch.packing, batch.target_sequences, batch.per_sequence["loss_weight"]
-        log_rate = self._log_rates(outputs, batch.roles, packing, batch.noise, batch.per_sequence["missing"])
+        log_rate = self.log_rates(outputs, batch.roles, packing, batch.noise, batch.per_sequence["missing"])
         ratio = batch.target_weights.to(log_rate.dtype)  # R: [targets]
 
         # With s = rate * p, the sum of s - R log s + R (log R - 1) is this, less the sum of R log p.
@@ -97,7 +97,7 @@ class DeletionInsertion(InsertionObjective):
     ) -> tuple[Tensor, Tensor]:
         return network.cross_entropy(hidden, batch.targets, weights)
 
-    def _log_rates(self, outputs: Outputs, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
+    def log_rates(self, outputs: Outputs, roles: Tensor, packing: Packing, deleted: Tensor, missing: Tensor) -> Tensor:
         """The log of how many tokens each gap is thought to have lost: [tokens]. The last two are [sequences]."""
         logit = outputs.logits[:, 0].masked_fill(roles == CLOSED, -torch.inf)
         if self.fixed_length:
@@ -138,7 +138,7 @@ class DeletionInsertion(InsertionObjective):
         """Each gap's rate in float64, which is 0 in a sequence that has no room: [tokens]."""
         outputs = state.run_network(network, deleted, needed=state.room > 0)
         level, room = (torch.from_numpy(values).to(outputs.logits) for values in (deleted, state.room))
-        log_rate = self._log_rates(outputs, state.roles, state.packing, level, room)
+        log_rate = self.log_rates(outputs, state.roles, state.packing, level, room)
         return torch.where(state.per_token(state.room > 0), log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)
 
 

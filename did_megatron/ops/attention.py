@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from did_megatron.ops import flash_attn_4, sdpa
+from did_megatron.ops.flash_attn_4 import attend as attend_with_flash_4
 from did_megatron.ops.packing import Packing
+from did_megatron.ops.sdpa import attend as attend_by_length
+from did_megatron.ops.sdpa import group_by_length
 
 # Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -16,15 +18,11 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 def packed_attention(kernel: str, packing: Packing, max_seqlen: int, causal: bool = False) -> Attend:
     """Attention for one pack, shared by all layers. `max_seqlen` may be any constant at or above the longest length."""
     if kernel == "sdpa":
-        groups = sdpa.group_by_length(packing)
-        for tensor in groups:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return functools.partial(_sdpa, groups, causal)
+        return functools.partial(_sdpa, group_by_length(packing), causal)
     # PyTorch can put version 3 behind its own operator, which then compiles as before.
     if kernel == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
         torch.nn.attention.activate_flash_attention_impl("FA3")
     flash = {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(kernel, _torch_flash)
-    torch._dynamo.maybe_mark_dynamic(packing.cu_seqlens, 0)
     return functools.partial(flash, packing.cu_seqlens, max_seqlen, causal)
 
 
@@ -36,7 +34,7 @@ def _for_each_query(q: Tensor, *shared: Tensor) -> tuple[Tensor, ...]:
 
 
 def _sdpa(groups: list[Tensor], causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return sdpa.attend(groups, causal, q, *_for_each_query(q, k, v))
+    return attend_by_length(groups, causal, q, *_for_each_query(q, k, v))
 
 
 def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -46,7 +44,7 @@ def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k:
 
 
 def _flash_attn_4(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return flash_attn_4.attend(q, k, v, cu_seqlens, max_seqlen, causal)[0]
+    return attend_with_flash_4(q, k, v, cu_seqlens, max_seqlen, causal)[0]
 
 
 def _torch_flash(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

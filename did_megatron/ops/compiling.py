@@ -23,7 +23,9 @@ def compiled_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(function, dynamic=False, options=_OPTIONS)
 
     def run(*sized: Any, **constant: Any) -> Any:
-        for tensor in tree_leaves(sized):
+        # A pack's attention is a partial. Its tensors are marked here, so that eager code never imports dynamo.
+        bound = [leaf.args for leaf in tree_leaves(sized) if isinstance(leaf, functools.partial)]
+        for tensor in tree_leaves((sized, bound)):
             if isinstance(tensor, Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled(*sized, **constant)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
+from did_megatron.recipes.grids import Grid
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
@@ -356,9 +357,6 @@ class CheckpointSettings(Section):
     every: int = key(1000, "Steps between checkpoints. The last step is always saved.", ge=1)
     keep: int = key(3, "How many of the newest checkpoints stay on disk.", ge=1)
     keep_every: int | None = key(None, "Also save, and keep for good, every step that is a multiple of this.", ge=1)
-
-
-Grid = Literal["uniform", "cosine", "adaptive"]
 
 
 class EvalSettings(Section):
