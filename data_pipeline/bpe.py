@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 from tqdm import tqdm
 
-from did_megatron.data_pipeline.documents import Documents, describe_skip, skipped_warning
+from did_megatron.data_pipeline.chat import parse_messages
+from did_megatron.data_pipeline.contents import Content
+from did_megatron.data_pipeline.documents import Document, Documents, describe_skip, skipped_warning, value_of
 from did_megatron.data_pipeline.files import refuse_occupied, replace_text
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sources import Source, listed
@@ -38,13 +41,26 @@ class Fitted:
 
 
 def fit_bpe(
-    sources: Sequence[Source], options: ReadOptions, skips_bad_records: bool, size: int, out: Path, say: Say
+    sources: Sequence[Source],
+    options: ReadOptions,
+    content: Content,
+    skips_bad_records: bool,
+    size: int,
+    out: Path,
+    say: Say,
 ) -> Fitted:
     if size not in _SIZES:
         raise InputError(f"--vocab-size must be from {_SIZES[0]}, for the bytes and a separator, to {_SIZES[-1]:,}")
+    if content == "ids":
+        raise InputError(f"field {options.fields[0]!r} holds token ids, and a tokenizer is fitted to text")
     refuse_occupied(out)
     out.mkdir(parents=True, exist_ok=True)
-    documents, fitted, sample = Documents(sources, options, skips_bad_records), Fitted(), list[str]()
+
+    def messages_in(record: dict[str, Any]) -> list[Document]:
+        return [tuple(message.content for message in parse_messages(value_of(record, options.fields[0], options)))]
+
+    documents = Documents(sources, options, skips_bad_records, parse=messages_in if content == "chat" else None)
+    fitted, sample = Fitted(), list[str]()
 
     def pieces() -> Iterator[str]:
         with tqdm(total=sum(one.size for one in sources), unit="B", unit_scale=True, disable=None, leave=False) as bar:

@@ -15,7 +15,7 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
     import pyarrow
     import pyarrow.parquet
 
-    fields, first_row = list(dict.fromkeys(options.fields)), 1
+    fields, first_row = list(dict.fromkeys(options.fields)) or None, 1
     try:
         if source.format == "parquet":
             table = pyarrow.parquet.ParquetFile(
@@ -60,7 +60,7 @@ def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, li
         return {column.name: pyarrow.types.is_struct(column.type) and layout(column.type) for column in columns}
 
     columns = layout(schema)
-    paths = {field: path_to(field, columns) for field in options.fields}
+    paths = {field: path_to(field, columns) for field in options.fields or columns}
     for field, path in paths.items():
         if not path:
             raise InputError(f"{source.name}: {missing_field(field, list(names_in(columns)), options)}")

@@ -1,6 +1,7 @@
 """Reads the documents of a list of files, with bad records refused, or skipped and counted."""
 
 import errno
+import itertools
 import lzma
 import tarfile
 import zlib
@@ -10,7 +11,6 @@ from operator import getitem
 from pathlib import Path
 from typing import IO, Any
 
-from did_megatron.data_pipeline import readers
 from did_megatron.data_pipeline.columnar import read_columnar
 from did_megatron.data_pipeline.fields import names_in, path_to
 from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
@@ -19,12 +19,11 @@ from did_megatron.data_pipeline.readers import (
     DECOMPRESSORS,
     BadRecord,
     ReadOptions,
-    Record,
     Records,
+    checked_string,
     choices,
     damaged,
     missing_field,
-    over_the_limit,
     place_of,
     read_jsonl,
     read_table,
@@ -37,6 +36,7 @@ from did_megatron.data_pipeline.tars import read_webdataset
 from did_megatron.errors import InputError, OutageError
 
 SHOWN_SKIPS = 3
+_PEEKED = 100  # records
 _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
     "jsonl": read_jsonl,
     "csv": read_table,
@@ -47,7 +47,8 @@ _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
     "webdataset": read_webdataset,
 }
 
-Document = tuple[str, ...]  # a text, or a prompt and its response
+Document = tuple[Any, ...]  # a text, or a prompt and its response; each a string, or its ids
+Parse = Callable[[dict[str, Any]], list[Document]]  # a record's documents; it may raise BadRecord
 # A message. A range of lines does not know how many precede it, so it gives a line's number in it, and the fault.
 Skip = str | tuple[int, str]
 
@@ -61,7 +62,9 @@ class Documents:
         options: ReadOptions,
         skips_bad_records: bool,
         while_waiting: Callable[[], None] = lambda: None,  # called in long waits, and may raise to give up
+        parse: Parse | None = None,  # if not given, the fields are read as text
     ) -> None:
+        self._parse = parse or (lambda record: texts_of(record, options))
         self._sources, self._options, self._skips = sources, options, skips_bad_records
         self._while_waiting = while_waiting
         self.skipped = 0
@@ -81,12 +84,15 @@ class Documents:
         return self._range.line_ends if self._range else 0
 
     def __iter__(self) -> Iterator[Document]:
+        return itertools.chain.from_iterable(self.by_record())
+
+    def by_record(self) -> Iterator[list[Document]]:
         for source in self._sources:
             with open_source(source, self._while_waiting) as file:
                 yield from self._documents_in(file, source)
             self._finished_bytes, self._bytes_of_file = self._finished_bytes + source.size_to_read, lambda: 0
 
-    def _documents_in(self, file: IO[bytes], source: Source) -> Iterator[Document]:
+    def _documents_in(self, file: IO[bytes], source: Source) -> Iterator[list[Document]]:
         self._range = None
         origin = None if source.share else 0  # a share's progress counts from its first record
 
@@ -102,7 +108,9 @@ class Documents:
         for place, record in read_records(file, source, self._options, narrowed):
             origin = file.tell() if origin is None else origin
             try:
-                yield self._document_of(record)
+                if isinstance(record, BadRecord):
+                    raise record
+                yield self._parse(record)
             except BadRecord as fault:
                 skip = (int(place), str(fault)) if self._range else f"{place_of(source, place)}: {fault}"
                 self._refuse_or_skip(skip, source)
@@ -124,29 +132,39 @@ class Documents:
             content = DECOMPRESSORS[source.compression](file)
             return LineRange(content, 0, source.share.start, self._while_waiting).count_line_ends()
 
-    def _document_of(self, record: Record) -> Document:
-        if isinstance(record, BadRecord):
-            raise record
-        return tuple(self._text_of(record, field) for field in self._options.fields)
 
-    def _text_of(self, record: dict[str, Any], field: str) -> str:
-        if not (path := path_to(field, record)):
-            raise BadRecord(missing_field(field, list(names_in(record)), self._options))
-        text: Any = reduce(getitem, path, record)
-        if text and isinstance(text, dict):
+def value_of(record: dict[str, Any], field: str, options: ReadOptions) -> Any:
+    if not (path := path_to(field, record)):
+        raise BadRecord(missing_field(field, list(names_in(record)), options))
+    return reduce(getitem, path, record)
+
+
+def texts_of(record: dict[str, Any], options: ReadOptions) -> list[Document]:
+    def text_of(field: str) -> str:
+        if (text := value_of(record, field, options)) and isinstance(text, dict):
             inner = [f"{field}.{name}" for name in names_in(text)]
-            raise BadRecord(
-                f"field {field!r} must be a string, and is an object; {choices(field, inner, self._options)}"
-            )
-        if not isinstance(text, str):
-            raise BadRecord(f"field {field!r} must be a string, and is {'null' if text is None else repr(text)[:40]}")
-        if len(text) > readers.MAX_DOCUMENT_CHARACTERS:
-            raise over_the_limit()
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRecord(f"{text[error.start]!a} is half of a character (a lone surrogate)") from None
-        return text
+            raise BadRecord(f"field {field!r} must be a string, and is an object; {choices(field, inner, options)}")
+        return checked_string(text, f"field {field!r}")
+
+    return [tuple(map(text_of, options.fields))]
+
+
+def first_values(sources: Sequence[Source], options: ReadOptions) -> Iterator[Any]:
+    """The first field's values in the first records, where files can hold lists. Faults are left for later."""
+
+    def records() -> Records:
+        for source in itertools.takewhile(lambda source: source.format in ("jsonl", "parquet", "arrow"), sources):
+            with open_source(source) as file:
+                yield from read_records(file, source, options)
+
+    try:
+        for _, record in itertools.islice(records(), _PEEKED):
+            if isinstance(record, dict) and path_to(options.fields[0], record):
+                yield value_of(record, options.fields[0], options)
+    except OutageError:
+        raise
+    except InputError:
+        return
 
 
 def describe_skip(skip: Skip, source: Source, lines_before: int) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -13,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from did_megatron.data_pipeline.contents import CONTENTS, Content, TextContent
 from did_megatron.data_pipeline.documents import Document, Documents, Skip
 from did_megatron.data_pipeline.files import flush, replace_text
 from did_megatron.data_pipeline.readers import ReadOptions
-from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.shards import LONGEST_COUNTED, Block, Manifest, Shard, write_shard
 from did_megatron.data_pipeline.sources import Source
 from did_megatron.data_pipeline.tokenizer import Tokenizer
@@ -36,6 +37,11 @@ class Settings:
     valid_fraction: float = 0.0
     shard_tokens: int = 2**24
     skips_bad_records: bool = False
+    content: Content = dataclasses.field(default="text", repr=False)  # the repr is in the key of unfinished work
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.content == "chat" or len(self.read.fields) > 1
 
     def __post_init__(self) -> None:
         if not 0 <= self.valid_fraction < 1:
@@ -95,7 +101,8 @@ class Part:
         settings = dataclasses.replace(self.settings, skips_bad_records=False)
         sources = [dataclasses.replace(source, name="") for source in self.sources]
         shares = [source.share for source in sources if source.share]
-        identity = (Manifest.VERSION, settings, self.tokenizer.info, sources, *shares)
+        content = [] if settings.content == "text" else [settings.content, self.tokenizer.info.chat_template]
+        identity = (Manifest.VERSION, settings, self.tokenizer.info, sources, *shares, *content)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         try:
             record = PartRecord.model_validate(json.loads(self._record_file.read_bytes()))
@@ -120,7 +127,9 @@ class Part:
             def report_progress() -> None:
                 report(documents.bytes_read, tokens)
 
-            documents = Documents(self.sources, self.settings.read, self.settings.skips_bad_records, report_progress)
+            read, skips = self.settings.read, self.settings.skips_bad_records
+            content = CONTENTS[self.settings.content](read, self.tokenizer)
+            documents = Documents(self.sources, read, skips, report_progress, content.documents)
             held: dict[str, list[_Encoded]] = {TRAIN: [], VALID: []}
             weights = Counter[str]()
 
@@ -130,7 +139,7 @@ class Part:
                 self._save(record)
                 held[split], weights[split] = [], 0
 
-            for encoded in self._encode_in_order(self._batches(documents, record), threads):
+            for encoded in _encode_in_order(self._batches(documents, content, record), content, threads):
                 held[encoded.split].append(encoded)
                 weights[encoded.split] += len(encoded.block.documents.tokens) + len(encoded.block.documents)
                 if weights[encoded.split] >= self.settings.shard_tokens:
@@ -152,7 +161,9 @@ class Part:
         self._record_file.parent.mkdir(exist_ok=True)
         replace_text(self._record_file, json.dumps(record.model_dump()))  # which can spell any file's name
 
-    def _batches(self, documents: Documents, record: PartRecord) -> Iterator[tuple[str, list[Document]]]:
+    def _batches(
+        self, documents: Documents, content: TextContent, record: PartRecord
+    ) -> Iterator[tuple[str, list[Document]]]:
         """Yields batches of the documents that no finished shard holds, each with its split.
 
         A shard ends where a batch does, so a resumed part gets the same batches.
@@ -160,8 +171,12 @@ class Part:
         done = {split: sum(shard.documents for shard in written.shards) for split, written in record.splits.items()}
         batches: dict[str, list[Document]] = {TRAIN: [], VALID: []}
         weights, fraction = Counter[str](), self.settings.valid_fraction
-        for document in documents:
-            split = VALID if fraction and _stable_draw(document[0]) < fraction else TRAIN
+
+        def with_split(own: list[Document]) -> Iterator[tuple[str, Document]]:
+            is_held_out = fraction and _stable_draw(content.identity(own[0])) < fraction
+            return ((VALID if is_held_out else TRAIN, document) for document in own)
+
+        for split, document in itertools.chain.from_iterable(map(with_split, documents.by_record())):
             if done[split]:
                 done[split] -= 1
                 continue
@@ -171,23 +186,6 @@ class Part:
                 yield split, batches[split]
                 batches[split], weights[split] = [], 0
         yield from ((split, batch) for split, batch in batches.items() if batch)
-
-    def _encode_in_order(self, batches: Iterator[tuple[str, list[Document]]], threads: int) -> Iterator[_Encoded]:
-        pending: deque[Future[_Encoded]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
-            for split, batch in batches:
-                pending.append(pool.submit(self._encode, split, batch))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
-
-    def _encode(self, split: str, batch: list[Document]) -> _Encoded:
-        texts = [text for document in batch for text in document]
-        encoded = self.tokenizer.encode(texts)
-        block = Block(encoded, None)
-        if len(texts) > len(batch):
-            block = Block(Sequences(encoded.tokens, encoded.offsets[::2]), encoded.lengths[::2])
-        return _Encoded(split, block, sum(len(text.encode()) for text in texts))
 
     def _write(self, split: str, number: int, held: list[_Encoded]) -> Written:
         folder, blocks = self.work / "data" / split, [encoded.block for encoded in held]
@@ -200,6 +198,21 @@ class Part:
         return Written(shards=[shard], text_bytes=sum(encoded.text_bytes for encoded in held), lengths=histogram)
 
 
-def _stable_draw(text: str) -> float:
+def _encode_in_order(
+    batches: Iterator[tuple[str, list[Document]]], content: TextContent, threads: int
+) -> Iterator[_Encoded]:
+    def encode(split: str, batch: list[Document]) -> _Encoded:
+        return _Encoded(split, *content.encode(batch))
+
+    pending: deque[Future[_Encoded]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for split, batch in batches:
+            pending.append(pool.submit(encode, split, batch))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _stable_draw(text: bytes) -> float:
     """Hashes a text to a number from 0 to 1, so that its copies fall in the same split, whichever files hold them."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) / 2**64
+    return int.from_bytes(hashlib.sha256(text).digest()[:8]) / 2**64

@@ -134,7 +134,8 @@ class Preparation:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         manifest = Manifest(
             tokenizer=self.tokenizer.info,
-            has_prompts=len(self.settings.read.fields) > 1,
+            has_prompts=self.settings.has_prompts,
+            is_chat=self.settings.content == "chat",
             documents=written.lengths.total(),
             tokens=sum(shard.tokens for shard in written.shards),
             text_bytes=written.text_bytes,

@@ -28,7 +28,7 @@ MAX_DOCUMENT_CHARACTERS = 2**24
 class ReadOptions:
     """Which fields to read from each record, and how to decode and parse the files."""
 
-    fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and the response's
+    fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and the response's; with none, all are read
     encoding: str = "utf-8"
     delimiter: str | None = None
     quotes: bool = True
@@ -68,6 +68,18 @@ def choices(field: str, present: list[str], options: ReadOptions) -> str:
 
 def over_the_limit(advice: str = "") -> BadRecord:
     return BadRecord(f"over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters{advice}")
+
+
+def checked_string(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadRecord(f"{what} must be a string, and is {'null' if value is None else repr(value)[:40]}")
+    if len(value) > MAX_DOCUMENT_CHARACTERS:
+        raise over_the_limit()
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(f"{value[error.start]!a} is half of a character (a lone surrogate)") from None
+    return value
 
 
 def damaged(source: Source, error: Exception) -> InputError:
@@ -184,7 +196,9 @@ def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> Records
                     raise InputError(f"{place_of(source, start)}: {fault}")
                 header = _header([name.strip() for name in row], options)
                 _check_columns(header, f"{place_of(source, start)}, which must be the header", options)
-                named = max(number for number, name in enumerate(header, 1) if name or name in options.fields)
+                named = max(
+                    (place for place, name in enumerate(header, 1) if name or name in options.fields), default=0
+                )
             elif _is_blank(held[0]) or (len(row) > 1 and not any(row)):
                 pass  # a spreadsheet's empty row
             else:
@@ -221,7 +235,7 @@ def _header(names: list[str], options: ReadOptions) -> list[str]:
 
 
 def _check_columns(columns: list[str], place: str, options: ReadOptions) -> None:
-    for field in options.fields:
+    for field in options.fields or filter(None, columns):
         if field not in columns:
             raise InputError(f"{place}: {missing_field(field, columns, options)}")
         if columns.count(field) > 1:

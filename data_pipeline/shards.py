@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from did_megatron.data_pipeline.files import Index, StoredFile, flush, naming
 from did_megatron.data_pipeline.sequences import Sequences, offsets_of
@@ -36,6 +36,7 @@ class Manifest(Index):
 
     tokenizer: TokenizerInfo
     has_prompts: bool
+    is_chat: bool = Field(default=False, exclude_if=lambda is_chat: not is_chat)
     documents: PositiveInt
     tokens: NonNegativeInt
     text_bytes: NonNegativeInt

@@ -43,6 +43,7 @@ class Stream:
                     f"{dataset.location} was prepared with the tokenizer {dataset.tokenizer.info.name}, "
                     f"and {locations[0]} with {self.tokenizer.info.name}"
                 )
+        self.tokenizer = self.tokenizer.with_chat_template(_chat_template_of(self.datasets))
         self._seed, self._examples = seed, [Examples(dataset, cutting) for dataset in self.datasets]
         self._own = [
             Bookmark(fingerprint=dataset.fingerprint, number=number, pool_size=max(2, math.ceil(POOL_GROUPS * share)))
@@ -142,3 +143,12 @@ class Stream:
                 yield next(own if rises else others)
 
         return take_turns(excess)
+
+
+def _chat_template_of(datasets: list[Dataset]) -> str | None:
+    """The template that a model learns from a mix: that of its conversations, or else any that a tokenizer brought."""
+    known = [dataset for dataset in datasets if dataset.tokenizer.info.chat_template]
+    chats = {dataset.tokenizer.info.chat_template: dataset for dataset in known if dataset.manifest.is_chat}
+    if len(chats) > 1:
+        raise InputError(f"{' and '.join(chat.location for chat in chats.values())} have different chat templates")
+    return next((dataset.tokenizer.info.chat_template for dataset in [*chats.values(), *known]), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from did_megatron.data_pipeline.files import StoredFile, naming
 from did_megatron.data_pipeline.lfs import refuse_pointer
@@ -30,9 +30,11 @@ class TokenizerInfo(BaseModel):
     bos: int
     separator: int
     file: StoredFile | None  # none for bytes
+    chat_template: str | None = Field(default=None, repr=False, exclude_if=lambda template: template is None)
 
     def same_as(self, other: "TokenizerInfo") -> bool:
-        return self.model_dump(exclude={"name"}) == other.model_dump(exclude={"name"})
+        ignored: Any = {"name": True, "chat_template": True, "file": {"name"}}
+        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
 
 class Tokenizer:
@@ -65,7 +67,38 @@ class Tokenizer:
 
     @classmethod
     def stored_in(cls, folder: Path, info: TokenizerInfo) -> "Tokenizer":
-        return cls(info, info.file.read_from(folder) if info.file else None)
+        if not info.file:
+            return cls(info, None)
+        usual = info.file.model_copy(update={"name": FILE})  # an export has it under another name
+        return cls(info.model_copy(update={"file": usual}), info.file.read_from(folder))
+
+    def with_chat_template(self, template: str | None) -> "Tokenizer":
+        return Tokenizer(self.info.model_copy(update={"chat_template": template}), self._definition)
+
+    def standalone_backend(self) -> Any:
+        """A new `tokenizers.Tokenizer` with the same ids, even for bytes, whose BOS and separator are special."""
+        backend = _byte_backend() if self._definition is None else _parse(self._definition, self.info.name)
+        ends, known = (self.info.bos, self.info.separator), backend.get_added_tokens_decoder()
+        missing = [index for index in ends if index not in known or not known[index].special]
+        backend.add_special_tokens([backend.id_to_token(index) or "<|endoftext|>" for index in missing])
+        return backend
+
+    def with_aliases(self, aliases: dict[str, int]) -> tuple["Tokenizer", np.ndarray]:
+        """A tokenizer that reads each alias as that special token, and the table from its ids to this one's."""
+        from tokenizers import AddedToken
+
+        backend = self.standalone_backend()
+        special = backend.get_added_tokens_decoder()
+        backend.add_tokens(
+            [
+                AddedToken(alias, lstrip=special[index].lstrip, rstrip=special[index].rstrip, normalized=False)
+                for alias, index in aliases.items()
+            ]
+        )
+        own = list(map(backend.token_to_id, aliases))
+        table = np.arange(max(self.info.vocab_size, max(own) + 1))
+        table[own] = list(aliases.values())
+        return Tokenizer(self.info.model_copy(update={"vocab_size": len(table)}), backend.to_str().encode()), table
 
     def store_in(self, folder: Path) -> None:
         if self._definition is not None:
@@ -91,6 +124,11 @@ class Tokenizer:
         }
 
     @property
+    def dtype(self) -> str:
+        """The type of ids in shards."""
+        return "<u2" if self.info.vocab_size <= 2**16 else "<u4"
+
+    @property
     def adds_bos(self) -> bool:
         """Whether transformers would put a BOS before a text."""
         return self._backend.encode("a").ids[:1] == [self.info.bos]
@@ -103,7 +141,7 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> Sequences:
         """Each text's ids, with no BOS or separator, in the type that shards hold."""
-        dtype = "<u2" if self.info.vocab_size <= 2**16 else "<u4"
+        dtype = self.dtype
         if self._definition is None:
             rows: list[Any] = [text.encode() for text in texts]
             tokens = np.frombuffer(b"".join(rows), np.uint8).astype(dtype)
@@ -166,6 +204,19 @@ def _find_definition(name: str) -> Path:
             raise InputError(
                 f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hub gave none: {first_line(error)}"
             ) from None
+
+
+def _byte_backend() -> Any:
+    import tokenizers
+
+    # A byte-level BPE with no merges. It spells printable bytes as themselves, and the others from U+0100 on.
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    others = (character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
 
 
 def _parse(definition: bytes, name: str) -> Any:

@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from did_megatron.checkpoints.weights import Weights, find_weights
+from did_megatron.checkpoints.weights import Weights
 from did_megatron.console import printable, say
 from did_megatron.errors import describe
 from did_megatron.evaluation.evaluation import EvalRequest, Evaluation
-from did_megatron.evaluation.parallel_map import map_over_ranks
+from did_megatron.evaluation.parallel_map import HANG_SECONDS, map_over_ranks, shared_weights
 from did_megatron.evaluation.reports import FOLDER, Report, write_report
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.training.trackers.mlflow_store import send_evaluations_now
-
-_HANG_SECONDS = 86_400  # a download may take hours
 
 
 class EvalOptions(NamedTuple):
@@ -31,11 +29,8 @@ class EvalOptions(NamedTuple):
 
 
 def measure(ranks: Rendezvous, requests: list[EvalRequest], options: EvalOptions) -> int:
-    with joined_world(ranks, options.device, _HANG_SECONDS) as world:
-        world.watchdog.end_startup()
-        with world.together():
-            weights = find_weights(options.model, options.weights, trust=options.trust)
-        weights = world.share(weights)[0]  # a run may have saved again between two ranks' looks
+    with joined_world(ranks, options.device, HANG_SECONDS) as world:
+        weights = shared_weights(world, options.model, options.weights, options.trust)
         with world.together():
             model = InferenceModel.of(weights, world.device, options.compile)
             report_line = say if world.is_main else lambda line: None

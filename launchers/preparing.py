@@ -10,34 +10,12 @@ from filelock import FileLock
 from did_megatron.console import print_error, printable, say, status_for
 from did_megatron.data_pipeline.dataset import Dataset, count_empty, describe_empty
 from did_megatron.data_pipeline.dividing import DIVISIBLE
-from did_megatron.data_pipeline.locations import is_url
 from did_megatron.data_pipeline.prepare import Preparation
-from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.sources import listed
-from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer
 from did_megatron.data_pipeline.workers import run_parts, usable_cores
 from did_megatron.errors import InputError
 from did_megatron.launchers.slurm.jobs import refuse_if_queued
-
-
-def find_tokenizer(name: str) -> Tokenizer:
-    """Finds a tokenizer by its name or file, or that of prepared data, a run, a checkpoint or an export."""
-    folder = Path(name).expanduser()
-    if not is_url(name) and (name == "bytes" or not folder.is_dir() or (folder / FILE).is_file()):
-        return Tokenizer.named(name)
-    if is_url(name) or (folder / Manifest.FILE).is_file():
-        return Dataset(name, Access(cache_gib=0, say=say)).tokenizer
-
-    from did_megatron.checkpoints.weights import find_weights
-
-    try:
-        weights = find_weights(folder)
-    except InputError as error:
-        raise InputError(
-            f"--tokenizer {name} has no {FILE} (save_pretrained in transformers writes one), and {error}"
-        ) from None
-    return Tokenizer.stored_in(weights.folder, weights.tokenizer)
 
 
 def prepare_here(preparation: Preparation, workers: int | None) -> None:

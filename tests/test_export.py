@@ -1,13 +1,16 @@
 import json
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import huggingface_hub
 import pytest
 import tokenizers
+from safetensors.torch import load_file
 
 import did_megatron
-from helpers import assert_near, contents, saved, train, write_jsonl
+from helpers import assert_near, contents, evaluate, metrics, saved, train, write_jsonl
 
 
 @pytest.fixture
@@ -30,19 +33,25 @@ def test_an_export_stands_alone_and_names_no_path(did, tmp_path):
     train(run := tmp_path / "work/run", tmp_path / "work/data", {"data.mode": "fixed", "train.precision": "bf16"})
     did("export", run, "--out", out := tmp_path / "out")
     expected = samples(run), did_megatron.load(run).score("the mat", draws=4)
+    original = definition.read_bytes()
     shutil.rmtree(tmp_path / "work")
 
     assert (samples(out), did_megatron.load(out).score("the mat", draws=4)) == expected
-    assert sorted(contents(out)) == ["README.md", "config.json", "model.safetensors", "tokenizer.json"]
+    assert [name for name in sorted(contents(out)) if not name.endswith(".py")] == [
+        *("README.md", "chat_template.jinja", "config.json", "curve.png", "data_tokenizer.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json"),
+    ]
+    did("prepare", write_jsonl(tmp_path / "b.jsonl", ["the mat"]), "--out", tmp_path / "more", "--tokenizer", out)
+    assert (tmp_path / "more/tokenizer.json").read_bytes() == original
     assert not any(tmp_path.name.encode() in content for content in contents(out).values())
     assert huggingface_hub.ModelCard.load(out / "README.md").data.pipeline_tag == "text-generation"
 
 
-def test_a_new_model_is_sampled_on_the_adaptive_grid(did, export, finished_run):
+def test_a_new_model_is_sampled_on_the_adaptive_grid(export, finished_run, tmp_path):
     for model in (finished_run, export):
         generate = partial(did_megatron.load(model, device="cpu").generate, 4, steps=3, seed=0)
         assert generate() == generate(grid="adaptive") != generate(grid="uniform")
-    report = json.loads(did("eval", export, "--samples", 4, "--steps", 3, "--judge", "none", "--json").out)
+    report = evaluate(export, "--samples", 4, "--steps", 3, "--judge", "none", "--out", tmp_path / "report").report
     assert (report["sampling_grid"], report["samples"]["network_calls"] > 3) == ("adaptive", True)
 
 
@@ -98,3 +107,48 @@ def test_an_export_replaces_nothing_and_keeps_its_kind_of_weights(did, export, f
     did("export", finished_run, "--out", tmp_path / "raw", "--weights", "raw")
     raw = did_megatron.load(finished_run, weights="raw").score("The")
     assert did_megatron.load(tmp_path / "raw").score("The") == raw != did_megatron.load(export).score("The")
+
+
+def test_bf16_shards_hold_the_rounded_weights(did, finished_run, tmp_path):
+    did("export", finished_run, "--out", out := tmp_path / "out", "--precision", "bf16", "--shard-gb", 3e-5)
+    index, files = json.loads((out / "model.safetensors.index.json").read_text()), list(out.glob("*.safetensors"))
+    stored = {name: (path.name, tensor) for path in files for name, tensor in load_file(path).items()}
+    assert len(files) > 2 and all(sum(x.nbytes for x in load_file(path).values()) <= 30_000 for path in files)
+    assert index["weight_map"] == {name: file for name, (file, _) in stored.items()}
+    expected = {name: tensor.bfloat16() for name, tensor in saved(finished_run, "ema").items()}
+    assert_near({name: tensor for name, (_, tensor) in stored.items()}, expected, 0)
+    ours, exact = (did_megatron.load(model).score("The").log_prob for model in (out, finished_run))
+    assert ours == pytest.approx(exact, rel=0.01)
+
+
+def test_loading_runs_no_code_from_the_folder(export, finished_run):
+    for path in export.glob("*.py"):
+        path.write_text("raise SystemExit('it ran')")
+    assert samples(export) == samples(finished_run)
+
+
+def test_the_card_tells_of_this_model(did, data, tmp_path):
+    odd = shutil.copytree(data, tmp_path / "<b>|odd")
+    train(run := tmp_path / "run", f"3:{data},1:{odd}", {"data.valid": data, "optimizer.lr": 0.0123})
+    report = evaluate(run, "--data", data, "--draws", 1).report
+    evaluate(run, "--data", data, "--draws", 1, "--weights", "raw")
+    did("export", run, "--out", tmp_path / "out")
+    card, last = (tmp_path / "out/README.md").read_text(), metrics(run)[-1]
+    for part in (
+        "Data: shards (75.0%), &#60;b&#62;&#124;odd (25.0%)",
+        "optimizer.lr: 0.0123",
+        f"6 steps, {last['clean_tokens']:,} tokens",
+        f"validation bound was {last['valid_bound']:.3f}",
+        f"| {report['nats_per_token']:.5g} |",
+        "(curve.png)",
+    ):
+        assert part in card
+    assert card.count("| perplexity |") == 1
+
+
+def test_sampling_imports_no_library_that_it_does_not_use(export):
+    program = "import sys; from did_megatron.launchers.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", program, "sample", export, "--steps", "2", "--json"]
+    *lines, modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    slow = {"megatron", "deepspeed", "torch._dynamo", "transformers", "datasets", "mlflow", "matplotlib", "pyarrow"}
+    assert (len(lines), slow & set(modules.split())) == (4, set())

@@ -1,5 +1,6 @@
 """Finds a model's weights: a run's, a checkpoint's, an export's or a transformers model's, here or on the Hub."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
@@ -12,12 +13,14 @@ from pydantic import Field
 from did_megatron.checkpoints.huggingface.family import Family
 from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, family_of, stored_tensors
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
+from did_megatron.data_pipeline.chat_templates import chat_template_of
 from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
 from did_megatron.data_pipeline.tokenizer import FILE as TOKENIZER_FILE
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError, first_line
+from did_megatron.recipes.grids import Grid
 from did_megatron.recipes.migrations import migrated_sections
-from did_megatron.recipes.schema import MAX_SEQ_LEN, Grid, ModelSettings, ObjectiveSettings, Recipe
+from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
 Kind = Literal["ema", "raw"]
 _IN_CHECKPOINT = {"ema": "ema", "raw": "weights"}
@@ -136,6 +139,8 @@ def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weight
 def _pretrained(name: str, family: Family, fetch: Fetch, fetches_files: bool) -> PretrainedWeights:
     definition = fetch(TOKENIZER_FILE)
     tokenizer = Tokenizer.named(str(definition)).info.model_copy(update={"name": name})
+    with contextlib.suppress(InputError):  # whatever then needs a template says that it takes the default
+        tokenizer.chat_template = chat_template_of(name) if fetches_files else None
     seq_len = max(2, min(family.longest(), family.window() or MAX_SEQ_LEN, MAX_SEQ_LEN))
     recipe = _recipe_for_inference(family.settings(), ObjectiveSettings(name="causal"), {"seq_len": seq_len}, "fp32")
     tensors = stored_tensors(family, fetch, name) if fetches_files else []

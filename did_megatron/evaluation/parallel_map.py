@@ -1,16 +1,28 @@
 """Shares an evaluation's work among ranks that each hold the whole model."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from did_megatron.checkpoints.weights import Weights, find_weights
 from did_megatron.objectives.elbo import ParallelMap
 from did_megatron.parallel.world import World
 
+HANG_SECONDS = 86_400  # a download may take hours
+
+
+def shared_weights(world: World, name: str | Path, kind: str, trust: bool) -> Weights:
+    """The same weights on every rank, though a run may save again between two ranks' looks."""
+    world.watchdog.end_startup()
+    with world.together():
+        weights = find_weights(name, kind, trust=trust)
+    return world.share(weights)[0]
+
 
 def with_progress(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return [function(item) for item in tqdm(items, unit="batch", leave=False, disable=None)]
+    return [function(item) for item in tqdm(items, unit="batch", leave=False, disable=None, delay=1)]
 
 
 def map_over_ranks(world: World) -> ParallelMap:

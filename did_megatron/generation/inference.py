@@ -11,7 +11,7 @@ from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
-from did_megatron.generation.sampler import decodes_greedily, sample
+from did_megatron.generation.sampler import Generated, Sampler, check_blanks, decodes_greedily
 from did_megatron.generation.templates import Template, pinned_tokens
 from did_megatron.model.roles import CLOSED
 from did_megatron.model.transformer import Transformer
@@ -81,26 +81,47 @@ class InferenceModel:
         if tokens > self.room:
             raise InputError(f"{what} has {tokens:,} tokens, and this model's sequences hold at most {self.room:,}")
 
+    def check_can_fill(self, template: Template) -> None:
+        check_blanks(self.objective, pinned_tokens([template], self.tokenizer.info.bos))
+
     def fill(
         self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
     ) -> list[Sample]:
         """Fills each template's blanks. Its random numbers come from the seed and its index alone."""
+        return list(map(self.sample_of, templates, self.write(templates, settings, seed, parallel_map)))
 
-        def fill_batch(first: int) -> list[Sample]:
-            batch = templates[first : first + self.batch_size]
-            given = self._as_read(pinned_tokens(batch, self.tokenizer.info.bos))
-            new = [min(settings.max_tokens or self.room, self.room - len(one)) * bool(one.gaps) for one in batch]
-            seeds = [derive_seed(seed, "samples", first + index) for index in range(len(batch))]
-            texts = sample(self.network, self.objective, given, given.lengths + new, settings, seeds)
-            samples, calls = [], max(text.network_calls for text in texts)
-            for template, text in zip(batch, texts, strict=True):
-                has_bos = self.prompts_follow_bos or not template.tokens[0]
-                tokens, roles, steps = (values[has_bos:] for values in (text.tokens, text.roles, text.steps))
-                fills = template.fills([self.tokenizer.info.bos, *tokens], [CLOSED, *roles], self.tokenizer)
-                samples.append(Sample(template.text(fills), tokens, fills, steps, calls))
-            return samples
+    def write(
+        self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
+    ) -> list[Generated]:
+        """`fill`, before its tokens are decoded."""
 
-        return [one for batch in parallel_map(fill_batch, range(0, len(templates), self.batch_size)) for one in batch]
+        def write_batch(first: int) -> list[Generated]:
+            sampler = Sampler(self.network, self.objective)
+            texts = sampler.finish(
+                self.start(sampler, templates[first : first + self.batch_size], settings, seed, first)
+            )
+            calls = max(text.network_calls for text in texts)
+            return [text._replace(network_calls=calls) for text in texts]
+
+        return [one for batch in parallel_map(write_batch, range(0, len(templates), self.batch_size)) for one in batch]
+
+    def start(
+        self, sampler: Sampler, templates: list[Template], settings: SamplerSettings, seed: int, first: int = 0
+    ) -> list[int]:
+        """Adds templates to a sampler, as those from index `first` on of that seed, and returns their ids."""
+        given = self._as_read(pinned_tokens(templates, self.tokenizer.info.bos))
+        seeds = [derive_seed(seed, "samples", first + index) for index in range(len(templates))]
+        return sampler.add(given, given.lengths + [self.most_new(one, settings) for one in templates], settings, seeds)
+
+    def most_new(self, template: Template, settings: SamplerSettings) -> int:
+        """How many tokens may be written into a template."""
+        return min(settings.max_tokens or self.room, self.room - len(template)) * bool(template.gaps)
+
+    def sample_of(self, template: Template, text: Generated) -> Sample:
+        has_bos = self.prompts_follow_bos or not template.tokens[0]
+        tokens, roles, steps = (values[has_bos:] for values in (text.tokens, text.roles, text.steps))
+        fills = template.fills([self.tokenizer.info.bos, *tokens], [CLOSED, *roles], self.tokenizer)
+        return Sample(template.text(fills), tokens, fills, steps, text.network_calls)
 
     def encode_pair(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
         first = self.tokenizer.encode([prompt or text]).tokens.tolist()

@@ -43,11 +43,7 @@ class Sampler:
         self, given: PinnedSequences, max_lengths: np.ndarray, settings: SamplerSettings, seeds: Sequence[int]
     ) -> list[int]:
         """Starts a sample from each sequence of pinned tokens, and returns their ids."""
-        if not self._objective.can_infill and (np.delete(given.roles, given.offsets[1:] - 1) == OPEN).any():
-            raise InputError(
-                f"the objective {self._objective.settings.name} cannot choose how long a blank is, "
-                "so its only blank must be at the end, as in a prompt"
-            )
+        check_blanks(self._objective, given)
         ids = list(itertools.islice(self._ids, len(given)))
         state = SamplerState.of(self._network, ids, given, max_lengths, settings, seeds)
         self._objective.start_sampling(state)
@@ -72,9 +68,19 @@ class Sampler:
         self._state = state.select(~finished)
         return self._texts(state.select(finished))
 
-    def so_far(self) -> dict[int, Generated]:
-        """What each unfinished sample has written for good."""
-        return self._texts(self._state) if self._state else {}
+    def finish(self, ids: Sequence[int]) -> list[Generated]:
+        """Steps until no sample is left, and returns these."""
+        finished: dict[int, Generated] = {}
+        while self:
+            finished |= self.step()
+        return [finished[id] for id in ids]
+
+    def so_far(self, ids: Collection[int] | None = None) -> dict[int, Generated]:
+        """What each unfinished sample, or each of these, has written for good."""
+        state = self._state
+        if state and ids is not None:
+            state = state.select(np.isin(state.ids, list(ids))) if ids else None
+        return self._texts(state) if state else {}
 
     def _texts(self, state: SamplerState) -> dict[int, Generated]:
         final = self._objective.final_tokens(state)
@@ -84,6 +90,14 @@ class Sampler:
             id: Generated(columns[0][span], columns[1][span], columns[2][span], calls)
             for id, span, calls in zip(state.ids.tolist(), spans, state.network_calls.tolist(), strict=True)
         }
+
+
+def check_blanks(objective: Objective, given: PinnedSequences) -> None:
+    if not objective.can_infill and (np.delete(given.roles, given.offsets[1:] - 1) == OPEN).any():
+        raise InputError(
+            f"the objective {objective.settings.name} cannot choose how long a blank is, "
+            "so its only blank must be at the end, as in a prompt"
+        )
 
 
 def check_sample_count(count: int) -> None:
@@ -100,11 +114,8 @@ def sample(
     seeds: Sequence[int],
 ) -> list[Generated]:
     """Grows each sequence of pinned tokens into a whole one."""
-    sampler, finished = Sampler(network, objective), dict[int, Generated]()
-    ids = sampler.add(given, max_lengths, settings, seeds)
-    while sampler:
-        finished |= sampler.step()
-    return [finished[id] for id in ids]
+    sampler = Sampler(network, objective)
+    return sampler.finish(sampler.add(given, max_lengths, settings, seeds))
 
 
 def decodes_greedily(network: Transformer, objective: Objective, examples: PinnedSequences) -> list[bool]:

@@ -43,7 +43,12 @@ class Template:
     def parse(cls, text: str, blank: str, tokenizer: Tokenizer) -> "Template":
         if not blank:
             raise InputError("the mark for a blank cannot be empty")
-        pieces = re.split(re.escape(blank) + "+" * (len(set(blank)) == 1), checked_text(text, "template"))
+        return cls.of_pieces(
+            re.split(re.escape(blank) + "+" * (len(set(blank)) == 1), checked_text(text, "template")), tokenizer
+        )
+
+    @classmethod
+    def of_pieces(cls, pieces: list[str], tokenizer: Tokenizer) -> "Template":
         # In a vocabulary of words, a space belongs to the token after it, and the model has to choose that.
         frees_spaces = tokenizer.info.file is not None
         first, *others = [*(piece.removesuffix(" " * frees_spaces) for piece in pieces[:-1]), pieces[-1]]

@@ -7,17 +7,11 @@ from typing import TYPE_CHECKING
 
 from did_megatron.errors import InputError
 from did_megatron.evaluation import DEFAULT_JUDGE
-from did_megatron.launchers.cli.options import (
-    add_model,
-    add_sampling,
-    sampling_of,
-)
+from did_megatron.launchers.cli.options import MAX_PROCESSES, add_model, add_sampling, sampling_of
 from did_megatron.launchers.local import Node, run_local_ranks
 
 if TYPE_CHECKING:
     from did_megatron.evaluation.evaluation import EvalRequest
-
-MAX_PROCESSES = 64
 
 
 def add_arguments(command: ArgumentParser) -> None:

@@ -4,19 +4,22 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from did_megatron.console import printable
-from did_megatron.launchers.cli.options import (
-    add_model,
-)
+from did_megatron.launchers.cli.options import add_model
 
 
 def add_arguments(command: ArgumentParser) -> None:
     add_model(command)
     command.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    command.add_argument("--precision", default="fp32", choices=("fp32", "bf16"), help="(default: fp32)")
+    command.add_argument(
+        "--shard-gb", type=float, default=5.0, metavar="GB", help="the most in one file of weights (default: 5)"
+    )
 
 
 def run(arguments: Namespace) -> None:
-    from did_megatron.checkpoints.export import export
     from did_megatron.checkpoints.weights import find_weights
+    from did_megatron.exporting.export import export
 
-    export(weights := find_weights(arguments.model, arguments.weights, trust=arguments.trust), arguments.out)
+    weights = find_weights(arguments.model, arguments.weights, trust=arguments.trust)
+    export(weights, arguments.out, arguments.precision, arguments.shard_gb)
     print(printable(f"exported the {weights.kind} weights of step {weights.progress.step:,} to {arguments.out}"))

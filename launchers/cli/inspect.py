@@ -57,10 +57,11 @@ def _report(dataset: Dataset, check: bool, as_json: bool) -> None:
     info, block = manifest.tokenizer, dataset.read(manifest.shards[0])
     skipped = f"; {manifest.skipped_records:,} bad records were skipped" if manifest.skipped_records else ""
     notes = describe_empty(empty) + skipped
+    kind = " assistant turns" if manifest.is_chat else " pairs of prompt and response" * manifest.has_prompts
     verdict = "every checksum is right" if checked else "checksums not read: add --check"
     lines = [
         dataset.location,
-        f"  documents   {manifest.documents:,}{' pairs of prompt and response' * manifest.has_prompts}{notes}",
+        f"  documents   {manifest.documents:,}{kind}{notes}",
         f"  tokens      {manifest.tokens:,}, from {manifest.text_bytes:,} bytes of text",
         f"  tokenizer   {info.name}: {info.vocab_size:,} ids, BOS {info.bos}, separator {info.separator}",
         f"  shards      {len(manifest.shards):,}, {tqdm.format_sizeof(size, 'B')}; {verdict}",

@@ -1,8 +1,15 @@
 """The arguments that several subcommands share."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from did_megatron.recipes.grids import GRIDS
+
+if TYPE_CHECKING:
+    from did_megatron.checkpoints.weights import Weights
+    from did_megatron.generation.inference import InferenceModel
+
+MAX_PROCESSES = 64
 _RECIPES = (
     "a YAML file, tiny, words, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
     "convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
@@ -33,15 +40,33 @@ def add_model(command: ArgumentParser) -> None:
     add_trust(command, "the model")
 
 
+def add_device(command: ArgumentParser) -> None:
+    command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+
+def add_compile(command: ArgumentParser) -> None:
+    command.add_argument("--compile", action="store_true", help="torch.compile the layers, which pays on long jobs")
+
+
+def open_model(arguments: Namespace) -> "tuple[Weights, InferenceModel]":
+    """Opens what `add_model`, `add_device` and `add_compile` ask for."""
+    from did_megatron.checkpoints.weights import find_weights
+    from did_megatron.generation.inference import InferenceModel, resolve_device
+
+    device = resolve_device(arguments.device)
+    weights = find_weights(arguments.model, arguments.weights, trust=arguments.trust)
+    return weights, InferenceModel.of(weights, device, arguments.compile)
+
+
 def add_sampling(command: ArgumentParser) -> None:
     add = command.add_argument_group("sampling").add_argument
     add("--steps", type=int, metavar="K", help="(default: 128)")
-    add("--grid", choices=("uniform", "cosine", "adaptive"), help="spacing of the steps (default: the model's own)")
+    add("--grid", choices=GRIDS, help="spacing of the steps (default: the model's own)")
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
-    add("--compile", action="store_true", help="torch.compile the layers, which pays on long jobs")
+    add_compile(command)
 
 
 def sampling_of(arguments: Namespace) -> dict[str, Any]:

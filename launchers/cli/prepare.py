@@ -1,5 +1,6 @@
 """`did prepare`: turns text into token shards."""
 
+import dataclasses
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -8,8 +9,9 @@ from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli.options import PROFILES
-from did_megatron.launchers.cli.reading import add_inputs, read_options, sources_of
-from did_megatron.launchers.preparing import find_tokenizer, prepare_here, submit_preparation
+from did_megatron.launchers.cli.reading import add_inputs, content_of, read_options, sources_of
+from did_megatron.launchers.preparing import prepare_here, submit_preparation
+from did_megatron.launchers.tokenizers_by_name import find_tokenizer
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -41,7 +43,9 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"{overrides[0]} goes with --cluster")
     settings = Settings(read, arguments.valid_fraction, arguments.shard_tokens, arguments.skip_bad_records)
     sources = sources_of([word for word in words if word not in overrides], arguments)
-    preparation = Preparation(sources, settings, find_tokenizer(arguments.tokenizer), arguments.out)
+    content, read = content_of(sources, read, arguments)
+    settings = dataclasses.replace(settings, read=read, content=content)
+    preparation = Preparation(sources, settings, find_tokenizer(arguments.tokenizer, content == "chat"), arguments.out)
     if arguments.cluster:
         submit_preparation(preparation, arguments.cluster, overrides, arguments.workers)
     else:

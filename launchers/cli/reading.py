@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from did_megatron.console import say
+from did_megatron.data_pipeline.contents import Content, find_content
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sources import FORMATS, TEXT_UNITS, FindOptions, Source, find_sources
 from did_megatron.errors import InputError
@@ -14,7 +15,12 @@ def add_inputs(command: ArgumentParser) -> None:
     )
     add = command.add_argument_group("reading").add_argument
     add("--skip-bad-records", action="store_true", help="count them and go on, rather than stop")
-    add("--text-field", metavar="NAME", help="the field or column to read; a.b for a nested one (default: text)")
+    add(
+        "--text-field",
+        metavar="NAME",
+        help="the field or column to read; a.b for a nested one (default: text, or else messages, conversations, "
+        "input_ids or tokens)",
+    )
     add("--prompt-field", metavar="NAME", help="with --response-field: read pairs for fine-tuning")
     add("--response-field", metavar="NAME")
     add("--text-unit", choices=TEXT_UNITS, help="a document of plain text (default: file; in an hf: dataset, line)")
@@ -33,6 +39,10 @@ def read_options(arguments: Namespace) -> ReadOptions:
     elif None in fields or arguments.text_field is not None:
         raise InputError("--prompt-field and --response-field go together, and in place of --text-field")
     return ReadOptions(fields, arguments.encoding, arguments.delimiter, not arguments.no_quotes)
+
+
+def content_of(sources: list[Source], options: ReadOptions, arguments: Namespace) -> tuple[Content, ReadOptions]:
+    return find_content(sources, options, may_choose=arguments.text_field is None and arguments.prompt_field is None)
 
 
 def sources_of(inputs: list[str], arguments: Namespace) -> list[Source]:

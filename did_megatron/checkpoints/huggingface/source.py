@@ -19,7 +19,7 @@ from did_megatron.errors import DamagedError, InputError
 
 FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
 MAX_LAYERS = 10_000
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 # Gives the path of one of the model's files, downloading it if need be, or raises InputError.
@@ -95,16 +95,16 @@ def stored_tensors(family: Family, fetch: Fetch, name: str) -> list[StoredTensor
 
 def _weight_files(fetch: Fetch, name: str) -> list[Path]:
     try:
-        return [fetch(_WHOLE)]
+        return [fetch(WHOLE_FILE)]
     except InputError as error:
         try:
-            index = fetch(_INDEX)
+            index = fetch(INDEX_FILE)
         except InputError:
             raise InputError(f"{error}. Only safetensors are read, which save_pretrained writes") from None
     try:
         files = _ShardIndex.model_validate(json.loads(index.read_bytes())).weight_map.values()
     except ValueError:
-        raise DamagedError(f"the {_INDEX} of {name} is damaged: it must map tensors to files beside it") from None
+        raise DamagedError(f"the {INDEX_FILE} of {name} is damaged: it must map tensors to files beside it") from None
     return list(map(fetch, sorted(set(files))))
 
 

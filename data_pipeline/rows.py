@@ -1,0 +1,64 @@
+"""Reads a file of prompts or of texts to score, with all of each record's fields."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from did_megatron.data_pipeline.documents import open_source, read_records, value_of
+from did_megatron.data_pipeline.fields import path_to
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, missing_field, place_of
+from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.errors import InputError, Say
+
+MAX_ROWS = 10**6
+_NO_FLAGS = ReadOptions(has_flags=False)
+
+
+class Row(NamedTuple):
+    """One record, and where it is."""
+
+    place: str
+    fields: dict[str, Any]
+
+    def name_of(self, *names: str) -> str | None:
+        """The first of these fields that has a value, or else that it has at all. Case counts only where it must."""
+        cased = {key.lower(): key for key in self.fields}
+        own = [name if path_to(name, self.fields) else cased.get(name.lower()) for name in names]
+        present = [name for name in own if name is not None]
+        with_values = (name for name in present if value_of(self.fields, name, _NO_FLAGS) not in (None, ""))
+        return next(with_values, present[0] if present else None)
+
+    def text(self, *names: str) -> str:
+        try:
+            if (name := self.name_of(*names)) is None:
+                raise BadRecord(missing_field(names[0], list(self.fields), _NO_FLAGS))
+            return checked_string(value_of(self.fields, name, _NO_FLAGS), f"field {name!r}")
+        except BadRecord as fault:
+            raise InputError(f"{self.place}: {fault}") from None
+
+    def joined(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Its fields and then the results. A field that has a result's name is kept as `input_NAME`."""
+        renamed = {}
+        for key in filter(None, self.fields):
+            name = key
+            while name in results or name in renamed or (name != key and name in self.fields):
+                name = f"input_{name}"
+            renamed[name] = self.fields[key]
+        return renamed | results
+
+
+def read_rows(file: str, field: str, say: Say) -> Sequence[Row]:
+    """Reads any format that `did prepare` does. A line of plain text, or a tar's sample, has only `field`."""
+    rows = []
+    for source in find_sources([file], FindOptions("text" if Path(file).suffix == "" else None, "line"), say):
+        options = ReadOptions((field,) if source.format in ("text", "webdataset") else (), has_flags=False)
+        with open_source(source) as opened:
+            for place, record in read_records(opened, source, options):
+                if isinstance(record, BadRecord):
+                    raise InputError(f"{place_of(source, place)}: {record}")
+                rows.append(Row(place_of(source, place), record))
+                if len(rows) > MAX_ROWS:
+                    raise InputError(f"{file} has more than the limit of {MAX_ROWS:,} {field}s")
+    if not rows:
+        raise InputError(f"{file} holds no {field}")
+    return rows

@@ -1,0 +1,47 @@
+"""What a sample says as an answer: its text up to a stop string or the end of a chat turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from did_megatron.data_pipeline.chat import ChatFormat, Message
+from did_megatron.data_pipeline.readers import BadRecord
+from did_megatron.errors import InputError
+from did_megatron.generation.inference import InferenceModel, Sample
+from did_megatron.generation.templates import Template
+
+
+class Answer(NamedTuple):
+    """The text written so far."""
+
+    text: str
+    has_ended: bool  # at a stop string, or at the token that ends a turn
+    tokens: int  # all that were written
+
+
+@dataclass(frozen=True)
+class AnswerReader:
+    """Reads the first blank of a sample."""
+
+    chat: ChatFormat | None = None
+    stops: tuple[str, ...] = ()
+
+    def read(self, sample: Sample) -> Answer:
+        written = [token for token, step in zip(sample.tokens, sample.steps, strict=True) if step]
+        text, has_ended = self.chat.answer_in(written) if self.chat else (sample.fills[0], False)
+        cuts = [place for stop in self.stops if (place := text.find(stop)) >= 0]
+        return Answer(text[: min(cuts, default=None)], has_ended or bool(cuts), len(written))
+
+    def settled(self, answer: Answer) -> str:
+        """The start of a left-to-right answer that no later token can change."""
+        text = answer.text.rstrip("\ufffd")  # the first bytes of a character
+        ends = (*self.stops, self.chat.ending) if self.chat else self.stops
+        held = (size for end in ends for size in range(1, len(end) + 1) if text.endswith(end[:size]))
+        return text[: len(text) - max(held, default=0)]
+
+
+def chat_prompt(model: InferenceModel, chat: ChatFormat, messages: Sequence[Message]) -> Template:
+    try:
+        return Template.of_tokens(chat.prompt(messages), model.tokenizer)
+    except BadRecord as fault:
+        raise InputError(str(fault)) from None

@@ -1,0 +1,1 @@
+"""`did serve`: a model behind OpenAI's API, with continuous batching."""
