@@ -73,7 +73,7 @@ async def with_disconnects(port: int, model: Any, clients: int, count: int) -> s
     }
     same = sum(text == model.generate(seed=seed, steps=8)[0].text for seed, text in texts.items())
     left = await ask(port, None)
-    return f"of {count:,} requests, {count - len(texts)} left and {len(texts)} were answered, {same} as offline; then {left}"
+    return f"of {count:,} requests, {len(texts)} stayed and were answered, {same} of them as offline; then {left}"
 
 
 def main() -> None:

@@ -34,9 +34,14 @@ def folder(tmp_path_factory):
 def reads(monkeypatch):
     """Each shard that is read, and the thread that reads it."""
     seen, read = [], Dataset.read
-    monkeypatch.setattr(
-        Dataset, "read", lambda self, shard: seen.append((shard.name, threading.get_ident())) or read(self, shard)
-    )
+    earlier = set(threading.enumerate()) - {threading.current_thread()}  # they may still read ahead for another test
+
+    def recorded(self, shard):
+        if threading.current_thread() not in earlier:
+            seen.append((shard.name, threading.get_ident()))
+        return read(self, shard)
+
+    monkeypatch.setattr(Dataset, "read", recorded)
     return seen
 
 
