@@ -70,6 +70,7 @@ QWEN = {
     "model.attention_bias": "qkv",
     "model.tied_embeddings": True,
     "model.rope_scaling": "8,1,4,16",
+    "model.short_conv": True,
     "objective.right_token": True,
 }
 GPT2 = {

@@ -30,6 +30,13 @@ def last_hidden(weights, recipe, y, roles, deleted=None):
         shift, scale, *gate = linear(f"{prefix}modulation", time).split(model.width)
         return x * (1 + scale) + shift, gate[0] if gate else None
 
+    def with_neighbours(prefix, x):
+        if not model.short_conv:
+            return x
+        left, right = weights[f"{prefix}branch.conv.weight"]
+        kernel = torch.stack([left, torch.ones_like(left), right], 1)[:, None]
+        return F.conv1d(x.T, kernel, padding=1, groups=model.width).T
+
     def rotary(x):
         angles = torch.outer(torch.arange(n), 10000 ** -(torch.arange(0, size, 2).double() / size))
         turned = torch.complex(x[..., : size // 2], x[..., size // 2 :]) * torch.exp(1j * angles)
@@ -43,12 +50,14 @@ def last_hidden(weights, recipe, y, roles, deleted=None):
     for layer in range(model.layers):
         prefix = f"block.layers.{layer}.attention."
         h, gate = modulated(prefix, x)
+        h = with_neighbours(prefix, h)
         q, k, v = linear(f"{prefix}branch.qkv", h).view(n, model.heads, 3, size).permute(2, 1, 0, 3)
         mixed = (rotary(q) @ rotary(k).mT / math.sqrt(size)).softmax(-1) @ v
         x = x + gate * linear(f"{prefix}branch.out", mixed.transpose(0, 1).reshape(n, -1))
 
         prefix = f"block.layers.{layer}.mlp."
         h, gate = modulated(prefix, x)
+        h = with_neighbours(prefix, h)
         up = linear(f"{prefix}branch.up", h)
         inner = F.gelu(up) if model.style == "gpt" else F.silu(linear(f"{prefix}branch.gate", h)) * up
         x = x + gate * linear(f"{prefix}branch.out", inner)
@@ -69,6 +78,10 @@ def log_scores(weights, recipe, vocab_size, y, roles, deleted):
     return logit.log_softmax(0) + math.log(recipe.data.seq_len - len(y)) + log_tokens(weights, vocab_size, h)
 
 
+def weight_of(recipe, t):
+    return {"bound": 1 / t, "soft": 1 / (t + 0.2), "simple": 1}[recipe.objective.weighting]
+
+
 def masked_loss_and_bound(weights, recipe, vocab_size, corrupted):
     loss = bound = 0
     for index, t in enumerate(corrupted.t.tolist()):
@@ -78,7 +91,7 @@ def masked_loss_and_bound(weights, recipe, vocab_size, corrupted):
             weights, vocab_size, last_hidden(weights, recipe, y, corrupted.noisy.roles_of(index).tolist())
         )
         nats = -sum(log_p[place, token] for place, (token, seen) in enumerate(zip(x, y, strict=True)) if seen != token)
-        bound, loss = bound + nats / t, loss + nats / (t if recipe.objective.weighting == "bound" else 1)
+        bound, loss = bound + nats / t, loss + nats * weight_of(recipe, t)
     return loss, bound
 
 
@@ -124,7 +137,7 @@ def loss_and_bound(weights, recipe, vocab_size, corrupted):
         if recipe.data.mode == "variable":
             terms = terms + log_s.exp() - target
         bound = bound + terms.sum() / t
-        loss = loss + terms.sum() / (t if recipe.objective.weighting == "bound" else 1)
+        loss = loss + terms.sum() * weight_of(recipe, t)
     return loss, bound
 
 

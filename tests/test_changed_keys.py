@@ -33,6 +33,7 @@ REFUSED = {
     "model.rope_base": 500,
     "model.rope_scaling": "8,1,4,16",
     "model.learned_positions": 32,
+    "model.short_conv": True,
     "train.batch_ramp": 3,
     "objective.prior_length": 9,
     "objective.right_token": True,

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.rehearsal
 CASES = [
     ("dp2", "fixed", {"train.precision": "bf16"}),
     ("tp2", "masked", {"data.mode": "fixed"}),
-    ("tp2-sequence", "variable", {}),
+    ("tp2-sequence", "variable", {"model.short_conv": True}),
     ("pp2", "ilm", {"train.precision": "bf16"}),
     ("pp2-interleaved", "variable", {"train.activation_checkpointing": True}),
     ("zero2-offload", "masked", {"train.precision": "bf16"}),

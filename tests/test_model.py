@@ -24,12 +24,12 @@ both_modes = pytest.mark.parametrize("mode", ["fixed", "variable"])
 
 @both_modes
 @pytest.mark.parametrize("name", ["did", "masked", "ilm"])
-@pytest.mark.parametrize(("style", "weighting"), [("gpt", "bound"), ("llama", "simple")])
+@pytest.mark.parametrize(("style", "weighting"), [("gpt", "bound"), ("llama", "simple"), ("gpt", "soft")])
 def test_loss_and_gradients_equal_plain_torch(mode, name, style, weighting, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 64)
     recipe = small_recipe(
         {"data.mode": mode, "model.style": style, "objective.weighting": weighting, "data.seq_len": 48}
-        | {"objective.name": name}
+        | {"objective.name": name, "model.short_conv": weighting == "soft"}
     )
     network, corrupted = random_network(recipe, VOCAB), random_corrupted(recipe, VOCAB)
     loss, gradients = loss_and_gradients(network, recipe, corrupted)
@@ -55,7 +55,7 @@ def test_bf16_stays_near_fp32(mode):
 
 @both_modes
 def test_a_sequence_does_not_depend_on_its_neighbours(mode):
-    network = random_network(small_recipe({"data.mode": mode, "data.seq_len": 90}), VOCAB)
+    network = random_network(small_recipe({"data.mode": mode, "data.seq_len": 90, "model.short_conv": True}), VOCAB)
     network.embedding.weight.data[0] = torch.nan  # only the neighbours hold token 0
     own = torch.randint(1, VOCAB, (20,), generator=torch.Generator().manual_seed(0))
     alone = network(own, torch.zeros_like(own), Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3]))
@@ -147,3 +147,8 @@ def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero(
     network, tokens = initial(2, 0), torch.arange(5)
     hidden = network(tokens, torch.zeros_like(tokens), Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
     torch.testing.assert_close(hidden, network.norm(network.embedding(tokens)))
+
+
+def test_a_causal_model_refuses_the_convolution():
+    with pytest.raises(ValueError, match="shows each token the next one"):
+        random_network(small_recipe({"objective.name": "causal", "model.short_conv": True}), VOCAB)

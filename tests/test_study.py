@@ -43,10 +43,13 @@ def test_the_pretrained_study_trains_distilgpt2s_network_from_scratch(planned):
 
 
 def test_the_speedrun_gives_both_sides_the_same_trials(planned):
-    sides = {"adamw": [], "muon": []}
+    sides, own = (
+        {"adamw": [], "muon": []},
+        ("run.dir", "train.steps", "eval.every", "model.short_conv", "objective.weighting"),
+    )
     for member in planned("speedrun", "data.seq_len=16").values():
         keys = member.inputs.recipe.flat()
-        sides[keys.pop("optimizer.name")].append(keys | {"run.dir": None, "train.steps": None})
+        sides[keys.pop("optimizer.name")].append(keys | dict.fromkeys(own))
     assert sides["adamw"] == sides["muon"] != []
 
 

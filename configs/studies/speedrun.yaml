@@ -1,14 +1,15 @@
-# What Muon needs to reach the best bound of the paper's optimizer, each with the same schedule and learning rates.
+# What `tiny-fast` needs to reach the best bound of the paper's recipe, with the same schedule and learning rates.
 study:
   recipe: tiny
   seeds: 3
   draws: 1
   samples: 0
   judge: none
-  target: adamw-*
+  target: paper-*
 data:
   mode: fixed
   seq_len: 128
+  long_documents: truncate
 model:
   width: 96
 train:
@@ -21,13 +22,13 @@ optimizer:
 checkpoint:
   every: 1000
 eval:
-  every: 250
-  sequences: 512
+  every: 1000
+  sequences: 1024
   samples: 0
 runs:
-  adamw-2e-3: {optimizer.lr: 2e-3}
-  adamw-4e-3: {optimizer.lr: 4e-3}
-  adamw-8e-3: {optimizer.lr: 8e-3}
-  muon-2e-3: {optimizer.lr: 2e-3, optimizer.name: muon, train.steps: 1000}
-  muon-4e-3: {optimizer.lr: 4e-3, optimizer.name: muon, train.steps: 1000}
-  muon-8e-3: {optimizer.lr: 8e-3, optimizer.name: muon, train.steps: 1000}
+  paper-3e-3: {optimizer.lr: 3e-3}
+  paper-6e-3: {optimizer.lr: 6e-3}
+  paper-1.2e-2: {optimizer.lr: 1.2e-2}
+  fast-3e-3: {optimizer.lr: 3e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
+  fast-6e-3: {optimizer.lr: 6e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
+  fast-1.2e-2: {optimizer.lr: 1.2e-2, recipe: tiny-fast, train.steps: 1000, eval.every: 125}

@@ -110,7 +110,8 @@ class _Stage:
         if not self._compiled:
             between += 2 * (4 - size) + 8 * llama + timed * (16 + 3 * size)
         share = parallel.tp if parallel.sequence_parallel else 1
-        layer = split / parallel.tp + model.width * (2 * size + between / share)
+        inputs = 2 * size * (1 + model.short_conv * (1 if self._compiled else 2))  # of the branches, on every rank
+        layer = split / parallel.tp + model.width * (inputs + between / share)
         # Under 1F1B a stage holds a pack for each stage from it to the last.
         packs = (
             parallel.pp - self.index

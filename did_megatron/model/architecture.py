@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from did_megatron.errors import InputError
 from did_megatron.recipes.schema import ModelSettings
 
 TIME_FEATURES = 256
@@ -28,6 +29,10 @@ class Architecture:
     vocab_size: int
     seq_len: int
     spec: BackboneSpec = BackboneSpec()
+
+    def __post_init__(self) -> None:
+        if self.settings.short_conv and self.spec.causal:
+            raise InputError("model.short_conv shows each token the next one, so a causal model cannot have it")
 
     @property
     def input_vocab_size(self) -> int:
@@ -65,7 +70,7 @@ class Architecture:
         biases = (settings.inner_width + width if gpt else 0) + (6 * width if spec.time_input else 0)
         biases += {"none": 0, "qkv": self.qkv_width, "all": self.qkv_width + width}[settings.attention_bias]
         norms = 2 * norm + 2 * settings.head_size * settings.qk_norm
-        layer = self.matrix_weights + self.modulation_weights + norms + biases
+        layer = self.matrix_weights + self.modulation_weights + norms + biases + 4 * width * settings.short_conv
         logits = spec.extra_logits
         timed = (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + logits if spec.time_input else 0
         head = 0 if settings.tied_embeddings else self.vocab_size

@@ -23,6 +23,7 @@ class Context(NamedTuple):
     rope: tuple[Tensor, Tensor] | None  # the cosines and sines of its angles: each [tokens, 1, head size / 2]
     time: Tensor | None  # [segments, time width]
     segments: Segments | None  # which row of `time` each token takes
+    neighbours: Tensor | None = None  # whether its sequence goes on to its left, and to its right: [tokens, 2]
 
 
 class Modulation(Linear):
@@ -41,6 +42,20 @@ class Modulation(Linear):
         return torch.addcmul(shift, x, scale).to(x.dtype), gate
 
 
+class ShortConv(nn.Module):
+    """Adds a depthwise convolution over each token's two neighbours, which attention would first have to find."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(2, width))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        assert context.neighbours is not None
+        left = torch.where(context.neighbours[:, :1], x.roll(1, 0), 0)
+        right = torch.where(context.neighbours[:, 1:], x.roll(-1, 0), 0)
+        return x.addcmul(left, self.weight[0]).addcmul(right, self.weight[1])
+
+
 class Attention(nn.Module):
     """Grouped-query self-attention within each sequence of the pack."""
 
@@ -48,6 +63,7 @@ class Attention(nn.Module):
         super().__init__()
         settings = architecture.settings
         self.head_size, self.group_size = settings.head_size, settings.heads // settings.query_groups
+        self.conv = ShortConv(settings.width) if settings.short_conv else None
         self.qkv = Linear(settings.width, architecture.qkv_width, bias=settings.attention_bias != "none")
         self.out = Linear(architecture.attention_width, settings.width, bias=settings.attention_bias == "all")
         self.query_norm, self.key_norm = (
@@ -55,6 +71,7 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x if self.conv is None else self.conv(x, context=context)
         # The rows of `qkv` go group by group, so that any run of whole groups is a tensor-parallel shard.
         groups = self.qkv(x).unflatten(-1, (-1, self.group_size + 2, self.head_size))
         query, key, value = (part.flatten(1, 2) for part in groups.split([self.group_size, 1, 1], -2))
@@ -71,12 +88,14 @@ class Mlp(nn.Module):
         super().__init__()
         settings = architecture.settings
         width, inner, gpt = settings.width, settings.inner_width, settings.style == "gpt"
+        self.conv = ShortConv(width) if settings.short_conv else None
         self.gate = None if gpt else Linear(width, inner, bias=False)
         self.up = Linear(width, inner, bias=gpt)
         self.out = Linear(inner, width, bias=gpt)
         self.gelu = nn.GELU("tanh" if settings.tanh_gelu else "none")
 
-    def forward(self, x: Tensor, _: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x if self.conv is None else self.conv(x, context=context)
         return self.out(self.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x))
 
 

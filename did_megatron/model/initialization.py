@@ -12,6 +12,8 @@ from did_megatron.model.shards import Placement, TensorShard
 from did_megatron.model.transformer import Transformer
 from did_megatron.seeds import derive_seed
 
+_ZERO = ("modulation.weight", "conv.weight", "pins.weight", "right_token.weight")
+
 
 def initialize_weights(network: Transformer, seed: int, shards: Iterable[TensorShard] | None = None) -> None:
     """Sets a network's weights, or some shards of them, which must be zero.
@@ -24,7 +26,7 @@ def initialize_weights(network: Transformer, seed: int, shards: Iterable[TensorS
             for shard in parts:
                 shard.values.fill_(1)
         # adaLN-zero: the modulations stay zero, so each block starts as the identity.
-        elif name.endswith("weight") and "modulation" not in name and name not in ("pins.weight", "right_token.weight"):
+        elif name.endswith("weight") and not name.endswith(_ZERO):
             generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
             whole = torch.randn(placements[name].shape, generator=generator)
             whole.mul_(_std(placements[name], network.architecture))

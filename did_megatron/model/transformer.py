@@ -81,6 +81,7 @@ class Transformer(nn.Module):
             rope=self.rope_for(packing.position),
             time=None if time is None else F.pad(time, (0, 0, 0, 1)),  # for the empty last segment
             segments=None if time is None else Segments.of(packing, first, count),
+            neighbours=packing.neighbours() if self.architecture.settings.short_conv else None,
         )
 
     @property

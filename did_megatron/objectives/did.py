@@ -13,7 +13,7 @@ from did_megatron.model.transformer import Outputs, Transformer
 from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
-from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
+from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings, loss_weight
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.kernels import Kernels
@@ -72,11 +72,10 @@ class DeletionInsertion(InsertionObjective):
 
     def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
         gap, token, ratio = self.n_ratios(batch, network.kernels, device)
-        weight = SCHEDULES[self.settings.schedule].weight(batch.t)
         per_sequence = {
             "missing": batch.clean.lengths - batch.noisy.lengths,
-            "elbo_weight": weight,
-            "loss_weight": weight if self.settings.weighting == "bound" else np.ones_like(weight),
+            "elbo_weight": SCHEDULES[self.settings.schedule].weight(batch.t),
+            "loss_weight": loss_weight(self.settings, batch.t),
         }
         return Targets(gap, token, ratio, per_sequence)
 

@@ -14,7 +14,7 @@ from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.in_place import InPlaceObjective
 from did_megatron.objectives.insertion import PAPER
-from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings
+from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings, loss_weight
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.recipes.schema import Recipe
@@ -63,11 +63,12 @@ class MaskedDiffusion(InPlaceObjective):
     def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:
         rows = np.flatnonzero(batch.noisy.tokens == self.mask)
         weights = batch.noisy.per_token(SCHEDULES[self.settings.schedule].weight(batch.t))
-        return Targets(rows - self._shift, self.padded(batch.clean).tokens[rows], weights[rows])
+        per_sequence = {"loss_weight": loss_weight(self.settings, batch.t)}
+        return Targets(rows - self._shift, self.padded(batch.clean).tokens[rows], weights[rows], per_sequence)
 
     def loss(self, network: Transformer, outputs: Outputs, batch: MicroBatch) -> Loss:
         elbo_weights = batch.target_weights  # [targets]
-        weights = elbo_weights if self.settings.weighting == "bound" else torch.ones_like(elbo_weights)
+        weights = batch.per_sequence["loss_weight"][batch.target_sequences]
         total, log_p = network.cross_entropy(outputs.hidden, batch.targets, weights)
         return Loss(
             total, log_p.new_zeros(len(batch.noise)).index_add_(0, batch.target_sequences, -elbo_weights * log_p)

@@ -9,6 +9,8 @@ from pydantic import model_validator
 from did_megatron.errors import InputError
 from did_megatron.recipes.schema import ObjectiveSettings, key
 
+_SOFT_NOISE = 0.2  # the share of corrupted tokens at which `soft` halves w(t)
+
 
 class DiffusionSettings(ObjectiveSettings):
     """The built-in objectives share their keys, so that one recipe file serves for them all."""
@@ -16,8 +18,10 @@ class DiffusionSettings(ObjectiveSettings):
     schedule: Literal["log-linear", "cosine"] = key(
         "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
     )
-    weighting: Literal["bound", "simple"] = key(
-        "bound", "`bound` trains on the negative ELBO. `simple` drops its weight w(t), and is not a bound."
+    weighting: Literal["bound", "soft", "simple"] = key(
+        "bound",
+        "`bound` trains on the negative ELBO. `soft` levels off its weight w(t) where little is corrupted, which "
+        "steadies the gradient, and `simple` drops it. The logged bound is the ELBO under all three.",
     )
     prior_length: int | None = key(
         None,
@@ -60,6 +64,13 @@ SCHEDULES = {
         time=lambda noise: 4 / np.pi * np.arcsin(np.sqrt(noise / 2)),
     ),
 }
+
+
+def loss_weight(settings: DiffusionSettings, t: np.ndarray) -> np.ndarray:
+    schedule = SCHEDULES[settings.schedule]
+    if settings.weighting == "soft":
+        return schedule.weight(t) * schedule.noise(t) / (schedule.noise(t) + _SOFT_NOISE)
+    return schedule.weight(t) if settings.weighting == "bound" else np.ones_like(t)
 
 
 def stratified_times(count: int, rng: np.random.Generator, min_t: float) -> np.ndarray:

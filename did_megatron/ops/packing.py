@@ -23,6 +23,10 @@ class Packing:
         position = torch.arange(len(sequence)) - cu_seqlens[sequence]
         return cls(lengths, cu_seqlens.to(device, torch.int32), sequence.to(device), position.to(device))
 
+    def neighbours(self) -> Tensor:
+        """Whether each token's sequence goes on to its left, and to its right: [tokens, 2]."""
+        return torch.stack([self.position, self.position.roll(-1)], 1) > 0
+
     def sum(self, values: Tensor) -> Tensor:
         """Sums over each sequence: [tokens] to [sequences]."""
         return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)

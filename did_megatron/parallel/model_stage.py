@@ -93,8 +93,8 @@ class ModelStage(Transformer):
         self.placements = [(weight, self._shard_placement(name, weight)) for name, weight in self.named_parameters()]
         for name, parameter in self.named_parameters():
             if tp.size > 1 and split_dimension(parameter) is None:
-                is_for_heads = name.endswith(("query_norm.weight", "key_norm.weight"))
-                parameter.register_hook(partial(tp.agree_on_gradient, is_for_heads=is_for_heads))
+                is_partial = name.endswith(("query_norm.weight", "key_norm.weight", "conv.weight"))
+                parameter.register_hook(partial(tp.agree_on_gradient, is_partial=is_partial))
 
     @property
     def tied_weight(self) -> Tensor | None:

@@ -43,15 +43,15 @@ class TensorParallel:
         """Gathers the whole pack, for work that every rank then repeats."""
         return Exchange.apply(x, self.group, all_gather, split) if self.sequence_parallel else x
 
-    def agree_on_gradient(self, gradient: Tensor, is_for_heads: bool) -> Tensor:
+    def agree_on_gradient(self, gradient: Tensor, is_partial: bool) -> Tensor:
         """Gives a weight that every rank holds whole the same gradient on all of them.
 
-        With the tokens or the heads split, each rank has a part of the gradient. Otherwise each has all of it, but a
+        With the tokens split, or inside a branch, each rank has a part of it. Otherwise each has all of it, but a
         GPU's atomic additions round differently on each, and the copies would drift apart.
         """
         total = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
-        return (total if self.sequence_parallel or is_for_heads else total / self.size).to(gradient.dtype)
+        return (total if self.sequence_parallel or is_partial else total / self.size).to(gradient.dtype)
 
 
 def _options(config: TransformerConfig, tp: TensorParallel) -> dict[str, Any]:

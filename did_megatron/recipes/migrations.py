@@ -29,6 +29,7 @@ ADDED: dict[str, Any] = {
     "objective.shift": None,
     "train.batch_ramp": 0,
     "eval.sample_grid": "uniform",
+    "model.short_conv": False,
 }
 
 Sections = dict[str, dict[str, Any]]

@@ -167,6 +167,11 @@ class ModelSettings(Section):
     learned_positions: int | None = key(
         None, "Rows of a table of positions that replaces RoPE, as in GPT-2. `data.seq_len` may not be more.", ge=2
     )
+    short_conv: bool = key(
+        False,
+        "Before attention and the MLP, a depthwise convolution mixes each token with its two neighbours. "
+        "Not for `causal`.",
+    )
 
     @property
     def head_size(self) -> int:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 MAX_PROCESSES = 64
 _RECIPES = (
     "a YAML file, tiny, words, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
-    "convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
+    "{tiny,small,1.1b}-fast, convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
 )
 PROFILES = "a YAML file, cpu, one-node or eight-nodes"
 _SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "max_tokens")
