@@ -28,7 +28,7 @@ def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
 
 
 def _examine_with_partial_gradients():
-    TensorParallel.agree_on_gradient = lambda _, gradient, is_for_heads: gradient
+    TensorParallel.agree_on_gradient = lambda _, gradient, is_partial: gradient
     return main(["doctor", "--distributed", "run.device=cpu"])
 
 
