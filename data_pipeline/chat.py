@@ -110,7 +110,7 @@ class ChatFormat:
         """The message in the tokens that follow a prompt, and whether they reach the token that ends a turn."""
         before, after, end = self._frame
         text = self._tokenizer.decode(tokens[: tokens.index(end)] if end in tokens else tokens)
-        return text.removeprefix(before).removesuffix(after), end in tokens
+        return "" if before.startswith(text) else text.removeprefix(before).removesuffix(after), end in tokens
 
     @property
     def ending(self) -> str:

@@ -202,7 +202,7 @@ def test_a_stream_holds_back_what_may_change():
     chat = ChatFormat(
         Tokenizer.named("bytes").with_chat_template("{% for m in messages %}> {{ m.content }}\n\n{% endfor %}")
     )
-    assert chat.answer_in([*b"> yes\n\n"]) == ("yes", False)
+    assert [chat.answer_in([*text]) for text in (b"> yes\n\n", b">")] == [("yes", False), ("", False)]
     reader = AnswerReader(chat, ("END",))
     texts = ["a EN", "a ENOUGH", "caf\ufffd", "yes\n"]
     assert [reader.settled(Answer(text, False, 0)) for text in texts] == ["a ", "a ENOUGH", "caf", "yes"]
@@ -222,6 +222,16 @@ def test_the_insertions_build_the_sample(server, runs):
         sample.text,
         sample.fills,
     )
+
+
+@pytest.mark.parametrize(
+    "extreme", [{"top_p": 5e-324, "top_k": 1}, {"temperature": 5e-324}, {"top_k": 1, "seed": -(10**30)}]
+)
+def test_extreme_settings_cannot_fail_a_step(server, extreme):
+    def text(settings):
+        return server.ask("/v1/completions", {"seed": extreme.get("seed", 0), "n": 4} | settings)[1]["choices"]
+
+    assert text(extreme) == text({"temperature": 0})
 
 
 def test_neighbours_change_no_result(server):

@@ -42,6 +42,7 @@ class AnswerReader:
 
 def chat_prompt(model: InferenceModel, chat: ChatFormat, messages: Sequence[Message]) -> Template:
     try:
+        chat.answer_in([])  # a template whose answers cannot be read is refused before any is written
         return Template.of_tokens(chat.prompt(messages), model.tokenizer)
     except BadRecord as fault:
         raise InputError(str(fault)) from None

@@ -70,7 +70,8 @@ def _weights(log_probs: Tensor, settings: SamplerSettings) -> Tensor:
     if settings.top_k is not None or settings.top_p < 1:
         best, tokens = weights.topk(min(settings.top_k or weights.shape[1], weights.shape[1]))
         cumulative = best.cumsum(-1, dtype=torch.float64)
-        weights.zero_().scatter_(1, tokens, best * (cumulative - best < settings.top_p * cumulative[:, -1:]))
+        mass = (settings.top_p * cumulative[:, -1:]).clamp(min=1e-300)  # at 0, not even the likeliest would stay
+        weights.zero_().scatter_(1, tokens, best * (cumulative - best < mass))
     return weights
 
 
