@@ -35,14 +35,15 @@ def file_beside(name: str, file: str) -> Path | None:
         return path if path.is_file() else None
 
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError
 
     repo, _, revision = name.partition("@")
     if cached := try_to_load_from_cache(repo, file, revision=revision or None):
         return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
     try:
         return Path(hf_hub_download(repo, file, revision=revision or None))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the client's errors share no base class
+        # A mirror's 404 lacks the Hub's own header, and the client then reports it as the cause of another error.
+        if any(isinstance(one, HfHubHTTPError) and one.response.status_code == 404 for one in (error, error.__cause__)):
+            return None
         raise OutageError(f"the Hub did not say whether {name} has a {file}: {first_line(error)}") from None

@@ -24,6 +24,7 @@ import tokenizers
 
 from did_megatron.console import IN_JOB
 from did_megatron.data_pipeline import hub, workers
+from did_megatron.data_pipeline.chat_templates import chat_template_of
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
@@ -255,6 +256,16 @@ def test_a_tokenizer_is_waited_for_unless_it_is_here_already(server):
     info = Tokenizer.named("some/name").info
     server.fault, server.clock = lambda request: "503", 0
     assert (Tokenizer.named("some/name").info, server.clock) == (info, 0)
+
+
+@pytest.mark.parametrize("fault", ["", "404"], ids=["hub", "mirror"])
+def test_a_missing_template_file_is_told_from_a_refusal(fault, server):
+    server.files["tokenizer_config.json"] = b'{"chat_template": "ours"}'
+    server.fault = lambda request: "403" if "jinja" in request else ""
+    with pytest.raises(OutageError, match="did not say"):
+        chat_template_of("some/name")
+    server.fault = lambda request: fault if "jinja" in request else ""
+    assert chat_template_of("some/name") == "ours"
 
 
 def test_an_array_task_asks_for_no_listing_and_is_requeued_after_an_outage(dumped, server, tmp_path, capsys):
