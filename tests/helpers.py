@@ -182,7 +182,7 @@ def forked(function, *arguments, ranks=1, environment=None, meanwhile=None):
             cleanup.callback(processes[-1].kill)
         if meanwhile:
             meanwhile(processes)
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600  # Inductor takes two minutes of an idle core
         for process in processes:
             process.join(deadline - time.monotonic())
         return Result([p.exitcode for p in processes], (logs / "stdout").read_text(), (logs / "stderr").read_text())
