@@ -23,4 +23,3 @@ runs:
       tanh_gelu: true
       tied_embeddings: true
     objective: {prior_length: 128, right_token: true}
-    optimizer.lr: 1e-3
