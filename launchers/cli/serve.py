@@ -38,10 +38,13 @@ def run(arguments: Namespace) -> None:
         from did_megatron.serving.app import create_app
     from did_megatron.checkpoints.weights import is_hub_name
     from did_megatron.serving.batcher import Batcher
+    from did_megatron.threads import without_team
 
     with _listening(arguments.host, arguments.port) as listener:
         name = arguments.model if is_hub_name(arguments.model) else Path(arguments.model).expanduser().resolve().name
-        app = create_app(Batcher(open_model(arguments)[1], arguments.batch_size, arguments.queue), name, key)
+        with without_team():  # the batcher's thread has the one team
+            _, model = open_model(arguments)
+        app = create_app(Batcher(model, arguments.batch_size, arguments.queue), name, key)
         address, port = listener.getsockname()[:2]
         if not key and not ipaddress.ip_address(address).is_loopback:
             say(f"warning: anyone who can reach {address} may use this model: set {_KEY_VARIABLE}")
