@@ -37,18 +37,18 @@ async def ask(port: int, body: dict[str, Any] | None) -> Any:
     return json.loads(reply.removeprefix(b"data: ").partition(b"\n\n")[0])
 
 
-async def served_speed(port: int, clients: int, each: int, steps: int) -> float:
+async def served_speed(port: int, clients: int, each: int, steps: int, first: int = 0) -> float:
     async def client(number: int) -> int:
-        replies = [await ask(port, {"seed": number * each + turn, "steps": steps}) for turn in range(each)]
+        replies = [await ask(port, {"seed": first + number * each + turn, "steps": steps}) for turn in range(each)]
         return sum(reply["usage"]["completion_tokens"] for reply in replies)
 
     start = time.perf_counter()
     return sum(await asyncio.gather(*map(client, range(clients)))) / (time.perf_counter() - start)
 
 
-def offline_speed(model: Any, clients: int, each: int, steps: int) -> float:
+def offline_speed(model: Any, clients: int, each: int, steps: int, first: int = 0) -> float:
     start = time.perf_counter()
-    samples = [one for seed in range(each) for one in model.generate(clients, seed=seed, steps=steps)]
+    samples = [one for seed in range(first, first + each) for one in model.generate(clients, seed=seed, steps=steps)]
     return sum(len(one.tokens) for one in samples) / (time.perf_counter() - start)
 
 
@@ -79,7 +79,7 @@ async def with_disconnects(port: int, model: Any, clients: int, count: int) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    for name, default in {"clients": 32, "each": 4, "steps": 64, "rounds": 3, "requests": 1000}.items():
+    for name, default in {"clients": 32, "each": 4, "steps": 64, "rounds": 25, "requests": 1000}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     arguments = parser.parse_args()
     model, load = did_megatron.load(arguments.model), (arguments.clients, arguments.each, arguments.steps)
@@ -87,8 +87,9 @@ def main() -> None:
         offline_speed(model, arguments.clients, 1, 4)
         asyncio.run(served_speed(port, arguments.clients, 1, 4))
         shares = []
-        for _ in range(arguments.rounds):
-            offline, served = offline_speed(model, *load), asyncio.run(served_speed(port, *load))
+        for number in range(arguments.rounds):
+            first = number * arguments.clients * arguments.each  # new seeds, or one draw's lengths bias every round
+            offline, served = offline_speed(model, *load, first), asyncio.run(served_speed(port, *load, first))
             shares.append(served / offline)
             print(f"tokens a second: {offline:,.0f} offline, {served:,.0f} served ({shares[-1]:.0%})", flush=True)
         print(f"median: {statistics.median(shares):.0%}")
