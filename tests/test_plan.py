@@ -21,7 +21,8 @@ from peak_memory import Growth
 
 
 @pytest.fixture
-def plan(did):
+def plan(did, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a run of the same recipe under "./runs" would bring its own shape
     return lambda *arguments: json.loads(did("plan", *arguments, "--json").out)
 
 
