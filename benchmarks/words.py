@@ -2,6 +2,7 @@
 
 The files have a field `text`, as `did sample --json` prints it. A word is a run of letters, without its case.
 A copy is a text whose words all stand together in one training document.
+A repeat is a pair that its own text has had before.
 """
 
 import json
@@ -23,6 +24,7 @@ def shares(texts: list[tuple[str, ...]], training: list[tuple[str, ...]]) -> dic
         "words": [word in words for text in texts for word in text],
         "pairs": [pair in pairs for text in texts for pair in pairwise(text)],
         "copies": [f" {' '.join(text)} " in whole for text in texts],
+        "repeats": [pair in pairwise(text[: end + 1]) for text in texts for end, pair in enumerate(pairwise(text))],
     }
     return {name: sum(flags) / len(flags) for name, flags in found.items()} | {"distinct": len(set(texts)) / len(texts)}
 

@@ -103,7 +103,7 @@ def test_a_sample_is_the_same_whoever_joins_or_leaves_its_batch(keys):
     options = [
         {"steps": 9},
         {"steps": 3, "grid": "adaptive", "top_k": 5},
-        {"steps": 14, "grid": "cosine", "temperature": 0.5},
+        {"steps": 14, "grid": "cosine", "temperature": 0.5, "natural_repeats": True},
         {"steps": 30},
         {"steps": 6, "top_p": 0.7},
     ]
@@ -186,6 +186,34 @@ def test_token_frequencies(options, weights):
     assert (counts / 50_000).tolist() == pytest.approx([weight / sum(weights) for weight in weights], rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("options", "after_1_and_2", "after_3"),
+    [
+        ({}, [0, 0.15, 0.5, 0.05, 0.3], [0, 0.15, 0.5, 0.05, 0.3]),
+        ({"temperature": 0}, [0, 0, 0.65, 0, 0.35], [0, 0, 0.95, 0.05, 0]),
+        ({"top_p": 0.8}, [0, 0.15, 0.5, 0, 0.35], [0, 0, 0.95 * 5 / 8, 0.05, 0.95 * 3 / 8]),
+        (
+            {"temperature": 0.5},
+            [0, 0.65 * 9 / 109, 0.65 * 100 / 109, 0.35 / 37, 0.35 * 36 / 37],
+            [0, 0.95 * 9 / 145, 0.95 * 100 / 145, 0.05, 0.95 * 36 / 145],
+        ),
+    ],
+    ids=str,
+)
+def test_natural_repeats_keep_their_chance_and_the_rest_is_sharpened(monkeypatch, options, after_1_and_2, after_3):
+    log_probs = torch.tensor([0, 0.15, 0.5, 0.05, 0.3]).log()
+    monkeypatch.setattr(sampler_state, "token_log_probs", lambda hidden, *_: log_probs.expand(len(hidden), -1))
+    monkeypatch.setattr(sampler_state, "chunk_rows", lambda _: 4999)
+    # The last two texts leave only repeats to draw, and none.
+    given = PinnedSequences.after_prompts(Sequences.of([[0, 1, 2], [0, 3], [0, 1, 2, 3, 4], [0]] * 5000))
+    network, settings = random_network(small_recipe({}), 5), SamplerSettings(natural_repeats=True, **options)
+    state = SamplerState.of(network, range(20_000), given, given.lengths + 1, settings, range(20_000))
+    drawn = state.draw_tokens(network, torch.from_numpy(given.offsets[:-1])).view(-1, 4)
+    plain = draw_tokens(log_probs.expand(5000, -1), SamplerSettings(**options), uniform(5000)).bincount(minlength=5)
+    for tokens, expected in zip(drawn.T, [after_1_and_2, after_3, *[(plain / 5000).tolist()] * 2], strict=True):
+        assert (tokens.bincount(minlength=5) / 5000).tolist() == pytest.approx(expected, abs=0.025)
+
+
 def test_a_draw_is_the_inverse_of_the_distribution_in_float64():
     # Some blocks of ids have no chance at all, and the chances span many orders of magnitude.
     logits = 6 * torch.randn(4000, 640, generator=torch.Generator().manual_seed(0))
@@ -211,6 +239,13 @@ def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_
     assert run("--seed", 5) == [{"text": sample.text, "tokens": sample.tokens} for sample in samples]
     assert run("--seed", 6) != run("--seed", 5)
     assert run() != run()
+    cold = ("--seed", 5, "--temperature", 0)
+    samples = did_megatron.load(finished_run).generate(
+        40, steps=9, prompt="The", seed=5, temperature=0, natural_repeats=True
+    )
+    assert (
+        run(*cold, "--natural-repeats") == [{"text": one.text, "tokens": one.tokens} for one in samples] != run(*cold)
+    )
 
 
 def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, data, tmp_path):

@@ -160,8 +160,9 @@ def test_models_and_the_key(server):
 
 def test_completions_are_the_samples_of_that_seed(server, runs):
     model, options = did_megatron.load(runs / "did", "cpu"), {"seed": 5, "temperature": 2.0, "max_tokens": 9}
-    samples = model.generate(2, prompt=["user", "é"], steps=7, **options)
-    asked = {"model": "did", "prompt": ["user", "é"], "n": 2, "extra_body": {"steps": 7}} | options
+    ours = {"steps": 7, "natural_repeats": True}
+    samples = model.generate(2, prompt=["user", "é"], **ours, **options)
+    asked = {"model": "did", "prompt": ["user", "é"], "n": 2, "extra_body": ours} | options
     reply = server.client.completions.create(**asked, frequency_penalty=0, logprobs=None, user="me")
     assert [choice.text for choice in reply.choices] == [one.fills[0] for one in samples]
     new = sum(step > 0 for one in samples for step in one.steps)

@@ -35,7 +35,7 @@ ASKED = {
     "prompts": ["The é", "", "A"],
     "noise": [0.2, 0.9, 0.5],
     "templates": ["The ___ is___", "___ a"],
-    "options": {"seed": 3, "steps": 5, "top_p": 0.9},
+    "options": {"seed": 3, "steps": 5, "top_p": 0.9, "natural_repeats": True},
     "messages": [{"role": "user", "content": "Hi é"}],
 }
 

@@ -110,7 +110,7 @@ class DidModel(PreTrainedModel):
     def generate(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **options: Any) -> Tensor:
         """Returns `input_ids`, each followed by what is written after it and then by padding.
 
-        The options are `seed`, `steps`, `grid`, `temperature`, `top_k`, `top_p` and `max_new_tokens`.
+        It takes `seed`, `steps`, `grid`, `temperature`, `top_k`, `top_p`, `natural_repeats` and `max_new_tokens`.
         """
         if input_ids is None:
             input_ids = torch.tensor([[self._ids.bos]], device=self.device)

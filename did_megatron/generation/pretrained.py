@@ -23,6 +23,7 @@ class SamplerOptions(TypedDict, total=False):
     top_k: int | None
     top_p: float
     max_tokens: int | None
+    natural_repeats: bool
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class SamplerSettings:
     top_k: int | None = None
     top_p: float = 1.0
     max_tokens: int | None = None  # new ones; a fixed-length model makes exactly so many, if they fit
+    natural_repeats: bool = False  # temperature, top-k and top-p leave the chance of a repeated token as it is
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -60,6 +61,17 @@ def draw_tokens(log_probs: Tensor, settings: SamplerSettings, uniform: Tensor) -
     block, uniform = _invert(blocks.sum(-1), 1 - uniform[:, None])
     within, _ = _invert(blocks[torch.arange(len(blocks), device=blocks.device), block], uniform)
     return block * blocks.shape[2] + within
+
+
+def repeats_or_others(log_probs: Tensor, is_repeat: Tensor, uniform: Tensor) -> Tensor:
+    """Draws whether each row repeats a token, at the model's own chance, and conditions its `log_probs` on that.
+
+    Sharpening the whole distribution favours the commonest tokens at every step, and so the same ones again.
+    """
+    weights = log_probs.exp()
+    repeats, others = ((weights * side).sum(-1).double() for side in (is_repeat, ~is_repeat))
+    is_chosen = is_repeat == (uniform < repeats / (repeats + others))[:, None]
+    return log_probs.masked_fill(~is_chosen, -torch.inf).log_softmax(-1)
 
 
 def _weights(log_probs: Tensor, settings: SamplerSettings) -> Tensor:

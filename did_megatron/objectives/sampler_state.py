@@ -15,7 +15,7 @@ from did_megatron.errors import InputError
 from did_megatron.model.kv_cache import KvCache
 from did_megatron.model.roles import FREE
 from did_megatron.model.transformer import Outputs, Transformer
-from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
+from did_megatron.objectives.decoding import SamplerSettings, draw_tokens, repeats_or_others
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.hashed_random import hashed_uniform, split_key
 from did_megatron.ops.head import chunk_rows, token_log_probs
@@ -161,8 +161,19 @@ class SamplerState:
                 own = self.per_token(np.isin(np.arange(len(self)), members))[rows].nonzero().squeeze(1)
             for chunk in own.split(chunk_rows(weight)) if len(own) else ():
                 log_probs = token_log_probs(self.hidden[rows[chunk]], weight, network.vocabulary)
+                if settings.natural_repeats:
+                    is_repeat = self._tokens_present(rows[chunk], log_probs.shape[1])
+                    log_probs = repeats_or_others(log_probs, is_repeat, self.uniform("repeat")[rows[chunk]])
                 tokens[chunk] = draw_tokens(log_probs, settings, uniform[chunk])
         return tokens
+
+    def _tokens_present(self, rows: Tensor, ids: int) -> Tensor:
+        """Whether each row's sequence has each id: [rows, ids]."""
+        sequences, of_row = self.packing.sequence[rows].unique(return_inverse=True)
+        own = torch.isin(self.packing.sequence, sequences).nonzero().squeeze(1)
+        table = rows.new_zeros(len(sequences), ids, dtype=torch.bool)
+        table[torch.searchsorted(sequences, self.packing.sequence[own]), self.tokens[own]] = True
+        return table[of_row]
 
     def likeliest_tokens(self, network: Transformer, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The highest log-probability in the latest outputs at each of these rows, and its token."""

@@ -47,13 +47,14 @@ class _StreamOptions(_Strict):
 
 
 class SamplingRequest(_Strict):
-    """What every route takes. `steps`, `grid` and `top_k` are not OpenAI's."""
+    """What every route takes. `steps`, `grid`, `top_k` and `natural_repeats` are not OpenAI's."""
 
     steps: int | None = None
     grid: str | None = None
     temperature: float | None = None
     top_k: int | None = Field(default=None, le=2**31)
     top_p: float | None = None
+    natural_repeats: bool | None = None
     max_tokens: int | None = None
     seed: int = Field(default_factory=lambda: secrets.randbits(63))
 

@@ -15,7 +15,7 @@ _RECIPES = (
     "{tiny,small,1.1b}-fast, convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
 )
 PROFILES = "a YAML file, cpu, one-node or eight-nodes"
-_SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "max_tokens")
+_SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "natural_repeats", "max_tokens")
 
 
 def add_recipe(command: ArgumentParser, example: str = "data.train=DIR") -> None:
@@ -65,6 +65,7 @@ def add_sampling(command: ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
+    add("--natural-repeats", action="store_const", const=True, help="those three make a repeated token no likelier")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
     add_compile(command)
 
