@@ -18,6 +18,7 @@ from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
 
+SPEEDRUNS = ("speedrun", "speedrun-5m")
 TWO_RUNS = """
 study: {samples: 3, sample_steps: [2, 5], judge: none, target: masked}
 runs:
@@ -42,18 +43,28 @@ def test_the_pretrained_study_trains_distilgpt2s_network_from_scratch(planned):
     assert scratch.model == Gpt2(n_layer=6).settings()
 
 
-def test_the_speedrun_gives_both_sides_the_same_trials(planned):
-    sides, own = (
-        {"adamw": [], "muon": []},
-        ("run.dir", "train.steps", "eval.every", "model.short_conv", "objective.weighting"),
-    )
-    for member in planned("speedrun", "data.seq_len=16").values():
-        keys = member.inputs.recipe.flat()
-        sides[keys.pop("optimizer.name")].append(keys | dict.fromkeys(own))
-    assert sides["adamw"] == sides["muon"] != []
+@pytest.mark.parametrize("name", SPEEDRUNS)
+def test_a_speedrun_gives_both_sides_the_same_trials(planned, name):
+    members = planned(name, "data.seq_len=16", "study.seeds=1")
+    recipes = {run.removesuffix("-seed0"): member.inputs.recipe.flat() for run, member in members.items()}
+
+    def differing(*runs):
+        return {key for key in recipes[runs[0]] if len({recipes[run][key] for run in runs}) > 1} - {"run.dir"}
+
+    paper, fast = ([run for run in recipes if run.startswith(side)] for side in ("paper-", "fast-"))
+    for side in (paper, fast):
+        assert differing(*side) == {"optimizer.lr"}
+        rates = [recipes[run]["optimizer.lr"] for run in side]
+        assert rates == pytest.approx([rates[0], 2 * rates[0], 4 * rates[0]])
+    assert differing(*paper, *fast) == {
+        *("optimizer.name", "model.short_conv", "objective.weighting"),
+        *("optimizer.lr", "train.steps", "eval.every"),
+    }
+    assert differing(fast[1], "no-conv") == {"model.short_conv"}
+    assert differing(fast[1], "no-soft") == {"objective.weighting"}
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names("studies") if name not in ("pretrained", "speedrun")])
+@pytest.mark.parametrize("name", [name for name in shipped_names("studies") if name not in ("pretrained", *SPEEDRUNS)])
 def test_in_a_shipped_study_only_the_objective_and_the_length_differ(name, planned):
     recipes = [member.inputs.recipe.flat() for member in planned(name, "data.seq_len=16").values()]
     differing = {key for key in recipes[0] if len({recipe[key] for recipe in recipes}) > 1}

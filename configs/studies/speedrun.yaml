@@ -1,4 +1,4 @@
-# What `tiny-fast` needs to reach the best bound of the paper's recipe, with the same schedule and learning rates.
+# What `tiny-fast` needs to reach the best bound of the paper's recipe, with one schedule and three rates each.
 study:
   recipe: tiny
   seeds: 3
@@ -29,8 +29,8 @@ runs:
   paper-1.5e-3: {optimizer.lr: 1.5e-3}
   paper-3e-3: {optimizer.lr: 3e-3}
   paper-6e-3: {optimizer.lr: 6e-3}
-  paper-1.2e-2: {optimizer.lr: 1.2e-2}
-  fast-1.5e-3: {optimizer.lr: 1.5e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
-  fast-3e-3: {optimizer.lr: 3e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
   fast-6e-3: {optimizer.lr: 6e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
   fast-1.2e-2: {optimizer.lr: 1.2e-2, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
+  fast-2.4e-2: {optimizer.lr: 2.4e-2, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
+  no-conv: {model.short_conv: false, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
+  no-soft: {objective.weighting: bound, recipe: tiny-fast, train.steps: 1000, eval.every: 125}

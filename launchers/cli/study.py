@@ -8,7 +8,9 @@ from did_megatron.launchers.cli.options import (
     add_trust,
 )
 
-_STUDIES = "a YAML file, laptop, cpu-books, cpu-stories, openwebtext, pretrained, stories or slimpajama"
+_STUDIES = (
+    "a YAML file, laptop, cpu-books, cpu-stories, speedrun, speedrun-5m, openwebtext, pretrained, stories or slimpajama"
+)
 
 
 def add_arguments(command: ArgumentParser) -> None:
