@@ -1,10 +1,10 @@
 # The paper's study at fixed length, at a size for a CPU. docs/study-results.md has its data and its results.
 study:
-  recipe: tiny
-  seeds: 3
+  recipe: tiny-fast
+  seeds: 2
   draws: 1
-  samples: 64
-  sample_steps: [8, 32, 128]
+  samples: 48
+  sample_steps: [8, 32]
   judge: openai-community/gpt2
 data:
   mode: fixed
@@ -12,14 +12,13 @@ data:
 model:
   width: 96
 train:
-  steps: 7200
+  steps: 1200
   batch_size: 16
 eval:
-  every: 800
+  every: 400
   sequences: 256
   samples: 0
-  sample_grid: uniform  # the paper's
 runs:
   masked: {objective.name: masked}
   did-s:
-  did-f: {equal_flops: masked}
+  did-t: {train.steps: 1800}  # which take as long as masked's on one core
