@@ -15,7 +15,6 @@ model:
 train:
   steps: 1500
   batch_size: 16
-  precision: bf16
 optimizer:
   schedule: wsd
   decay_fraction: 0.5
