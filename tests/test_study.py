@@ -18,7 +18,7 @@ from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
 
-SPEEDRUNS = ("speedrun", "speedrun-5m")
+SPEEDRUNS = ("speedrun", "speedrun-5m", "speedrun-bpe")
 TWO_RUNS = """
 study: {samples: 3, sample_steps: [2, 5], judge: none, target: masked}
 runs:

@@ -1,0 +1,36 @@
+# `speedrun` for word pieces at variable length, where `tiny-fast` needs more steps and both sides lower rates.
+study:
+  recipe: tiny
+  seeds: 3
+  draws: 1
+  samples: 0
+  judge: none
+  target: paper-*
+data:
+  mode: variable
+  seq_len: 128
+  long_documents: truncate
+model:
+  width: 96
+train:
+  steps: 3000
+  batch_size: 16
+optimizer:
+  schedule: wsd
+  decay_fraction: 0.5
+  final_lr_ratio: 0
+checkpoint:
+  every: 1000
+eval:
+  every: 1000
+  sequences: 1024
+  samples: 0
+runs:
+  paper-7.5e-4: {optimizer.lr: 7.5e-4}
+  paper-1.5e-3: {optimizer.lr: 1.5e-3}
+  paper-3e-3: {optimizer.lr: 3e-3}
+  fast-3e-3: {optimizer.lr: 3e-3, recipe: tiny-fast, train.steps: 1500, eval.every: 125}
+  fast-6e-3: {optimizer.lr: 6e-3, recipe: tiny-fast, train.steps: 1500, eval.every: 125}
+  fast-1.2e-2: {optimizer.lr: 1.2e-2, recipe: tiny-fast, train.steps: 1500, eval.every: 125}
+  no-conv: {optimizer.lr: 6e-3, model.short_conv: false, recipe: tiny-fast, train.steps: 1500, eval.every: 125}
+  no-soft: {optimizer.lr: 6e-3, objective.weighting: bound, recipe: tiny-fast, train.steps: 1500, eval.every: 125}
