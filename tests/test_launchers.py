@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from did_megatron.launchers.cli.dispatch import build_parser
+from did_megatron.recipes.yaml_files import SHIPPED
 from helpers import curve, free_port, overrides, slow, wait_until
 
 BIN = Path(sys.executable).parent
@@ -102,6 +104,15 @@ def test_a_terminal_gets_a_progress_bar(data, tmp_path):
     assert b"100%|" in screen
     assert b"grad norm" not in screen
     assert b"Warning" not in screen
+
+
+@pytest.mark.parametrize(("name", "folder"), [("train", ""), ("submit", "clusters"), ("study", "studies")])
+def test_help_names_every_shipped_file(name, folder, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "10000")  # argparse would break lines at hyphens
+    with pytest.raises(SystemExit):
+        build_parser(name).parse_args([name, "--help"])
+    shipped = {path.stem for path in (SHIPPED / folder).glob("*.yaml")}
+    assert shipped and shipped <= set(capsys.readouterr().out.replace(",", " ").split())
 
 
 def test_help_imports_nothing_heavy():

@@ -89,10 +89,14 @@ def shipped_names(folder: str = "") -> list[str]:
     return sorted(path.stem for path in (SHIPPED / folder).glob("*.yaml"))
 
 
+def yaml_choices(folder: str = "") -> str:
+    """What `find_yaml` takes, for help and errors."""
+    return f"a YAML file, or one of {', '.join(shipped_names(folder))}"
+
+
 def find_yaml(name: str, what: str, folder: str = "", beside: Path = Path()) -> Path:
     """The shipped file of that name in a folder of `configs`, or else the user's."""
-    names = shipped_names(folder)
-    path = SHIPPED / folder / f"{name}.yaml" if name in names else beside / Path(name).expanduser()
+    path = SHIPPED / folder / f"{name}.yaml" if name in shipped_names(folder) else beside / Path(name).expanduser()
     if not path.is_file():
-        raise InputError(f"no {what} {name!r}: give a YAML file, or one of {', '.join(names)}")
+        raise InputError(f"no {what} {name!r}: give {yaml_choices(folder)}")
     return path

@@ -4,22 +4,19 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from did_megatron.recipes.grids import GRIDS
+from did_megatron.recipes.yaml_files import yaml_choices
 
 if TYPE_CHECKING:
     from did_megatron.checkpoints.weights import Weights
     from did_megatron.generation.inference import InferenceModel
 
 MAX_PROCESSES = 64
-_RECIPES = (
-    "a YAML file, tiny, words, {small,medium,large}-{fixed,variable}, 1.1b, 1.1b-{8e20,1.2e21,1.6e21}, 7b, gsm8k, "
-    "{tiny,small,1.1b}-fast, convert, radd-{small,medium,large}, smdm-1.1b or ilm-small"
-)
-PROFILES = "a YAML file, cpu, one-node or eight-nodes"
+PROFILES = yaml_choices("clusters")
 _SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "natural_repeats", "max_tokens")
 
 
 def add_recipe(command: ArgumentParser, example: str = "data.train=DIR") -> None:
-    command.add_argument("recipe", metavar="RECIPE", help=_RECIPES)
+    command.add_argument("recipe", metavar="RECIPE", help=yaml_choices())
     add_overrides(command, example)
     add_trust(command, "the recipe's file")
 

@@ -7,14 +7,11 @@ from did_megatron.launchers.cli.options import (
     add_overrides,
     add_trust,
 )
-
-_STUDIES = (
-    "a YAML file, laptop, cpu-books, cpu-stories, speedrun, speedrun-5m, openwebtext, pretrained, stories or slimpajama"
-)
+from did_megatron.recipes.yaml_files import yaml_choices
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    command.add_argument("study", metavar="STUDY", help=_STUDIES)
+    command.add_argument("study", metavar="STUDY", help=yaml_choices("studies"))
     add_overrides(command, "study.seeds=3")
     place = command.add_mutually_exclusive_group()
     place.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once on this machine (default: 1)")
