@@ -26,9 +26,9 @@ eval:
   sequences: 1024
   samples: 0
 runs:
+  paper-7.5e-4: {optimizer.lr: 7.5e-4}
   paper-1.5e-3: {optimizer.lr: 1.5e-3}
   paper-3e-3: {optimizer.lr: 3e-3}
-  paper-6e-3: {optimizer.lr: 6e-3}
   fast-6e-3: {optimizer.lr: 6e-3, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
   fast-1.2e-2: {optimizer.lr: 1.2e-2, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
   fast-2.4e-2: {optimizer.lr: 2.4e-2, recipe: tiny-fast, train.steps: 1000, eval.every: 125}
