@@ -11,9 +11,11 @@ import yaml
 import did_megatron
 from did_megatron.launchers.cli import main
 from did_megatron.ops.packing import Packing
-from helpers import CPU, ROOT, forked, metrics
+from helpers import CPU, ROOT, forked, metrics, slow
 
 V1 = ROOT / "tests" / "released" / "v1"
+# Four ranks wrote this checkpoint, with tensor parallelism, Muon, a mix, skipped steps and a changed batch.
+V2 = ROOT / "tests" / "released" / "v2"
 
 
 def test_version_1_shards(did):
@@ -62,3 +64,42 @@ def test_a_version_1_export_gives_the_same_outputs(name, token, expected):
     assert [(hidden[2] @ network.token_head.weight[104]).item(), *logits[2].tolist()] == pytest.approx(
         expected, rel=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "expected"),
+    [
+        ("export", "auto", (-13.731856, 0.938153)),
+        ("checkpoint", "ema", (-13.731856, 0.938153)),
+        ("checkpoint", "raw", (-13.107220, 1.051338)),
+    ],
+)
+def test_a_version_2_model_gives_the_score_that_its_release_gave(name, weights, expected):
+    score = did_megatron.load(V2 / name, device="cpu", weights=weights).score("The cat sees 1 hat.", draws=16)
+    assert (score.log_prob, score.stderr) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_version_2_model_writes_what_its_release_wrote():
+    model = did_megatron.load(V2 / "checkpoint", device="cpu")
+    samples = [*model.generate(3, steps=8, seed=0), *model.infill("The ___ sees ___.", 2, steps=8, seed=0, top_p=0.9)]
+    assert [sample.text for sample in samples] == [
+        "The 2o sees o o",
+        "TheThe   ",
+        " bells bellsTheThells oe",
+        "The  sees .",
+        "The TheThe sees 2 2 has mislaid.",
+    ]
+
+
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_a_version_2_checkpoint_resumes_as_its_unbroken_run_went_on(ranks, tmp_path):
+    shutil.copytree(V2 / "checkpoint", tmp_path / "checkpoints" / "step-00000040")
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(yaml.safe_dump(json.loads((V2 / "checkpoint" / "checkpoint.json").read_text())["recipe"]))
+    paths = [f"run.dir={tmp_path}", f"data.train=0.7:{V2 / 'cats'},0.3:{V2 / 'dogs'}", f"data.valid={V2 / 'dogs'}"]
+    result = forked(main, ["train", str(recipe), *paths, "parallel.processes=1", "parallel.tp=1"], ranks=ranks)
+    assert result.statuses == [0] * ranks, result.stderr
+    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx([2.821990, 2.546751], rel=1e-4)
+    assert metrics(tmp_path)[-1]["clean_tokens"] == 5317
+    assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(2.898636, rel=1e-4)
+    assert json.loads((tmp_path / "checkpoints/step-00000042/checkpoint.json").read_text())["kept"] == [20, 40]
