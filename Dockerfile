@@ -12,9 +12,9 @@ ENV PATH=/opt/did/bin:$PATH
 COPY gpu-stack.txt /opt/did/
 RUN pip install --no-cache-dir -c /opt/did/gpu-stack.txt torch numpy ninja packaging psutil setuptools wheel
 ARG MAX_JOBS=8
-RUN FLASH_ATTN_CUDA_ARCHS="80;90" pip install --no-cache-dir --no-build-isolation flash-attn==2.8.3.post2
+RUN FLASH_ATTN_CUDA_ARCHS="80;90" pip install --no-cache-dir --no-build-isolation -c /opt/did/gpu-stack.txt flash-attn
 RUN TORCH_CUDA_ARCH_LIST="8.0;9.0" APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-cache-dir --no-build-isolation \
         git+https://github.com/NVIDIA/apex@6424da3b4faa6c8f062da4a48c424fff3f02d42d
 
 COPY . /opt/did/source
-RUN pip install --no-cache-dir -c /opt/did/gpu-stack.txt /opt/did/source
+RUN pip install --no-cache-dir -c /opt/did/gpu-stack.txt '/opt/did/source[fp8]'

@@ -9,12 +9,15 @@ LINKS := did_megatron/configs did_megatron/data_pipeline did_megatron/launchers
 GPU_PYTHON ?= PYENV_VERSION=3.12 python3.12
 IMAGE := .venv-gpu/image
 REHEARSAL := .venv-gpu/rehearsal
+# flash-attn without its CUDA kernels, for which the tests stand in.
+FLASH := .venv-gpu/flash-attn
 # What a GPU image is assumed to have, besides these packages' own dependencies, Python's headers, g++ and nvcc.
 ASSUMED := torch numpy pyyaml safetensors tokenizers tqdm rich packaging psutil einops msgpack py-cpuinfo ninja
 # What `did doctor --full` needs beyond that, with pydantic. An image's own filelock may be too old.
-CARRIED := megatron-core deepspeed hjson webdataset braceexpand backports.zstd filelock
+CARRIED := megatron-core deepspeed hjson webdataset braceexpand backports.zstd filelock torchao
 # Besides the rehearsal's own tests: enough to use each dependency at the other end of its range.
-REHEARSED := compiled_layouts fake_gpu compat kernels kernel_check bench pinned_curve released_formats \
+REHEARSED := compiled_layouts full_size fake_gpu simulated_gpu fp8 flash_attn products \
+	compat kernels kernel_check bench pinned_curve released_formats \
 	tokenizer readers sources hub export tracking submit trace compare
 
 .PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs
@@ -38,7 +41,7 @@ test-all: .venv/.installed-dev
 	$(BIN)/python -m pytest -m 'not slurm' -n 2 --dist loadfile
 	tests/with-slurm $(BIN)/python -m pytest -m slurm -n 3 --dist worksteal
 
-rehearse: $(REHEARSAL)/.installed wheelhouse
+rehearse: $(REHEARSAL)/.installed $(FLASH) wheelhouse
 	$(REHEARSAL)/bin/python -m pytest -m 'not slurm and not slow' -n 2 --dist worksteal $(REHEARSED:%=tests/test_%.py)
 	.ci/doctor-from-wheelhouse $(IMAGE)
 
@@ -93,5 +96,9 @@ $(IMAGE)/.installed: gpu-stack.txt | $(IMAGE)/bin/pip
 # It borrows the image's packages, which take 5 GB.
 $(REHEARSAL)/.installed: $(PROJECT) $(IMAGE)/.installed | $(REHEARSAL)/bin/pip
 	echo '$(CURDIR)/$(IMAGE)/lib/python3.12/site-packages' > $(REHEARSAL)/lib/python3.12/site-packages/image.pth
-	$(REHEARSAL)/bin/pip install -c gpu-stack.txt -e . pytest pytest-xdist
+	$(REHEARSAL)/bin/pip install -c gpu-stack.txt -e '.[fp8]' pytest pytest-xdist
 	touch $@
+
+$(FLASH): | $(REHEARSAL)/.installed
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(REHEARSAL)/bin/pip install -c gpu-stack.txt --no-build-isolation --no-deps --target $@ flash-attn

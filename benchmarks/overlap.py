@@ -45,7 +45,6 @@ def enter_own_network() -> None:
 
 def run_rank(baseline: bool, folder: Path, keys: list[str]) -> None:
     import torch.distributed as dist
-    import torch.nn.functional as F
 
     from did_megatron.launchers.cli import main
     from did_megatron.parallel import buckets
@@ -59,15 +58,11 @@ def run_rank(baseline: bool, folder: Path, keys: list[str]) -> None:
         marks.append((time.perf_counter(), time.thread_time(), queued, sent))
         return take_step(*arguments)
 
-    def linear_in_fp32(x: Any, weight: Any, bias: Any = None, linear: Any = F.linear) -> Any:
-        """A CPU that emulates bf16 takes six times as long backward as forward, where a GPU takes twice."""
-        return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-
     def gather_at_once(self: buckets.Buckets) -> None:
         start_gather(self)
         self.finish_gather()
 
-    changes: list[tuple[object, str, object]] = [(loop, "take_step", timed), (F, "linear", linear_in_fp32)]
+    changes: list[tuple[object, str, object]] = [(loop, "take_step", timed)]
     if baseline:
         changes += [
             (buckets, "reduce_scatter", lambda sums, ranks, _: dist.all_reduce(sums, group=ranks.everyone)),

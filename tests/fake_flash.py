@@ -3,8 +3,11 @@
 import itertools
 import sys
 import types
+from pathlib import Path
 
 import torch
+
+FLASH_ATTN = Path(__file__).parents[1] / ".venv-gpu/flash-attn"  # `make rehearse` installs it
 
 
 def _probabilities(q, k, causal):
@@ -49,6 +52,31 @@ def stand_in_for_flash_attention_4():
         return _plain_gradients(dout, q, k, v, cu_seqlens_q, causal)
 
     sys.modules["flash_attn.cute.interface"] = types.SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
+
+
+def stand_in_for_flash_attns_cuda_kernels():
+    """flash-attn 2's real Python, with its operators and their autograd function, over kernels in plain torch."""
+
+    def forward(q, k, v, _, offsets, *options):
+        longest, causal = options[5], options[10]
+        assert offsets.diff().max() <= longest
+        lse, state = torch.zeros(q.shape[1], len(q)), torch.zeros(2, dtype=torch.int64)
+        return plain_attention(q, k, v, offsets, causal).contiguous(), lse, q.new_empty(0), state
+
+    def backward(upstream, q, k, v, output, lse, dq, dk, dv, offsets, *options):
+        for target, gradient in zip(
+            (dq, dk, dv), _plain_gradients(upstream, q, k, v, offsets, options[7]), strict=True
+        ):
+            target.copy_(gradient)
+        return dq, dk, dv, torch.zeros(q.shape[1], len(q) + 128 * (len(offsets) - 1))
+
+    sys.modules["flash_attn_2_cuda"] = types.SimpleNamespace(varlen_fwd=forward, varlen_bwd=backward)
+    sys.path.append(str(FLASH_ATTN))
+    from flash_attn import flash_attn_interface
+
+    for operator in (flash_attn_interface._flash_attn_varlen_forward, flash_attn_interface._flash_attn_varlen_backward):
+        operator.register_kernel("cpu", operator._init_fn)
+    return sys.modules["flash_attn_2_cuda"]
 
 
 def give_flash_attention_a_cpu_kernel():

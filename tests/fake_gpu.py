@@ -1,10 +1,9 @@
-"""A GPU with no driver behind it: tensors that have a device and no values, and Inductor's code for an H100.
+"""Inductor's code for an H100, and Triton's binaries of it, with no driver.
 
 All of this sets private switches of torch 2.11, for good. So it belongs in a forked process.
 """
 
 import copy
-import dataclasses
 import functools
 import re
 import types
@@ -17,12 +16,7 @@ from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-
-from did_megatron.ops.head import SparseTargets
 
 GPU = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
@@ -48,34 +42,11 @@ def replace_tensors(network, replace):
     return network
 
 
-class FakeGpu(TorchFunctionMode):
-    """What is sent to the GPU loses its values, and what stays on the host keeps them."""
+def generate_code_for_an_h100(load=None):
+    """From now on, graphs traced on a CPU are lowered for the GPU, guards and all. Returns the list of their code.
 
-    def __init__(self):
-        super().__init__()
-        self.mode, of = FakeTensorMode(allow_non_fake_inputs=True), SparseTargets.of
-
-        def find_targets(row, token, vocabulary):
-            """Their sizes depend on the values, so they are found on the host."""
-            targets = of(row.sent_from, token.sent_from, vocabulary)
-            moved = {name: value.to(row.device) for name, value in vars(targets).items() if name != "own_starts"}
-            return dataclasses.replace(targets, **moved)
-
-        SparseTargets.of = find_targets
-
-    def __torch_function__(self, function, _types, arguments=(), options=None):
-        given = tree_leaves((arguments, options))
-        if not any(isinstance(item, FakeTensor) or (isinstance(item, torch.device) and item == GPU) for item in given):
-            return function(*arguments, **(options or {}))
-        with self.mode:
-            result = function(*arguments, **(options or {}))
-        if function is torch.Tensor.to:
-            result.sent_from = arguments[0]
-        return result
-
-
-def generate_code_for_an_h100():
-    """From now on, graphs traced on a CPU are lowered for the GPU, guards and all. Returns the list of their code."""
+    The traced graph is what runs, unless `load` makes a function of the code.
+    """
     config.force_disable_caches, config.compile_threads, config.use_static_triton_launcher = True, 1, False
     torch.cuda.get_device_properties = lambda *_, **__: H100
     torch.cuda.get_device_capability = lambda *_, **__: (H100.major, H100.minor)
@@ -87,7 +58,7 @@ def generate_code_for_an_h100():
 
     def lower(traced, inputs, **kind):
         generated.append(_cuda_code(traced, inputs, kind.get("is_backward", False), kind.get("is_inference", False)))
-        return make_boxed_func(traced.forward)
+        return load(generated[-1]) if load else make_boxed_func(traced.forward)
 
     compile_fx.compile_fx = functools.partial(compile_fx.compile_fx, inner_compile=lower)
     return generated

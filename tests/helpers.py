@@ -40,6 +40,10 @@ from did_megatron.training.start import expected_start
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_the_gpu_stack = pytest.mark.skipif(
+    not re.match(r"2\.11\..*cu", torch.__version__) or torch.cuda.is_available(),
+    reason="needs the CUDA build of torch 2.11, and no GPU: a real one has tests of its own",
+)
 
 UNSET = object()  # as a setting, it leaves the key to the recipe
 SMALL = {

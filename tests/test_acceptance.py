@@ -12,14 +12,18 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from did_megatron.diagnostics import kernels as diagnostics
-from did_megatron.launchers.doctor.acceptance import kernels, parts, running
+from did_megatron.launchers.doctor.acceptance import kernels, parts, ranks, running, slow_paths
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.acceptance.parts import Check
 from did_megatron.model import modules
 from did_megatron.objectives import did as did_objective
-from did_megatron.ops import attention, head
+from did_megatron.ops import attention, head, linear, sdpa
+from did_megatron.ops.gradient_sums import GradientSum, sum_of
 from did_megatron.ops.segments import Segments
-from helpers import ROOT, needs_gpu, slow
+from did_megatron.parallel import buckets
+from helpers import ROOT, forked, needs_gpu, slow
+from simulated_gpu.device import GPU
+from simulated_gpu.machine import Machine
 
 
 @pytest.fixture
@@ -82,8 +86,11 @@ def _break(kernel, patch):
             "attend_by_length",
             lambda groups, causal, query, key, value: attend(groups, causal, query, key.detach() + 0 * key, value),
         )
+    elif kernel == "the layers' products":
+        patch(linear, "sum_of", lambda weight: GradientSum(sum_of(weight).total))  # right for one pass
     elif kernel == "the sparse head":
-        patch(head, "_add_product", lambda total, left, right: total.copy_(left @ right))  # right for one chunk
+        add_chunk = head._WeightGradient.add_chunk  # the next is right for one chunk
+        patch(head._WeightGradient, "add_chunk", lambda self, *chunk, is_last: add_chunk(self, *chunk, True))
     elif kernel == "adaLN's sums":
         patch(Segments, "sum", _scaled(Segments.sum, torch.nan))
     elif kernel == "torch's norms":
@@ -102,7 +109,10 @@ def _break(kernel, patch):
         (None, "cpu"),
         pytest.param(None, "cuda", marks=needs_gpu),
         *((name, "cpu") for name in ("the C++ N-ratio", "attention sdpa in float32", "the sparse head")),
-        *(slow(name, "cpu") for name in ("adaLN's sums", "torch's norms", "torch's fused AdamW")),
+        *(
+            slow(name, "cpu")
+            for name in ("the layers' products", "adaLN's sums", "torch's norms", "torch's fused AdamW")
+        ),
     ],
 )
 def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, tmp_path):
@@ -116,6 +126,62 @@ def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, tmp_
     assert len(assignment.findings) >= 7
 
 
+def test_attention_is_tried_with_grouped_heads(monkeypatch):
+    attend = sdpa.sdpa
+
+    def interleaving(query, key, value, *pattern):
+        """Right unless heads share a key."""
+        shared = (x.repeat(1, query.shape[1] // x.shape[1], 1, 1) for x in (key, value))
+        return attend(query, *shared, *pattern)
+
+    monkeypatch.setattr(sdpa, "sdpa", interleaving)
+    assert diagnostics.attention_error("sdpa", torch.device("cpu"), torch.float32) > 0.5
+
+
+def _look_for_slow_paths(assignment, is_faulty):
+    if is_faulty:
+        buckets._ALIGNMENT, attend = 1, sdpa.F.scaled_dot_product_attention
+        sdpa.F.scaled_dot_product_attention = torch.profiler.record_function("aten::_scaled_dot_product_cudnn")(attend)
+    slow_paths.slow_paths(assignment)
+
+
+@pytest.mark.parametrize(
+    ("is_faulty", "statuses"),
+    [(False, "skipped ok ok ok"), (True, "skipped FAILED FAILED ok")],
+    ids=["sound", "faulty"],
+)
+def test_cudnn_and_unaligned_weights_are_noticed(is_faulty, statuses, tmp_path):
+    keys = {"overrides": ["run.device=cpu"], "on_gpu": False, "work": tmp_path, "out": tmp_path}
+    assignment = Assignment(function="", arguments=[], **keys)
+    result = forked(_look_for_slow_paths, assignment, is_faulty)
+    assert [finding.status for finding in assignment.findings] == statuses.split(), result.stderr
+
+
+def _reserve_on_a_simulated_gpu(expandable):
+    machine = Machine()
+    machine.allocator_settings = f"expandable_segments:{expandable}"
+    print(slow_paths._reserved_over_live(GPU), flush=True)
+
+
+def test_an_allocator_that_fragments_is_noticed():
+    expanding, fixed = (float(forked(_reserve_on_a_simulated_gpu, expandable).stdout) for expandable in (True, False))
+    assert expanding < slow_paths.MOST_RESERVED < fixed
+
+
+@pytest.mark.parametrize(
+    ("status", "refuses", "expected"),
+    [(1, True, "skipped"), (142, False, "skipped"), (1, False, "FAILED"), (139, False, "FAILED")],
+)
+def test_two_ranks_on_one_gpu_are_excused_only_by_nccl(status, refuses, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(ranks, "run_local_ranks", lambda *_: status)
+    if refuses:
+        (tmp_path / ranks._REFUSED).touch()
+    assignment = Assignment(function="", arguments=[], overrides=[], on_gpu=True, work=tmp_path, out=tmp_path)
+    ranks.two_ranks(assignment)
+    assert [finding.status for finding in assignment.findings] == [expected]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -125,6 +191,7 @@ def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, tmp_
         (["--full", "--out", "new", "train.steps=3"], "takes kernels.* and run.device"),
         (["--full", "--out", "new", "kernels.atention=sdpa"], "the nearest is kernels.attention"),
         (["--full", "--out", "new", "run.device=cpu", "kernels.n_ratio=cuda"], "needs a GPU"),
+        (["--full", "--out", "new", "kernels.fp8=true"], "tests FP8 wherever it can run"),
         (["--full", "--out", "."], "must be a new or empty folder"),
         (["--full", "--out", "mine"], "must be a new or empty folder"),
     ],

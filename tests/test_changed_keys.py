@@ -101,6 +101,7 @@ READ_AT_EACH_START = {
     "parallel.timeout": 50,
     "kernels.attention": "sdpa",
     "kernels.n_ratio": "cpp",
+    "kernels.products": "torch",
     "kernels.norm": "apex",
     "kernels.optimizer": "apex",
     "kernels.compile": True,
@@ -130,7 +131,7 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    others = ["objective.shift"]  # test_converting.py changes it in a masked run
+    others = ["objective.shift", "kernels.fp8"]  # test_converting.py and test_fp8.py change them in runs that can
     assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START, *others]) == sorted(default_keys())
 
 

@@ -10,8 +10,9 @@ from did_megatron.checkpoints.store import Progress
 from did_megatron.errors import InputError
 from did_megatron.optim.lr_schedule import learning_rate
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.training import peak_speed
 from did_megatron.training.schedule import Schedule, amount_per_step
-from helpers import as_version_1, metrics, objective_of, saved_steps, start_of, train, train_each
+from helpers import CPU, as_version_1, metrics, objective_of, saved_steps, start_of, train, train_each
 
 JUMP = r"the learning rate jumps from (\S+) to (\S+) at step (\d+)\..*run\.branch_from"
 
@@ -115,6 +116,13 @@ def test_an_unchanged_run_has_the_rate_of_each_step_exactly(shape, length):
     steps = range(1, schedule.steps + 1)
     assert len(steps) > 40
     assert list(map(schedule.lr, steps)) == [learning_rate(recipe.optimizer, step, len(steps)) for step in steps]
+
+
+def test_a_peak_that_was_timed_at_a_slow_moment_is_raised_and_a_rating_is_not(monkeypatch):
+    monkeypatch.setattr(peak_speed, "timed_flops", lambda *_: 200)
+    peak = peak_speed.PeakSpeed.of(CPU, "fp32", "fused", timed_before=100)
+    assert [peak.share_of(speed) for speed in (50, 114, 50, 250)] == [0.5, 0.57, 0.25, 1]
+    assert peak_speed.PeakSpeed(100, "a rating").share_of(95) == 0.95
 
 
 def test_mfu_has_one_peak_through_a_resume_and_a_branch(run_copy, data, tmp_path):

@@ -245,14 +245,14 @@ def _pinned_over_needed(buffers):
 
 
 def _report_the_savers_memory():
-    start = saver.Saver.start
+    allocate = saver.host_buffers
 
-    def reporting(self, info):
-        share = _pinned_over_needed([shard.values for pieces in self._copies.values() for shard in pieces])
-        os.write(2, f"pinned: {share}\n".encode())
-        start(self, info)
+    def reporting(shapes, pinned):
+        buffers = allocate(shapes, pinned)
+        os.write(2, f"pinned: {_pinned_over_needed(buffers)}\n".encode())
+        return buffers
 
-    saver.Saver.start = reporting
+    saver.host_buffers = reporting
 
 
 def test_saving_pins_little_more_memory_than_it_needs(data, tmp_path):

@@ -1,11 +1,11 @@
 """ZeRO-1's traffic: its sums, its bytes, and that it runs beside the passes."""
 
+import itertools
 import json
 import os
 import re
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +15,16 @@ import torch.distributed as dist
 
 from did_megatron.estimates.network import Traffic
 from did_megatron.model.block import TransformerBlock
+from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing
+from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
-from did_megatron.parallel.reduction import reduce_scatter, reduce_scatter_rows
+from did_megatron.parallel.model_stage import ModelStage
+from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.recipes.schema import ParallelSettings
 from did_megatron.training import loop, stragglers
-from helpers import CPU, assert_near, curve, forked, objective_of, saved, slow, small_recipe, train
+from helpers import CPU, assert_near, curve, forked, objective_of, random_corrupted, saved, slow, small_recipe, train
 
 TWO_A_NODE = {"LOCAL_WORLD_SIZE": "2"}
 
@@ -39,11 +42,9 @@ def _check_sums(ranks):
             every *= torch.rand(world.size, world.size * rows, 1, generator=generator) < 0.4
             every[1] = 0
             for wire in (torch.float32, torch.bfloat16):
-                dense, sparse = every[world.rank].clone(), every[world.rank].clone()
-                reduce_scatter(dense.view(-1), groups, wire)
-                reduce_scatter_rows(sparse, groups.everyone, wire)
-                for table in (dense, sparse):
-                    assert table.chunk(world.size)[world.rank].equal(every.sum(0).chunk(world.size)[world.rank])
+                table = every[world.rank].clone()
+                reduce_scatter(table.view(-1), groups, wire)
+                assert table.chunk(world.size)[world.rank].equal(every.sum(0).chunk(world.size)[world.rank])
         # In bf16, 512 + 1 is 512.
         gradients = torch.full((world.size,), {0: 512.0, 1: 0.0}.get(world.rank, 0.5))
         reduce_scatter(gradients, groups, torch.bfloat16)
@@ -55,6 +56,34 @@ def _check_sums(ranks):
 def test_each_rank_gets_the_exact_sum_of_its_part(ranks):
     result = forked(as_rank, _check_sums, ranks=ranks, environment=TWO_A_NODE)
     assert result.statuses == [0] * ranks, result.stderr
+
+
+def _sum_in_each_layout(ranks):
+    """In bf16, 512 + 2 is 512, and 516 + 1 is 516. So a sum in bf16, over passes or over ranks, falls short."""
+    with joined_world(ranks, "cpu", 100) as world:
+        for zero, offload in itertools.product((1, 2, 3), (False, True)):
+            keys = {"parallel.zero": zero, "parallel.offload": offload, "parallel.reduce_precision": "bf16"}
+            recipe = small_recipe(keys | {"train.precision": "bf16", "model.style": "llama"})
+            objective, layout = objective_of(recipe), Layout.start(recipe.parallel, world)
+            network = ModelStage(objective.architecture, Kernels(products="fused"), layout.stages[0], allocated=False)
+            engine = Engine([network], recipe, layout, CPU)
+            engine.state.start()
+            terms = iter([1, 0, 0] if world.rank else [512, 2, 2])
+
+            def loss_of(network, pack, objective=objective, terms=terms):
+                return 0 * objective.forward(network, pack).total + next(terms) * network.norm.weight.sum()
+
+            pack = objective.micro_batch(network, random_corrupted(recipe, 257), 1, CPU)
+            shards = [shard for shard in engine.gradients([pack] * 3, loss_of) if shard.name == "norm.weight"]
+            engine.finish_transfers()
+            sums = world.share([value for shard in shards for value in shard.values.flatten().tolist()])
+            assert list(itertools.chain(*sums)) == [517] * 32, (keys, sums)
+    return 0
+
+
+def test_every_layout_sums_gradients_in_fp32_though_they_may_travel_in_bf16():
+    result = forked(as_rank, _sum_in_each_layout, ranks=2)
+    assert result.statuses == [0, 0], result.stderr
 
 
 def _report_bytes():
@@ -79,7 +108,7 @@ def _report_bytes():
         (4, {"parallel.reduce_precision": "bf16"}, 4),
         slow(2, {"train.precision": "fp32", "parallel.reduce_precision": "bf16"}, 8),
         slow(2, {"parallel.offload": True}, 10),
-        slow(2, {"parallel.zero": 2}, 10),
+        slow(2, {"parallel.zero": 2, "parallel.reduce_precision": "bf16"}, 10),
     ],
 )
 def test_the_bytes_on_the_wire_are_the_models(ranks, keys, bytes_a_weight, data, tmp_path):
@@ -138,26 +167,24 @@ def test_gradients_leave_in_the_backward_pass_and_weights_come_in_the_forward_pa
     assert_same(tmp_path, finished_run)
 
 
-def _as_if_large(sends_rows):
+def _as_if_large():
     """A bucket for each layer, and a team for each rank."""
-    from did_megatron.parallel import engine
-
-    buckets.SMALLEST_BUCKET, load_balancing.TEAM_TOKENS, engine.sends_rows = 1, 1, lambda *_: sends_rows
+    buckets.SMALLEST_BUCKET, load_balancing.TEAM_TOKENS = 1, 1
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout", "sends_rows"),
+    ("ranks", "layout"),
     [
-        (4, {}, False),
-        (4, {"parallel.tp": 2, "parallel.sequence": True}, True),
-        slow(4, {"parallel.pp": 2}, True),
-        slow(8, {}, True),
-        slow(3, {"parallel.offload": True}, False),
+        (4, {}),
+        (4, {"parallel.tp": 2, "parallel.sequence": True}),
+        slow(4, {"parallel.pp": 2}),
+        slow(8, {}),
+        slow(3, {"parallel.offload": True}),
     ],
 )
-def test_a_large_jobs_paths_equal_one_process(ranks, layout, sends_rows, finished_run, data, tmp_path):
-    settings, prelude = layout | {"train.micro_batch_tokens": 12}, partial(_as_if_large, sends_rows)
-    train(tmp_path, data, settings, ranks, prelude=prelude, environment=TWO_A_NODE)
+def test_a_large_jobs_paths_equal_one_process(ranks, layout, finished_run, data, tmp_path):
+    settings = layout | {"train.micro_batch_tokens": 12}
+    train(tmp_path, data, settings, ranks, prelude=_as_if_large, environment=TWO_A_NODE)
     assert_same(tmp_path, finished_run)
 
 

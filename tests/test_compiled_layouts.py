@@ -34,7 +34,7 @@ def _compile_around_flash_attention(backend):
     compile_once(backend)
     run._library, run.choose_kernels = (
         give_flash_attention_a_cpu_kernel(),
-        lambda *_: Kernels("torch-flash", compile=True),
+        lambda *_: Kernels("torch-flash", compile=True, products="fused"),
     )
 
 

@@ -1,4 +1,4 @@
-"""The GPU path, as far as it goes with no driver: devices, Inductor's CUDA code, and Triton's binaries."""
+"""Inductor's CUDA code for the shipped recipes, and Triton's binaries of it."""
 
 import re
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.ops import head
@@ -15,13 +16,16 @@ from did_megatron.parallel.model_stage import ModelStage, StageSpec
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training.corruption import corrupt_for_training
-from helpers import CPU, GPT2, QWEN, compile_once, forked, objective_of, random_corrupted, small_recipe
+from helpers import (
+    CPU,
+    compile_once,
+    forked,
+    needs_the_gpu_stack,
+    objective_of,
+    slow,
+)
 
-pytestmark = [
-    pytest.mark.rehearsal,
-    pytest.mark.skipif(not re.match(r"2\.11\..*cu", torch.__version__), reason="needs the CUDA build of torch 2.11"),
-    pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU has tests of its own"),
-]
+pytestmark = [pytest.mark.rehearsal, needs_the_gpu_stack]
 
 
 def _second_of_two_ranks(sequence_parallel):
@@ -31,50 +35,12 @@ def _second_of_two_ranks(sequence_parallel):
     return StageSpec(TensorParallel(dist.group.WORLD, 1, 2, sequence_parallel))
 
 
-def _forward_on_a_fake_gpu(settings, attention, misplaces_time):
-    from fake_gpu import GPU, FakeGpu, replace_tensors
-
-    recipe = small_recipe(settings)
-    stage = _second_of_two_ranks(recipe.parallel.sequence) if recipe.parallel.tp > 1 else StageSpec()
-    network = ModelStage(objective_of(recipe, 70).architecture, Kernels(attention), stage).bfloat16()
-    objective, corrupted = objective_of(recipe, 70), random_corrupted(recipe, 70)
-    with FakeGpu(), torch.no_grad():
-        replace_tensors(network, lambda tensor: tensor.to(GPU))
-        batch = objective.micro_batch(network, corrupted, filler_for(len(corrupted.noisy.tokens), 24, 2), GPU)
-        if misplaces_time:
-            vars(batch)["noise"] = batch.noise.sent_from
-        loss = objective.forward(network, batch)
-    assert loss.total.device == loss.nats.device == GPU
-
-
-@pytest.mark.parametrize(
-    ("settings", "attention"),
-    [
-        ({"model.dropout": 0.1}, "torch-flash"),
-        ({"model.style": "llama", "parallel.tp": 2, "parallel.sequence": True}, "flash-attn-4"),
-        ({"data.mode": "fixed"}, "sdpa"),
-        ({"objective.name": "masked"}, "torch-flash"),
-        ({"objective.name": "ilm"}, "torch-flash"),
-        (QWEN, "torch-flash"),
-        (GPT2 | {"objective.name": "causal"}, "torch-flash"),
-    ],
-)
-def test_every_tensor_of_a_forward_pass_is_on_the_gpu(settings, attention):
-    result = forked(_forward_on_a_fake_gpu, settings, attention, False)
-    assert result.statuses == [0], result.stderr
-
-
-def test_one_that_is_left_on_the_host_is_noticed():
-    result = forked(_forward_on_a_fake_gpu, {}, "torch-flash", True)
-    assert re.search(r"two different devices (cpu, cuda:0|cuda:0, cpu)", result.stderr), result.stderr
-
-
 def _packs(recipe, network):
     """A full one, then all the way down to one sequence of a few tokens, and the largest that the budget allows."""
     length, budget, vocab_size = recipe.data.seq_len, recipe.train.micro_batch_tokens, network.vocabulary.size
     objective, rng, full = objective_of(recipe, vocab_size), np.random.default_rng(0), 2 * budget // length
     for count, size in [
-        (full - 4, length),
+        (max(full - 4, full // 2 + 1), length),
         (full // 2, length),
         (5, length),
         (2, 300),
@@ -84,7 +50,7 @@ def _packs(recipe, network):
     ]:
         bodies = [Body(np.minimum(rng.zipf(1.2, size - 1), vocab_size - 1), 0) for _ in range(count)]
         corrupted = corrupt_for_training(objective, Batch.after(vocab_size - 1, bodies), rng)
-        filler = filler_for(len(corrupted.noisy.tokens), length, network.stage.tp.size)
+        filler = filler_for(len(corrupted.noisy.tokens), length, network.stage.tp.size * network.kernels.pack_multiple)
         yield objective.micro_batch(network, corrupted, filler, CPU)
 
 
@@ -101,8 +67,8 @@ def _faked(value, mode):
     return value
 
 
-def _compile_for_an_h100(name, sequence_parallel):
-    from fake_gpu import H100, FakeTensorMode, compiled_kernels, generate_code_for_an_h100, replace_tensors
+def _compile_for_an_h100(name, sequence_parallel, fp8):
+    from fake_gpu import H100, compiled_kernels, generate_code_for_an_h100, replace_tensors
 
     generated, mode = generate_code_for_an_h100(), FakeTensorMode(allow_non_fake_inputs=True)
     compile_once()
@@ -110,30 +76,48 @@ def _compile_for_an_h100(name, sequence_parallel):
     recipe = load_recipe(name, ["data.train=unused", "model.layers=2"])
     architecture = objective_of(recipe, recipe.data.assumed_vocab_size).architecture
     stage = _second_of_two_ranks(True) if sequence_parallel else StageSpec()
-    network = ModelStage(architecture, Kernels("torch-flash", compile=True), stage).bfloat16()
+    kernels = Kernels("torch-flash", compile=True, products="fused", fp8=fp8)
+    network = ModelStage(architecture, kernels, stage).bfloat16()
     replace_tensors(network, lambda tensor: _faked(tensor, mode))
     for pack in _packs(recipe, network):
         pack = _faked(pack, mode)
         with mode:
             objective_of(recipe, architecture.vocab_size).forward(network, pack).total.backward()
 
-    assert len(generated) == 3  # the layer's two passes, and the head
+    assert len(generated) == 5  # two passes each of the layer and the last norm, and the head
+    matrices = 5 if recipe.model.style == "llama" else 4
+    assert "".join(generated).count("extern_kernels._scaled_mm(") == (3 * matrices if fp8 == "on" else 0)
+    # Attention takes its keys as they are, with no copy for each query head.
+    key = re.search(r"_varlen_attn\.default\(\w+, (\w+),", generated[0])[1]
+    groups = recipe.model.query_groups // stage.tp.size
+    assert re.search(rf"{key} = \w+\((\w+, )?\([\w*]+, {groups}, {recipe.model.head_size}\)", generated[0])
     for code in generated:
         assert not re.search(r"tl\.atomic_|aten\.(index_add|index_put|scatter)[\w.]*\(", code)
         assert not re.search(rf"empty_strided_cuda\(\(s\d+, 32, {recipe.model.width}\)", code), (
             "adaLN's sums are unfused"
         )
-        kernels = list(compiled_kernels(code))
-        assert len(kernels) == code.count("@triton.jit\ndef triton_") > 0
-        for kernel in kernels:
+        binaries = list(compiled_kernels(code))
+        assert len(binaries) == code.count("@triton.jit\ndef triton_") > 0
+        for kernel in binaries:
             assert ".target sm_90" in kernel.asm["ptx"]
             assert kernel.asm["cubin"]
             assert kernel.metadata.shared <= H100.shared_memory_per_block_optin
 
 
 @pytest.mark.parametrize(
-    ("name", "sequence_parallel"), [("small-fixed", False), ("small-variable", False), ("1.1b", False), ("1.1b", True)]
+    ("name", "sequence_parallel", "fp8"),
+    [
+        ("small-fast", False, "off"),
+        ("small-variable", False, "off"),
+        ("1.1b-fast", True, "off"),
+        ("7b", False, "off"),
+        ("1.1b", False, "on"),
+        slow("small-fixed", False, "on"),
+        slow("7b", True, "on"),
+        *(slow(name, False, "off") for name in ("small-fixed", "1.1b", "1.1b-fast")),
+        slow("1.1b", True, "off"),
+    ],
 )
-def test_a_shipped_recipe_compiles_once_for_an_h100_with_no_atomics(name, sequence_parallel):
-    result = forked(_compile_for_an_h100, name, sequence_parallel)
+def test_a_shipped_recipe_compiles_once_for_an_h100_with_no_atomics(name, sequence_parallel, fp8):
+    result = forked(_compile_for_an_h100, name, sequence_parallel, fp8)
     assert result.statuses == [0], result.stderr

@@ -21,7 +21,7 @@ def _use_fast_kernels(compiled=False, fault=None):
     """The CPU stands in for the CUDA N-ratio and FlashAttention."""
     compile_once("aot_eager")
     run._library = give_flash_attention_a_cpu_kernel()
-    run.choose_kernels = lambda *_: Kernels("torch-flash", "cuda", compile=compiled)
+    run.choose_kernels = lambda *_: Kernels("torch-flash", "cuda", compile=compiled, products="fused")
     if fault:
         fault()
 
@@ -86,7 +86,7 @@ def _spoil_the_compiled_sums():
         (_spoil_the_n_ratio, False, r"kernels.n_ratio=cuda gives wrong gradients.*Set kernels.n_ratio=cpp"),
         (partial(_spoil_attention, 0), False, r"kernels.attention=torch-flash gives wrong.*qkv.weight by"),
         (partial(_spoil_attention, torch.nan), False, r"kernels.attention=torch-flash gives wrong.*not finite"),
-        (_spoil_the_compiled_sums, True, r"kernels.compile=true gives wrong.*modulation.\w+ by 100%.*compile=false"),
+        (_spoil_the_compiled_sums, True, r"kernels.compile=true gives wrong.*time\.\S+ by 100%.*compile=false"),
     ],
     ids=["n-ratio", "attention", "not finite", "compiler"],
 )

@@ -60,8 +60,9 @@ def needs(package):
     ],
 )
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_and_its_gradient(causal, kernel, device, dtype, tolerance):
-    packing = Packing.of(torch.tensor([1, 300, 17, 2, 18, 290, 64, 1]), device)
+@pytest.mark.parametrize("lengths", [[1, 300, 17, 2, 18, 290, 64, 1], [193, 500]], ids=["short", "long"])
+def test_attention_and_its_gradient(lengths, causal, kernel, device, dtype, tolerance):
+    packing = Packing.of(torch.tensor(lengths), device)
     torch.manual_seed(0)
     qkv = torch.randn(693, 2, 3, 16, device=device, dtype=dtype, requires_grad=True)
     upstream = torch.randn(693, 2, 16, device=device, dtype=dtype)
@@ -126,9 +127,9 @@ def test_flash_attention_3_is_refused_on_an_a100(monkeypatch):
 def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
     lengths, cells, sdpa = torch.tensor([2000, *range(1, 400, 3)]), [], F.scaled_dot_product_attention
 
-    def counting(query, key, value, attn_mask):
+    def counting(query, key, *others, **options):
         cells.append(len(query) * query.shape[2] * key.shape[2])
-        return sdpa(query, key, value, attn_mask=attn_mask)
+        return sdpa(query, key, *others, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", counting)
     packed_attention("sdpa", Packing.of(lengths, CPU), 2000)(*torch.zeros(3, int(lengths.sum()), 1, 2))
@@ -144,14 +145,14 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
     head.CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
     plain = random_network(recipe, 70)
-    fast = random_network(recipe, 70, Kernels(attention, compile=True), recompute)
+    fast = random_network(recipe, 70, Kernels(attention, compile=True, products="fused"), recompute)
     for count in (9, 14, 5):
         corrupted = random_corrupted(recipe, 70, count, seed=count)
         assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
     loss_and_gradients(fast, recipe, corrupted.select([]), filler_for(0, 24))  # what an idle rank gets
     head.CHUNK_LOGITS["cpu"] = 128 * (objective_of(recipe, 70).micro_batch(fast, corrupted, 1, CPU).head_rows - 1)
     assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
-    assert counters["stats"]["unique_graphs"] == 2, counters["stats"]  # the layer and the head
+    assert counters["stats"]["unique_graphs"] == 3, counters["stats"]  # the layer, the last norm and the head
 
     torch._dynamo.config.error_on_recompile = False
     fast = random_network(recipe, 70, Kernels(attention, compile_inference=True))
@@ -161,8 +162,8 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
         for network in (fast, plain)
     )
     assert first == second
-    # One more for sampling's layer, and another if a step reran a single sequence.
-    assert counters["stats"]["unique_graphs"] in (3, 4), counters["stats"]
+    # Two more for sampling, and another two if a step reran a single sequence.
+    assert counters["stats"]["unique_graphs"] in (5, 6, 7), counters["stats"]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
         (QWEN, False, "flash-attn-4"),
         slow(QWEN, False, "torch-flash"),
     ],
-    ids=["gpt", "llama", "sdpa", "grouped", "grouped-repeated"],
+    ids=["gpt", "llama", "sdpa", "grouped", "grouped-torch"],
 )
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_the_compiled_path_is_one_graph_for_all_layers_and_sizes(settings, recompute, attention, backend):
@@ -191,6 +192,17 @@ def _switch_compiled_dropout():
         assert compiled(ones).mean().item() == pytest.approx(1, abs=0.05)
         with without_dropout(dropout):
             assert compiled(ones).equal(ones)
+
+
+@pytest.mark.parametrize("p", [0.02, 0.2])
+def test_a_cpus_dropout_drops_its_share_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    x = torch.ones(100_001, 5, requires_grad=True)
+    dropped = Dropout(p)(x)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+    assert (dropped == 0).float().mean(0).tolist() == pytest.approx([p] * 5, rel=0.08)
+    assert (dropped.T.corrcoef() - torch.eye(5)).abs().max() < 0.015
+    assert torch.autograd.grad(dropped.sum(), x)[0].equal(dropped)
 
 
 def test_one_graph_serves_with_dropout_and_without():
@@ -243,8 +255,10 @@ def test_automatic_choices(pretend_gpu, monkeypatch):
     def choice(device, precision):
         return choose_kernels(KernelSettings(), device, precision, 64)
 
-    assert choice(CPU, "bf16") == Kernels("sdpa", "cpp", "torch", "torch", compile=False)
-    assert choice(GPU, "bf16") == Kernels("torch-flash", "cuda", "torch", "torch", compile=True)
+    for name, products in (("AMD EPYC 9654", "onednn"), ("Intel Xeon Platinum 8480", "fused")):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda name=name: {"cpu_name": name})
+        assert choice(CPU, "bf16") == Kernels("sdpa", "cpp", "torch", "torch", compile=False, products=products)
+    assert choice(GPU, "bf16") == Kernels("torch-flash", "cuda", "torch", "torch", compile=True, products="fused")
     monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))  # as version 4 alone leaves it
     assert choice(GPU, "bf16").attention == "torch-flash"
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", types.ModuleType("interface"))

@@ -69,21 +69,21 @@ def test_tokens_flops_and_checkpoint_size_are_a_real_runs(settings, plan, data, 
     assert figures["checkpoint_gib"] * 2**30 == pytest.approx(written, rel=0.02)
 
 
-def _held_bytes(run):
+def _held_bytes():
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
-    return sum(sizes.values()) - sum(shard.values.nbytes for kind in run.saver._copies.values() for shard in kind)
+    return sum(sizes.values())
 
 
 def _record_the_peak(folder):
-    """Of step 2, less the copies for a checkpoint, which a GPU would not hold."""
+    """Of step 2."""
     take_step = loop.take_step
 
     def measured_step(run, plan):
         if plan.step == 1:
             return take_step(run, plan)
-        held = _held_bytes(run)
+        held = _held_bytes()
         with Growth() as growth:
             result = take_step(run, plan)
         (folder / f"peak-{run.world.rank}").write_text(str(held + growth.peak))
@@ -118,6 +118,7 @@ def test_the_suggested_layout_is_valid_and_fits(gpus, gib, plan):
     figures = plan("1.1b", *hardware)
     taken = plan("1.1b", *hardware, *(f"{key}={value}" for key, value in figures["suggested"].items()))
     assert taken["memory_gib"] == figures["suggested_memory_gib"] < min(gib, figures["memory_gib"])
+    assert taken["memory_gib"] < taken["reserved_gib"] == figures["suggested_reserved_gib"] <= 0.85 * gib
     assert taken["suggested"] == {}
     assert taken["gpu_hours"] == figures["suggested_gpu_hours"]
 
@@ -208,3 +209,4 @@ def test_the_1b_model_trains_within_15_percent_of_its_planned_memory(plan, tmp_p
     lines = metrics(tmp_path)
     assert lines[-1]["loss"] < lines[0]["loss"]
     assert plan(*arguments)["memory_gib"] == pytest.approx(lines[-1]["peak_memory_gib"], rel=0.15)
+    assert plan(*arguments)["reserved_gib"] == pytest.approx(lines[-1]["reserved_memory_gib"], rel=0.15)

@@ -20,7 +20,7 @@ from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template
 from did_megatron.objectives import sampler_state
 from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
-from did_megatron.objectives.did import fire_gaps
+from did_megatron.objectives.did import within_room
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.ops.hashed_random import hashed_uniform
@@ -165,7 +165,9 @@ def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():
     given = PinnedSequences.after_prompts(Sequences.of([[0] * 4] * 4000))
     network = random_network(small_recipe({}), 7)
     state = SamplerState.of(network, range(4000), given, given.lengths + 1, SamplerSettings(), range(4000))
-    gaps = fire_gaps(state, torch.tensor([1, 1, 1, 50.0]).repeat(4000))
+    luck, chance = state.uniform("gap"), torch.tensor([1, 1, 1, 50.0]).repeat(4000)
+    gaps, counts = within_room(state, state.find(luck < chance), luck, chance)
+    assert counts.tolist() == [1] * 4000
     assert (gaps // 4).tolist() == list(range(4000))
     assert (torch.bincount(gaps % 4) / 4000).tolist() == pytest.approx([0.25] * 4, abs=0.03)
 

@@ -192,9 +192,9 @@ def test_a_left_to_right_stream_has_a_chunk_for_each_step(runs):
     chat, sampler, texts = ChatFormat(model.tokenizer), Sampler(model.network, model.objective), []
     asked = ChatRequest.parse(json.dumps({"messages": said("cow"), "temperature": 0}))
     reply = Completion(model, "m", asked, [asked.template(model, chat)], AnswerReader(chat))
-    model.start(sampler, reply.templates, reply.settings, 0)
+    ids = model.start(sampler, reply.templates, reply.settings, 0)
     while sampler:
-        chunks = reply.chunks(sampler.step() or sampler.so_far(), not sampler)
+        chunks = reply.chunks(sampler.step(ids), not sampler)
         texts += [chunk["choices"][0]["delta"]["content"] for chunk in chunks]
     assert texts == ["moo", " moo", ""]
 

@@ -112,5 +112,6 @@ def test_the_copies_lack_no_method_that_inference_calls():
     """A method that came to need a recipe would be left out, and its base class's would silently serve."""
     members = {name for copy in copied_modules().values() for name in copy.missing if "." in name}
     assert {name for name in members if not name.endswith(".Settings")} == {
-        *("DeletionInsertion.n_ratios", "InferenceModel.of", "Objective.of", "Tokenizer.named", "Tokenizer.store_in")
+        *("DeletionInsertion.n_ratios", "InferenceModel.of", "Objective.of", "Tokenizer.named", "Tokenizer.store_in"),
+        "Kernels.pack_multiple",
     }

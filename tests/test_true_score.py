@@ -92,7 +92,7 @@ class Oracle:
         self.architecture = objective_of(recipe, 3).architecture
 
     def cross_entropy(self, hidden, targets, weights):
-        return sparse_cross_entropy(hidden, self.token_head.weight, self.vocabulary, targets, weights, False)
+        return sparse_cross_entropy(hidden, self.token_head.weight, self.vocabulary, targets, weights, self.kernels)
 
     def __call__(self, tokens, roles, packing, deleted):
         self.sequences_seen += len(deleted)

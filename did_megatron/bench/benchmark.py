@@ -17,7 +17,7 @@ from did_megatron.ops.kernels import choose_kernels
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.profiler import profiling
 from did_megatron.training.inputs import Inputs
-from did_megatron.training.meter import peak_flops
+from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.run import describe_hardware
 
 
@@ -51,15 +51,17 @@ def run_benchmark(request: BenchRequest) -> dict[str, Any]:
             benchmark = sampling.benchmark(inputs, kernels, device, request.sample_steps)
         else:
             benchmark = n_ratio.benchmark(inputs, kernels, device)
-        peaks = [peak_flops(device, recipe.train.precision)]
+        peaks = [PeakSpeed.of(device, recipe.train.precision, kernels.products)]
         try:
             chosen = benchmark._replace(variants={name: benchmark.variants[name] for name in request.variants})
             records, disagreement = time_variants(chosen, request.rounds, device)
         except torch.OutOfMemoryError:
             raise InputError("the GPU ran out of memory: lower train.batch_size or train.micro_batch_tokens") from None
         profile = {"profile": _profile(records[OURS], device, request.trace)} if request.profiles else {}
-        peak, peak_source = max(*peaks, peak_flops(device, recipe.train.precision))
-    variants: dict[str, Any] = {name: record.metrics(peak) for name, record in records.items()}
+        peaks.append(PeakSpeed.of(device, recipe.train.precision, kernels.products))
+        peak = max(peaks, key=lambda one: one.flops)
+        peak.share_of(max(speed for record in records.values() for speed in [0, *record.speeds]))
+    variants: dict[str, Any] = {name: record.metrics(peak.flops) for name, record in records.items()}
     model = recipe.model
     return {
         "benchmark": request.what,
@@ -78,8 +80,8 @@ def run_benchmark(request: BenchRequest) -> dict[str, Any]:
         "precision": recipe.train.precision,
         "hardware": describe_hardware(world),
         "kernels": str(kernels),
-        "peak_flops": peak,
-        "peak_source": peak_source,
+        "peak_flops": peak.flops,
+        "peak_source": peak.source,
         **profile,
     }
 

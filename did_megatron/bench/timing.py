@@ -48,17 +48,21 @@ class Timings:
     turns: list[tuple[float, WorkDone]] = field(default_factory=list)
     variant: Variant | None = None
 
+    @property
+    def speeds(self) -> list[float]:
+        """The useful FLOP/s of each turn that counts its FLOPs."""
+        return [work.flops / seconds for seconds, work in self.turns if work.flops]
+
     def metrics(self, peak_flops: float) -> dict[str, float | None]:
         each = [seconds / work.repeats for seconds, work in self.turns]
-        speeds = [work.clean_tokens / seconds for seconds, work in self.turns]
-        mfus = [work.flops / seconds / peak_flops for seconds, work in self.turns if work.flops]
+        token_rates = [work.clean_tokens / seconds for seconds, work in self.turns]
         return {
             "seconds": statistics.median(each),
             "fastest_seconds": min(each),
             "slowest_seconds": max(each),
             "peak_memory_gib": self.peak_bytes / 2**30,
-            "clean_tokens_per_second": statistics.median(speeds),
-            "mfu": statistics.median(mfus) if mfus else None,
+            "clean_tokens_per_second": statistics.median(token_rates),
+            "mfu": statistics.median(self.speeds) / peak_flops if self.speeds else None,
         }
 
 

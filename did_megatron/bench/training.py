@@ -88,7 +88,7 @@ class _Baseline(_WithoutEngine):
     """The paper's algorithm in a plain loop: targets, autocast, clipping, fused AdamW and the EMA."""
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
-        super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False), device)
+        super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False, products="torch", fp8="off"), device)
         self.adam = self._optimizer_of(list(self.network.parameters()))
         self._weights = [weight.detach() for weight in self.network.parameters()]
         self._ema = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]

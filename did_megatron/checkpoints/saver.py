@@ -15,10 +15,12 @@ from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import OutageError, Say, describe
+from did_megatron.model.shards import TensorShard
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
 
 _POLL_SECONDS = 0.02
+_Buffers = dict[str, list[TensorShard]]  # on the host, for each kind of state
 
 
 class _Report(BaseModel):
@@ -46,11 +48,8 @@ class Saver:
         self._run_dir, self._tokenizer, self._state, self._world, self._say = run_dir, tokenizer, state, world, say
         # Ranks left over from a killed job must not write into this one's folders.
         self._token = world.share(os.urandom(4).hex())[0]
-        # Made once: pinning memory takes seconds.
-        owned = {kind: shards for kind in state.kinds if (shards := list(state.shards(kind)))}
-        shapes = [shard.values.shape for shards in owned.values() for shard in shards]
-        buffers = iter(host_buffers(shapes, pinned=world.device.type == "cuda"))
-        self._copies = {kind: [shard._replace(values=next(buffers)) for shard in owned[kind]] for kind in owned}
+        # Pinning memory takes seconds, so a GPU's rank keeps its buffers. A CPU's needs the memory between saves.
+        self._pinned = self._new_buffers(pinned=True) if world.device.type == "cuda" else None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._started = self._stall = 0.0
@@ -60,14 +59,15 @@ class Saver:
         """Copies the state to the host, and starts writing it. All ranks must call it."""
         start = time.monotonic()
         self.wait()
-        for kind, copies in self._copies.items():
+        buffers = self._pinned or self._new_buffers(pinned=False)
+        for kind, copies in buffers.items():
             for copy, shard in zip(copies, self._state.shards(kind), strict=True):
                 copy.values.copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         self._started = time.monotonic()
         self._stall = self._started - start
-        self._thread = threading.Thread(target=self._save, args=(info,), name="checkpoint", daemon=True)
+        self._thread = threading.Thread(target=self._save, args=(info, buffers), name="checkpoint", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -93,13 +93,19 @@ class Saver:
         if self._failure:
             raise self._failure
 
-    def _save(self, info: CheckpointInfo) -> None:
+    def _new_buffers(self, pinned: bool) -> _Buffers:
+        owned = {kind: shards for kind in self._state.kinds if (shards := list(self._state.shards(kind)))}
+        shapes = [shard.values.shape for shards in owned.values() for shard in shards]
+        buffers = iter(host_buffers(shapes, pinned))
+        return {kind: [shard._replace(values=next(buffers)) for shard in owned[kind]] for kind in owned}
+
+    def _save(self, info: CheckpointInfo, buffers: _Buffers) -> None:
         step = info.progress.step
         final = folder_for(self._run_dir, step)
         partial = partial_name(final, self._token)
         keys = [f"save/{self._token}/{step}/{rank}" for rank in range(self._world.size)]
         try:
-            self._world.store.set(keys[self._world.rank], self._write_own_files(partial).model_dump_json())
+            self._world.store.set(keys[self._world.rank], self._write_own_files(partial, buffers).model_dump_json())
             if self._world.is_main:
                 self._commit(info, partial, final, [self._receive(key) for key in keys])
         except OSError as error:
@@ -109,11 +115,11 @@ class Saver:
         except BaseException as error:
             self._failure = error
 
-    def _write_own_files(self, partial: Path) -> _Report:
+    def _write_own_files(self, partial: Path, buffers: _Buffers) -> _Report:
         report = _Report()
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            for kind, shards in self._copies.items():
+            for kind, shards in buffers.items():
                 report.files[kind] = write_shards(partial / f"{kind}-{self._world.rank:04d}.safetensors", shards)
         except OSError as error:
             report.problem = describe(error).encode(errors="backslashreplace").decode()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from did_megatron.diagnostics.parity import random_batch
+from did_megatron.diagnostics.parity import TOLERANCES, random_batch
 from did_megatron.errors import InputError
 from did_megatron.model.shards import TensorShard
 from did_megatron.model.transformer import Transformer
@@ -26,8 +26,8 @@ from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.run import Run
 
 _LENGTHS = (256, 256, 150, 40, 2)  # of the pack's clean sequences
-_FAST = ("n_ratio", "attention", "norm", "compile")
-_LIMITS = {"fp32": 0.01, "bf16": 0.1}  # some containers run fp32 products in TF32
+_FAST = ("n_ratio", "attention", "norm", "products", "compile", "fp8")
+_LIMITS = TOLERANCES | {"fp32": 0.01}  # some containers run fp32 products in TF32
 _NEGLIGIBLE = 1e-4  # a share of the whole gradient's norm; a tensor with less is measured against that
 
 
@@ -35,11 +35,13 @@ def check_fast_path(run: Run) -> None:
     """Stops a run whose kernels are wrong, and otherwise leaves it as it was. All ranks must call it."""
     fast = run.engine.networks[0].kernels
     plain = replace(fast, **{key: getattr(Kernels(), key) for key in _FAST})
-    if not run.recipe.kernels.check or fast == plain:
+    # On a CPU the products are the very ones that the tests run, and alone they are not worth a check.
+    is_plain = plain == (replace(fast, products=plain.products) if run.world.device.type == "cpu" else fast)
+    if not run.recipe.kernels.check or is_plain:
         return
     if fast.compile:
         _compile_at_full_size(run)
-    start, limit = time.monotonic(), _LIMITS[run.recipe.train.precision]
+    start, limit = time.monotonic(), _limit(run, fast)
     with run.engine.state.restoring_weights(), without_dropout(*run.engine.networks):
         # A gradient of few numbers can nearly cancel by chance, but not on two sets of weights.
         for seed in range(2):
@@ -48,11 +50,15 @@ def check_fast_path(run: Run) -> None:
             if (worst := max(errors.values())) <= limit:
                 break
         else:
-            raise InputError(_verdict(errors, limit, comparison.cause(plain, fast, limit), fast))
+            raise InputError(_verdict(errors, limit, comparison.cause(plain, fast), fast))
     run.log.say(
         f"checked in {time.monotonic() - start:.1f} s: these kernels' gradients are within {worst:.0e} of eager "
         f"PyTorch's in all {len(errors)} tensors (limit {limit:.0e})"
     )
+
+
+def _limit(run: Run, kernels: Kernels) -> float:
+    return _LIMITS[run.recipe.train.precision if kernels.fp8 == "off" else "fp8"]
 
 
 def _compile_at_full_size(run: Run) -> None:
@@ -91,14 +97,15 @@ class _Comparison:
         errors = {name: math.sqrt(differences[name] / max(square, floor)) for name, square in squares.items()}
         return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
-    def cause(self, plain: Kernels, fast: Kernels, limit: float) -> str:
+    def cause(self, plain: Kernels, fast: Kernels) -> str:
         """The first of the fast kernels to spoil the gradients, as they are turned on in turn."""
         kernels = plain
-        for key in _FAST[:-1]:
+        *keys, last = (key for key in _FAST if key != "fp8" or fast.fp8 != "off")
+        for key in keys:
             kernels = replace(kernels, **{key: getattr(fast, key)})
-            if max(self.errors(kernels, fuses_attention=key != "n_ratio").values()) > limit:
+            if max(self.errors(kernels, fuses_attention=key != "n_ratio").values()) > _limit(self._run, kernels):
                 return key
-        return _FAST[-1]
+        return last
 
     def _gradients(self, kernels: Kernels, fuses_attention: bool) -> list[TensorShard]:
         engine, corrupted = self._run.engine, self._corrupted
@@ -128,10 +135,14 @@ def _square(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values, dim=1).double().square().sum())
 
 
+def _as_setting(kernels: Kernels, key: str) -> str:
+    return str(kernels.fp8 != "off" if key == "fp8" else getattr(kernels, key)).lower()
+
+
 def _verdict(errors: dict[str, float], limit: float, key: str, fast: Kernels) -> str:
     wrong = sorted((name for name in errors if errors[name] > limit), key=errors.__getitem__, reverse=True)
     sizes = ", ".join(f"{name} by {errors[name]:.0%}" for name in wrong[:3] if errors[name] < math.inf)
-    used, plain = (str(getattr(kernels, key)).lower() for kernels in (fast, Kernels()))
+    used, plain = (_as_setting(kernels, key) for kernels in (fast, Kernels()))
     remedy = f"Set kernels.{key}={plain}, or try" if used != plain else "Try"
     return (
         f"kernels.{key}={used} gives wrong gradients here, so no step was taken. On a small pack, {len(wrong)} of "

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
 from did_megatron.model.architecture import Architecture
-from did_megatron.model.modules import Norm
+from did_megatron.model.modules import Norm, layer_linear
 from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.attention import packed_attention
-from did_megatron.ops.head import SparseTargets, Vocabulary, chunk_rows, sparse_cross_entropy
+from did_megatron.ops.gradient_sums import GradientSum, attach_sum
+from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy, training_chunk_rows
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.packing import Packing
 from did_megatron.ops.segments import Segments
@@ -22,6 +23,7 @@ from did_megatron.optim import build_optimizer, optimizer_for
 from did_megatron.recipes.schema import Recipe
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+FP8_TOLERANCE = 0.1  # e5m2 keeps two bits of a gradient's mantissa
 N_RATIO_TOLERANCE = 0.01  # the plain table holds float32 logarithms
 _LENGTHS = torch.tensor([1, 300, 17, 2, 129, 640, 64, 1])
 _TOKENS = int(_LENGTHS.sum())
@@ -50,33 +52,62 @@ def largest_difference(first: Sequence[Tensor], second: Sequence[Tensor]) -> flo
 
 
 def attention_error(kernel: str, device: torch.device, dtype: torch.dtype) -> float:
-    """Attention's error in both patterns, at the head sizes of the shipped recipes."""
+    """Attention's error in both patterns, at the head sizes of the shipped recipes, and with grouped heads."""
 
-    def error(size: int, causal: bool) -> float:
-        def one(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def error(size: int, causal: bool, sharing: int) -> float:
+        def parts(groups: Tensor) -> list[Tensor]:
+            """Query, key and value, as the model cuts them from [tokens, groups, heads of a group, head size]."""
+            return [part.flatten(1, 2) for part in groups.split([sharing, 1, 1], 2)]
+
+        def one(sequence: Tensor) -> Tensor:
+            q, k, v = (part.transpose(0, 1) for part in parts(sequence))
+            k, v = (shared.repeat_interleave(sharing, 0) for shared in (k, v))
             later = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).triu(1) & causal
             return ((q @ k.mT / size**0.5).masked_fill(later, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 
-        def plain(qkv: Tensor) -> Tensor:
-            return torch.cat([one(*part.permute(2, 1, 0, 3)) for part in qkv.split(_LENGTHS.tolist())])
+        def plain(groups: Tensor) -> Tensor:
+            return torch.cat([one(sequence) for sequence in groups.split(_LENGTHS.tolist())])
 
         attend = packed_attention(kernel, Packing.of(_LENGTHS, device), 1024, causal)
-        return _error(lambda qkv: attend(*qkv.unbind(2)), plain, [(_TOKENS, 2, 3, size)], device, dtype)
+        return _error(lambda groups: attend(*parts(groups)), plain, [(_TOKENS, 2, sharing + 2, size)], device, dtype)
 
-    return _worst([error(64, False), error(128, False), error(64, True)])
+    return _worst([error(64, False, 1), error(128, False, 4), error(64, True, 1), error(64, True, 3)])
 
 
-def head_error(device: torch.device, dtype: torch.dtype) -> float:
-    """The sparse head's error, with GPT-2's vocabulary, and rows for more than one chunk."""
+def product_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:
+    """A layer's linear map's error over two passes, whose gradients meet in the weight's fp32 sum."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 1024, 512), (2, 1024, 768), (768, 512), (768,)
+    inputs, upstream, weight, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+    x, own_weight, own_bias = (tensor.to(device, copy=True).requires_grad_() for tensor in (inputs, weight, bias))
+    total = GradientSum(torch.full(weight.shape, torch.nan, device=device))  # the first pass must overwrite it
+    attach_sum(own_weight, total)
+    outputs = torch.stack([layer_linear(one, own_weight, own_bias, kernels) for one in x])
+    outputs.backward(upstream.to(device))
+    if own_weight.grad is not None:
+        total.add(own_weight.grad)
+    assert x.grad is not None
+    exact = [tensor.double() for tensor in (inputs, upstream, weight, bias)]
+    return _worst(
+        [
+            _relative(outputs.detach(), F.linear(exact[0], exact[2], exact[3])),
+            _relative(x.grad, exact[1] @ exact[2]),
+            _relative(total.total, (exact[1].mT @ exact[0]).sum(0)),
+        ]
+    )
+
+
+def head_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:
+    """The sparse head's error, with GPT-2's vocabulary, and rows for three chunks."""
     vocabulary, generator = Vocabulary(50_257, 0, 50_304), torch.Generator().manual_seed(0)
-    count = chunk_rows(torch.empty(vocabulary.rows, 0, device=device)) + 9
+    count = 2 * training_chunk_rows(torch.empty(vocabulary.rows, 32, device=device)) + 9
     row = torch.arange(0, 2 * count, 2).repeat_interleave(2)
     token = torch.randperm(vocabulary.size, generator=generator)[: len(row)]
     mass = torch.rand(len(row), generator=generator)
     targets = SparseTargets.of(row.to(device), token.to(device), vocabulary)
 
     def ours(hidden: Tensor, weight: Tensor) -> Tensor:
-        return sparse_cross_entropy(hidden, weight / 8, vocabulary, targets, mass.to(device), compiled=False)[0]
+        return sparse_cross_entropy(hidden, weight / 8, vocabulary, targets, mass.to(device), kernels)[0]
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
         log_p = F.linear(hidden[::2], weight[: vocabulary.size] / 8).log_softmax(-1)

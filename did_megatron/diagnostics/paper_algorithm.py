@@ -12,9 +12,9 @@ from did_megatron.errors import InputError
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.batches import MicroBatch, NoisyBatch
 from did_megatron.objectives.decoding import draw_tokens
-from did_megatron.objectives.did import DeletionInsertion, fire_gaps
+from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.objectives.sampler_state import Rows, SamplerState
 from did_megatron.ops.kernels import Kernels, memory_of
 
 _NEGLIGIBLE = 1e-6  # the authors' threshold
@@ -53,10 +53,9 @@ class PaperAlgorithm(DeletionInsertion):
         log_p = _all_log_probs(network, hidden)[batch.target_rows, batch.target_tokens]
         return -(weights * log_p).sum(), log_p.detach()
 
-    def _insert(self, network: Transformer, state: SamplerState, chance: Tensor) -> None:
+    def _draw(self, network: Transformer, state: SamplerState, gaps: Rows, chance: Tensor) -> Tensor:
         table = _all_log_probs(network, state.hidden).double().exp_().mul_(chance[:, None])  # [gaps, vocabulary]
-        if len(gaps := fire_gaps(state, table.sum(1))):
-            state.insert(gaps, draw_tokens(table[gaps].log_(), state.settings[0], state.uniform("token")[gaps]))
+        return draw_tokens(table[gaps.indices].log_(), state.settings[0], state.uniform("token")[gaps.indices])
 
 
 def _all_log_probs(network: Transformer, hidden: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from did_megatron.recipes.schema import Recipe
 from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.corruption import corrupt_for_training
 
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}  # of a tensor's error, relative to its norm
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.1, "fp8": 0.3}  # of a tensor's error, relative to its norm
 _VOCAB_SIZE, _STEPS = 300, 2
 
 

@@ -9,7 +9,7 @@ from did_megatron.estimates.scaling import ScalingModel
 from did_megatron.recipes.constraints import divisors, tensor_parallel_sizes
 from did_megatron.recipes.schema import Recipe
 
-USABLE_SHARE = 0.85  # the rest is for CUDA, NCCL, fragmentation and the estimate's error
+USABLE_SHARE = 0.85  # the rest is for CUDA, NCCL and the estimate's error
 _SMALLEST_PACK = 4096  # below this, a GPU's matrix products slow down
 _AS_GOOD = 1.03  # the model cannot tell times this close apart
 
@@ -19,7 +19,9 @@ def suggest_layout(
 ) -> dict[str, Any] | None:
     """The keys to change for the plainest layout that fits and is about as quick as any."""
     variants = ((keys, recipe.changed(keys)) for keys in [{}, *_candidates(recipe, model)])
-    timed = [(keys, model.step_time(one).total) for keys, one in variants if memory_of(one).peak <= USABLE_SHARE * room]
+    timed = [
+        (keys, model.step_time(one).total) for keys, one in variants if memory_of(one).reserved <= USABLE_SHARE * room
+    ]
     if not timed:
         return None
     own, best = recipe.flat(), min(seconds for _, seconds in timed)

@@ -11,6 +11,8 @@ from did_megatron.optim import optimizer_for
 from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe
 
 _SPREAD = 0.05  # of a step's kept tokens around their mean
+# What the allocator holds beyond the tensors, as a share of the working memory. Replays of its rules give 1% to 10%.
+_FRAGMENTATION = 0.05
 
 
 class Memory(NamedTuple):
@@ -22,6 +24,11 @@ class Memory(NamedTuple):
     @property
     def peak(self) -> float:
         return self.state + self.working
+
+    @property
+    def reserved(self) -> float:
+        """What the allocator takes from the GPU, with expandable segments. This is what must fit."""
+        return self.peak + _FRAGMENTATION * self.working
 
 
 def checkpoint_bytes(recipe: Recipe, architecture: Architecture) -> int:
@@ -65,7 +72,7 @@ class _Stage:
         elif parallel.zero == 2:
             state, working = size * weights + own_gradients, max(in_pass + 4 * bucket, 8 * bucket)
         elif parallel.overlaps:
-            state = (size + 4) * weights
+            state = (size + 4) * weights - 4 * weights * (size == 4 and self.dp == 1)  # then live weights are masters
             # A bucket on its way out and in, and its sum.
             working = in_pass + 10 * weights / self.recipe.model.layers * parallel.pp * (self.dp > 1)
         else:
@@ -103,14 +110,17 @@ class _Stage:
         model, parallel, size = self.recipe.model, self.recipe.parallel, self._value_bytes
         timed, llama = self.architecture.spec.time_input, model.style == "llama"
         # Query, key and value before and after the rotation, attention's output, and the MLP's inner values.
-        attention = (6 + 2 * model.qk_norm) * self.architecture.attention_width
-        split = size * (attention + (2 + llama + (llama and not self._compiled)) * model.inner_width)
+        attention = (3 + model.qk_norm) * (self.architecture.attention_width + model.query_groups * model.head_size)
+        # Compiled FP8 computes each product's input again in the backward pass, as it has to round it anyway.
+        keeps_inputs = not (self.recipe.kernels.fp8 and self._compiled)
+        split = size * (attention + (1 + keeps_inputs + llama + (llama and not self._compiled)) * model.inner_width)
         # Between the products: norms' inputs, dropout masks, and adaLN's gates, scales and operands.
         between = 2 * size + 2 * (model.dropout > 0) + timed * size
         if not self._compiled:
             between += 2 * (4 - size) + 8 * llama + timed * (16 + 3 * size)
         share = parallel.tp if parallel.sequence_parallel else 1
-        inputs = 2 * size * (1 + model.short_conv * (1 if self._compiled else 2))  # of the branches, on every rank
+        # Of the branches, on every rank.
+        inputs = 2 * size * (keeps_inputs + model.short_conv * (1 if self._compiled else 2))
         layer = split / parallel.tp + model.width * (inputs + between / share)
         # Under 1F1B a stage holds a pack for each stage from it to the last.
         packs = (
@@ -125,5 +135,7 @@ class _Stage:
     def _head(self, tokens: float, rows: float) -> float:
         width, size = self.recipe.model.width, self._value_bytes
         logits = min(rows * self._vocabulary_rows, CHUNK_LOGITS["cuda"])
-        last_norm = (18 if self.architecture.spec.time_input else 10) * width * tokens
-        return last_norm + (3 * size if self._compiled else 8 + size) * logits + 6 * self._vocabulary_rows * width
+        last_norm = (18 if self.architecture.spec.time_input and not self._compiled else 10) * width * tokens
+        is_one_product = logits < CHUNK_LOGITS["cuda"] and self.recipe.parallel.overlaps  # straight into the sum
+        gradient = 0 if is_one_product else 6 * self._vocabulary_rows * width
+        return last_norm + (2 * size if self._compiled else 8 + size) * logits + gradient

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from did_megatron.parallel.reduction import wire_type
 from did_megatron.recipes.schema import Recipe
 
 
@@ -66,7 +67,7 @@ class Traffic(NamedTuple):
     @classmethod
     def of(cls, recipe: Recipe, passes: float) -> "Traffic":
         parallel, size = recipe.parallel, 2 if recipe.train.precision == "bf16" else 4
-        wire = 2 if size == 2 and parallel.reduce_precision == "bf16" else 4
+        wire = wire_type(recipe).itemsize
         if parallel.overlaps:
             return cls(wire, size, True, True)
         if parallel.zero == 3:  # a pass gathers the weights twice

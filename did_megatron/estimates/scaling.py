@@ -17,7 +17,6 @@ from did_megatron.optim.layer_matrices import deal
 from did_megatron.optim.muon import Muon, orthogonalizing_flops
 from did_megatron.parallel.buckets import SMALLEST_BUCKET
 from did_megatron.parallel.load_balancing import balance, count_teams
-from did_megatron.parallel.reduction import sends_rows
 from did_megatron.recipes.schema import Recipe
 
 # Seconds of one core to plan: a token of the team's share, and in the whole batch a sequence and its pinned spans.
@@ -88,7 +87,7 @@ class ScalingModel:
         kept = busiest * self.work.kept * self.step_tokens / dp
         activations = self._activations(recipe, kept / passes) * passes * (1 + bubble)
         buckets = self._buckets(recipe, busiest * layers / passes, busiest * head / passes)
-        transfers = self._transfers(recipe, traffic or Traffic.of(recipe, passes), buckets, kept)
+        transfers = self._transfers(recipe, traffic or Traffic.of(recipe, passes), buckets)
         busy = compute, waiting, activations, *transfers, self._muon(recipe)
         return StepTime(*busy, max(0, self.planning(recipe) - sum(busy)))
 
@@ -154,11 +153,9 @@ class ScalingModel:
         # The head takes its gradient in the forward pass.
         return buckets + [_Bucket(table * (not model.tied_embeddings), head, 0)] * (parallel.pp == 1)
 
-    def _transfers(
-        self, recipe: Recipe, traffic: Traffic, buckets: list[_Bucket], tokens: float
-    ) -> tuple[float, float]:
+    def _transfers(self, recipe: Recipe, traffic: Traffic, buckets: list[_Bucket]) -> tuple[float, float]:
         """The seconds that a step waits for its gradients, and for its weights."""
-        parallel, vocab_size = recipe.parallel, self.objective.vocab_size
+        parallel = recipe.parallel
         ranks = RankGroup(self.network, self.gpus // (parallel.tp * parallel.pp), parallel.tp)
         gathers = [ranks.ring(traffic.weights * bucket.weights) for bucket in buckets]
         if not traffic.hides_gradients:
@@ -166,10 +163,6 @@ class ScalingModel:
             offloading = parallel.offload * _OFFLOADED_WEIGHT * weights / ranks.size
             return ranks.ring(traffic.gradients * weights) + offloading, sum(gathers)
         reductions = [ranks.reduce_scatter(traffic.gradients * bucket.weights) for bucket in buckets]
-        if sends_rows(recipe, vocab_size, ranks.size):
-            used = min(tokens, 3 * tokens**0.75) / vocab_size  # Heaps' law for the number of distinct tokens
-            shares = 0, used, 1 / ranks.size
-            reductions[0] = sum(ranks.all_to_all(share * traffic.gradients * buckets[0].weights) for share in shares)
         norm = RankGroup(self.network, self.gpus).ring(0)
         tail = exposed([bucket.backward for bucket in reversed(buckets)], reductions[::-1])
         # Run backwards in time, a gather before each layer is a transfer after it.

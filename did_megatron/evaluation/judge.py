@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from did_megatron.errors import InputError, first_line
+from did_megatron.ops.sdpa import without_cudnn
 
 _LONGEST_WINDOW = 2048  # its logits are held whole
 
@@ -43,6 +44,7 @@ class Judge:
         self._start = next(token for token in starts if token is not None)
 
     @torch.no_grad()
+    @without_cudnn()
     def perplexity(self, text: str) -> float | None:
         """A text's perplexity over the judge's own tokens, the first included, or None if it is empty."""
         tokens = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]

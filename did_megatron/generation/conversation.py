@@ -30,7 +30,7 @@ class Conversation:
         prompt, sampler = self._prompt_for(asked), Sampler(model.network, model.objective)
         (id,) = model.start(sampler, [prompt], self._settings, self._seed, self._answers)
         while sampler:
-            texts = sampler.step() or sampler.so_far()
+            texts = sampler.step([id])
             answer = AnswerReader(self._chat).read(model.sample_of(prompt, texts[id]))
             yield answer.text
             if answer.has_ended and model.objective.is_autoregressive:

@@ -50,23 +50,31 @@ class Sampler:
         self._state = self._state.joined(state) if self._state else state
         return ids
 
+    def __contains__(self, id: int) -> bool:
+        """Whether that sample is still under way."""
+        return self._state is not None and id in self._state.ids
+
     def remove(self, ids: Collection[int]) -> None:
         if self._state and ids:
             self._state = self._state.select(~np.isin(self._state.ids, list(ids)))
 
     @torch.no_grad()
-    def step(self) -> dict[int, Generated]:
-        """Takes a step of every sample, and returns those that it finished, which leave the batch."""
+    def step(self, watched: Collection[int] = ()) -> dict[int, Generated]:
+        """Takes a step of every sample. Returns those that it finished, which leave the batch, and those `watched`.
+
+        An unfinished one has only the tokens that it has written for good.
+        """
         if not (state := self._state):
             return {}
         next_t = np.empty(len(state))
         for settings, members in state.by_settings().items():
             next_t[members] = settings.next_times(state.t[members], state.step[members])
         state.t, state.step = self._step(self._network, state, next_t), state.step + 1
-        if not (finished := self._objective.finished(state)).any():
-            return {}
-        self._state = state.select(~finished)
-        return self._texts(state.select(finished))
+        finished = self._objective.finished(state)
+        if finished.any():
+            self._state = state.select(~finished)
+        wanted = finished | np.isin(state.ids, list(watched))
+        return self._texts(state.select(wanted)) if wanted.any() else {}
 
     def finish(self, ids: Sequence[int]) -> list[Generated]:
         """Steps until no sample is left, and returns these."""
@@ -75,17 +83,13 @@ class Sampler:
             finished |= self.step()
         return [finished[id] for id in ids]
 
-    def so_far(self, ids: Collection[int] | None = None) -> dict[int, Generated]:
-        """What each unfinished sample, or each of these, has written for good."""
-        state = self._state
-        if state and ids is not None:
-            state = state.select(np.isin(state.ids, list(ids))) if ids else None
-        return self._texts(state) if state else {}
-
     def _texts(self, state: SamplerState) -> dict[int, Generated]:
         final = self._objective.final_tokens(state)
-        columns = [values[final].tolist() for values in (state.tokens, state.roles, state.written_at)]
-        spans = itertools.starmap(slice, itertools.pairwise([0, *state.count(final).cumsum().tolist()]))
+        counts, is_final, *values = state.read(
+            state.packing.sum(final.long()), final, state.tokens, state.roles, state.written_at
+        )
+        columns = [column[is_final > 0].tolist() for column in values]
+        spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
         return {
             id: Generated(columns[0][span], columns[1][span], columns[2][span], calls)
             for id, span, calls in zip(state.ids.tolist(), spans, state.network_calls.tolist(), strict=True)
@@ -127,9 +131,10 @@ def decodes_greedily(network: Transformer, objective: Objective, examples: Pinne
         wanted[id] = examples[index].tolist()
     finished: dict[int, Generated] = {}
     while sampler:
-        finished |= sampler.step()
+        texts = sampler.step(wanted)
+        finished |= {id: text for id, text in texts.items() if id not in sampler}
         # One that can no longer become its example needs no more work.
-        sampler.remove([id for id, text in sampler.so_far().items() if not _is_subsequence(text.tokens, wanted[id])])
+        sampler.remove([id for id, text in texts.items() if not _is_subsequence(text.tokens, wanted[id])])
     return [id in finished and finished[id].tokens == tokens for id, tokens in wanted.items()]
 
 

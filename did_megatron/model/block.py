@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.embeddings import apply_rope
-from did_megatron.model.modules import Linear, Norm
+from did_megatron.model.modules import LayerLinear, Linear, Norm
 from did_megatron.ops.attention import Attend
 from did_megatron.ops.compiling import Dropout, compiled_for_any_size
 from did_megatron.ops.kernels import Kernels
@@ -31,15 +31,16 @@ class Modulation(Linear):
 
     def __init__(self, architecture: Architecture, gated: bool) -> None:
         settings = architecture.settings
-        self.parts = 3 if gated else 2
-        super().__init__(settings.time_width, self.parts * settings.width)
+        super().__init__(settings.time_width, (3 if gated else 2) * settings.width)
 
-    def modulate(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
-        assert context.segments is not None
-        # Repeated in float32, so that the backward pass does not add up a thousand tokens in bf16.
-        shift, scale, *gate = self(context.time).float().chunk(self.parts, -1)  # each [segments, width]
-        shift, scale, *gate = (context.segments.repeat(part) for part in (shift, 1 + scale, *gate))  # [tokens, width]
-        return torch.addcmul(shift, x, scale).to(x.dtype), gate
+
+def modulate(x: Tensor, modulation: Tensor, segments: Segments | None) -> tuple[Tensor, list[Tensor]]:
+    """Shifts and scales `x` by a `Modulation`'s output, and returns it with each token's gate, if there is one."""
+    assert segments is not None
+    # Repeated in float32, so that the backward pass does not add up a thousand tokens in bf16.
+    shift, scale, *gate = modulation.float().split(x.shape[1], -1)  # each [segments, width]
+    shift, scale, *gate = (segments.repeat(part) for part in (shift, 1 + scale, *gate))  # each [tokens, width]
+    return torch.addcmul(shift, x, scale).to(x.dtype), gate
 
 
 class ShortConv(nn.Module):
@@ -64,8 +65,8 @@ class Attention(nn.Module):
         settings = architecture.settings
         self.head_size, self.group_size = settings.head_size, settings.heads // settings.query_groups
         self.conv = ShortConv(settings.width) if settings.short_conv else None
-        self.qkv = Linear(settings.width, architecture.qkv_width, bias=settings.attention_bias != "none")
-        self.out = Linear(architecture.attention_width, settings.width, bias=settings.attention_bias == "all")
+        self.qkv = LayerLinear(settings.width, architecture.qkv_width, bias=settings.attention_bias != "none")
+        self.out = LayerLinear(architecture.attention_width, settings.width, bias=settings.attention_bias == "all")
         self.query_norm, self.key_norm = (
             nn.RMSNorm(self.head_size, settings.norm_eps) if settings.qk_norm else nn.Identity() for _ in range(2)
         )
@@ -78,6 +79,8 @@ class Attention(nn.Module):
         query, key = self.query_norm(query), self.key_norm(key)  # [tokens, heads or groups, head size]
         if context.rope:
             query, key = apply_rope(query, *context.rope), apply_rope(key, *context.rope)
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                value = value.clone()  # or the backward pass would keep all of `groups` for it
         return self.out(context.attend(query, key, value).flatten(1))
 
 
@@ -89,9 +92,9 @@ class Mlp(nn.Module):
         settings = architecture.settings
         width, inner, gpt = settings.width, settings.inner_width, settings.style == "gpt"
         self.conv = ShortConv(width) if settings.short_conv else None
-        self.gate = None if gpt else Linear(width, inner, bias=False)
-        self.up = Linear(width, inner, bias=gpt)
-        self.out = Linear(inner, width, bias=gpt)
+        self.gate = None if gpt else LayerLinear(width, inner, bias=False)
+        self.up = LayerLinear(width, inner, bias=gpt)
+        self.out = LayerLinear(inner, width, bias=gpt)
         self.gelu = nn.GELU("tanh" if settings.tanh_gelu else "none")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -112,7 +115,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.modulation is None:
             return x + self.dropout(self.branch(self.norm(x), context))
-        modulated, (gate,) = self.modulation.modulate(self.norm(x), context)
+        modulated, (gate,) = modulate(self.norm(x), self.modulation(context.time), context.segments)
         return torch.addcmul(x, gate, self.dropout(self.branch(modulated, context))).to(x.dtype)
 
 
@@ -126,8 +129,7 @@ class TransformerBlock(nn.Module):
         self.kernels, self.activation_checkpointing = kernels, activation_checkpointing
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        compiled = self.kernels.compile if self.training else self.kernels.compile_inference
-        run = compiled_for_any_size(run_block) if compiled else run_block
+        run = compiled_for_any_size(run_block) if self.kernels.compiles(self.training) else run_block
         if self.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(run, self, x, context, use_reentrant=False)
         return run(self, x, context)
@@ -135,3 +137,16 @@ class TransformerBlock(nn.Module):
 
 def run_block(block: TransformerBlock, x: Tensor, context: Context) -> Tensor:
     return block.mlp(block.attention(x, context), context)
+
+
+class FinalNorm(Norm):
+    """The norm after the last block, compiled together with its modulation."""
+
+    def forward(self, x: Tensor, modulation: Tensor | None = None, segments: Segments | None = None) -> Tensor:
+        run = compiled_for_any_size(_run_final_norm) if self.kernels.compiles(self.training) else _run_final_norm
+        return run(self, x, modulation, segments)
+
+
+def _run_final_norm(norm: Norm, x: Tensor, modulation: Tensor | None, segments: Segments | None) -> Tensor:
+    normed = Norm.forward(norm, x)
+    return normed if modulation is None else modulate(normed, modulation, segments)[0]

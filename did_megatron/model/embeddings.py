@@ -1,6 +1,7 @@
 """How positions, noise levels and pinned tokens enter the network."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,8 +33,28 @@ def rope_angles(position: Tensor, settings: ModelSettings) -> Tensor:
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotates `x` [tokens, heads, head size] by angles [tokens, 1, head size / 2], pairing its two halves."""
+    if not torch.compiler.is_compiling():
+        return _Rotation.apply(x, cos, sin)
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+class _Rotation(torch.autograd.Function):
+    """The same in half as many passes over memory, where no compiler fuses them. Its gradient is the turn back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        halves = x.unflatten(-1, (2, -1))
+        turned = halves * cos.unsqueeze(-2)
+        turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-1)
+        turned[..., 1, :].addcmul_(halves[..., 0, :], sin)
+        return turned.flatten(-2).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _Rotation.apply(gradient, cos, -sin), None, None
 
 
 class TimeEmbedding(nn.Module):

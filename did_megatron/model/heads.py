@@ -20,5 +20,5 @@ class ExtraHead(Linear):
 class TokenHead(Linear):
     """The output matrix [padded vocabulary, width]. `project` may fuse its product with a loss."""
 
-    def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] = F.linear) -> Any:
-        return project(hidden, self.weight)
+    def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
+        return project(hidden, self.weight) if project else super().forward(hidden)

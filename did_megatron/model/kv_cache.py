@@ -5,13 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.model.block import Context, run_block
 from did_megatron.model.transformer import Outputs, Transformer
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.packing import Packing
+from did_megatron.ops.sdpa import sdpa
 
 _GROWTH = 64  # a cache has room for at least so many more tokens when it is made
 
@@ -68,7 +68,7 @@ class KvCache:
             keys, values = stored[:, :, :, :longest]  # each [sequences, groups, longest, head size]
             # A group's query heads stand where a sequence's tokens would, so that no key is repeated.
             grouped = query.unflatten(1, (keys.shape[1], -1))
-            return F.scaled_dot_product_attention(grouped, keys, values, attn_mask=is_seen).flatten(1, 2)
+            return sdpa(grouped, keys, values, is_seen).flatten(1, 2)
 
         return self._run(tokens, roles, position, store_and_attend)
 

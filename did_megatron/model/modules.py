@@ -6,12 +6,34 @@ from torch import Tensor, nn
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.linear import linear
 
 
 class Linear(nn.Linear):
+    kernels = Kernels()  # until a model gives it its own
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias, self.kernels.products)
+
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
+
+
+class LayerLinear(Linear):
+    """A matrix of a layer's attention or MLP."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_linear(x, self.weight, self.bias, self.kernels)
+
+
+def layer_linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+    """FP8 is for training alone, so that a validation gives the bound of the model that a checkpoint holds."""
+    if kernels.fp8 == "off" or not torch.is_grad_enabled():
+        return linear(x, weight, bias, kernels.products)
+    from did_megatron.ops.fp8 import fp8_linear
+
+    return fp8_linear(x, weight, bias, kernels.fp8)
 
 
 class Embedding(nn.Embedding):

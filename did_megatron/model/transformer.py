@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from did_megatron.model.architecture import Architecture
-from did_megatron.model.block import Context, Modulation, TransformerBlock
+from did_megatron.model.block import Context, FinalNorm, Modulation, TransformerBlock
 from did_megatron.model.embeddings import PinEmbedding, TimeEmbedding, rope_angles
 from did_megatron.model.heads import ExtraHead, TokenHead
-from did_megatron.model.modules import Embedding, Linear, Norm
+from did_megatron.model.modules import Embedding, Linear
 from did_megatron.model.shards import Placement, TensorShard
 from did_megatron.ops.attention import packed_attention
 from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy, token_rows
@@ -45,7 +45,7 @@ class Transformer(nn.Module):
         self.pins = PinEmbedding(settings.width)
         self.time = TimeEmbedding(settings.time_width) if spec.time_input else None
         self.block = nn.ModuleDict({"layers": nn.ModuleDict({str(index): one for index, one in enumerate(blocks)})})
-        self.norm = Norm(architecture, kernels)
+        self.norm = FinalNorm(architecture, kernels)
         self.modulation = Modulation(architecture, gated=False) if spec.time_input else None
         self.rate_head = ExtraHead(settings.width, spec.extra_logits, spec.time_input) if spec.extra_logits else None
         self.right_token = Linear(settings.width, settings.width, bias=False) if spec.right_token else None
@@ -53,6 +53,7 @@ class Transformer(nn.Module):
         if settings.tied_embeddings:
             self.token_head.weight = self.embedding.weight
         self.placements = [(weight, self.placement_of(name, weight)) for name, weight in self.named_parameters()]
+        self.use(kernels)
 
     def forward(self, tokens: Tensor, roles: Tensor, packing: Packing, noise: Tensor) -> Outputs:
         """Runs a pack: `tokens` and `roles` are [tokens], and `noise`, from 0 to 1, is [sequences]."""
@@ -102,15 +103,14 @@ class Transformer(nn.Module):
         return F.rms_norm(rows, rows.shape[1:], eps=1e-7) * (packing.position.roll(-1) > 0)[:, None]
 
     def run_heads(self, x: Tensor, context: Context, right: Tensor | None = None) -> Outputs:
-        hidden = self.norm(x)
-        if self.modulation is not None:
-            hidden, _ = self.modulation.modulate(hidden, context)
+        modulation = None if self.modulation is None else self.modulation(context.time)
+        hidden = self.norm(x, modulation=modulation, segments=context.segments)
         logits = hidden.new_empty(len(hidden), 0) if self.rate_head is None else self.rate_head(hidden)
         return Outputs(hidden if self.right_token is None else hidden + self.right_token(right), logits)
 
     def cross_entropy(self, hidden: Tensor, targets: SparseTargets, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Returns `-sum(weights * log p)` over the targets, and each one's `log p` [targets] with no gradient."""
-        options = {"vocabulary": self.vocabulary, "targets": targets, "mass": weights, "compiled": self.kernels.compile}
+        options = {"vocabulary": self.vocabulary, "targets": targets, "mass": weights, "kernels": self.kernels}
         return self.token_head(hidden, partial(sparse_cross_entropy, **options))  # type: ignore[arg-type]
 
     def token_logits(self, hidden: Tensor) -> Tensor:
@@ -121,17 +121,20 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def use(self, kernels: Kernels) -> None:
+        for module in self.modules():
+            if hasattr(module, "kernels"):
+                module.kernels = kernels  # type: ignore[assignment]
+
     @contextlib.contextmanager
     def using(self, kernels: Kernels) -> Iterator[None]:
         """Runs the same weights on other kernels, for a while."""
-        own, users = self.kernels, [module for module in self.modules() if hasattr(module, "kernels")]
-        for module in users:
-            module.kernels = kernels  # type: ignore[assignment]
+        own = self.kernels
+        self.use(kernels)
         try:
             yield
         finally:
-            for module in users:
-                module.kernels = own  # type: ignore[assignment]
+            self.use(own)
 
     def placement_of(self, name: str, parameter: Tensor) -> Placement:
         """A whole parameter's placement, which leaves out the rows that pad the vocabulary and stay zero."""

@@ -14,7 +14,7 @@ from did_megatron.objectives.base import ModelCard, Objective, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
 from did_megatron.objectives.noise import DiffusionSettings
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.objectives.sampler_state import Rows, SamplerState
 
 
 class Causal(Objective):
@@ -52,10 +52,12 @@ class Causal(Objective):
 
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         last = state.run_last_tokens(network)
-        tokens = state.draw_tokens(network, last)
-        grows = state.per_token(state.room > 0)[last] & ((tokens != self.separator) | self.fixed_length)
-        state.max_lengths = np.where(grows.cpu().numpy(), state.max_lengths, state.lengths)
-        state.insert(last[grows], tokens[grows])
+        tokens = state.draw_tokens(network, Rows(last, np.ones(len(state), np.int64)))
+        (drawn,) = state.read(tokens)
+        grows = (state.room > 0) & ((drawn != self.separator) | self.fixed_length)
+        state.max_lengths = np.where(grows, state.max_lengths, state.lengths)
+        growing = state.upload(np.flatnonzero(grows))
+        state.insert(Rows(last[growing], grows.astype(np.int64)), tokens[growing])
         return next_t
 
     def finished(self, state: SamplerState) -> np.ndarray:

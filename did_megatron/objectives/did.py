@@ -15,7 +15,7 @@ from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Target
 from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
 from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings, loss_weight
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.objectives.sampler_state import Rows, SamplerState
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.packing import Packing
@@ -113,20 +113,22 @@ class DeletionInsertion(InsertionObjective):
         # The share of what is missing to insert now. At t = 0, a fixed-length sequence with room takes all the rest.
         share = 1 - np.divide(self.noise_level(next_t), deleted, out=np.zeros(len(state)), where=deleted > 0)
         adaptive = np.array([settings.grid == "adaptive" for settings in state.settings]) & (deleted > 0)
+        safe = state.upload(share)
         if adaptive.any():
-            safe = np.minimum(_unsaturated_share(rates, state.packing), share)
-            stops_short = adaptive & (safe < share)
-            next_t = np.where(stops_short, SCHEDULES[self.settings.schedule].time(deleted * (1 - safe)), next_t)
-            share = np.where(stops_short, safe, share)
-        self._insert(network, state, rates * state.per_token(share))
-        return next_t
+            safe = torch.where(state.upload(adaptive), _unsaturated_share(rates, state.packing).minimum(safe), safe)
+        chance = rates * safe[state.packing.sequence]
+        luck = state.uniform("gap")
+        fires = luck < chance
+        counts, taken = state.read(state.packing.sum(fires.long()), safe)
+        gaps = within_room(state, state.find(fires, counts), luck, chance)
+        state.insert(gaps, self._draw(network, state, gaps, chance))
+        return np.where(taken < share, SCHEDULES[self.settings.schedule].time(deleted * (1 - taken)), next_t)
 
-    def _insert(self, network: Transformer, state: SamplerState, chance: Tensor) -> None:
-        gaps = fire_gaps(state, chance)
-        state.insert(gaps, state.draw_tokens(network, gaps))
+    def _draw(self, network: Transformer, state: SamplerState, gaps: Rows, chance: Tensor) -> Tensor:
+        return state.draw_tokens(network, gaps)
 
     def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        deleted = state.room / np.maximum(state.room + state.count(state.roles == FREE), 1)
+        deleted = state.room / np.maximum(state.max_lengths - state.pinned_counts, 1)
         insert_likeliest(network, state, self._rates(network, state, deleted))
         return next_t
 
@@ -136,22 +138,20 @@ class DeletionInsertion(InsertionObjective):
     def _rates(self, network: Transformer, state: SamplerState, deleted: np.ndarray) -> Tensor:
         """Each gap's rate in float64, which is 0 in a sequence that has no room: [tokens]."""
         outputs = state.run_network(network, deleted, needed=state.room > 0)
-        level, room = (torch.from_numpy(values).to(outputs.logits) for values in (deleted, state.room))
+        level, room = (state.upload(values).to(outputs.logits.dtype) for values in (deleted, state.room))
         log_rate = self.log_rates(outputs, state.roles, state.packing, level, room)
         return torch.where(state.per_token(state.room > 0), log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)
 
 
-def _unsaturated_share(rates: Tensor, packing: Packing) -> np.ndarray:
+def _unsaturated_share(rates: Tensor, packing: Packing) -> Tensor:
     """How much of what each sequence lacks one step can insert, given that a gap takes one token at most."""
-    total, squares = torch.stack([packing.sum(rates), packing.sum(rates.square())]).cpu().numpy()
-    return np.divide(TYPICAL_CHANCE * total, squares, out=np.ones_like(total), where=squares > 0)
+    squares = packing.sum(rates.square())
+    return torch.where(squares > 0, TYPICAL_CHANCE * packing.sum(rates) / squares, 1)
 
 
-def fire_gaps(state: SamplerState, chance: Tensor) -> Tensor:
-    """Draws the gaps that take a token, in order. If a sequence lacks room for all, a random subset stays."""
-    luck = state.uniform("gap")
-    fired = (luck < chance).nonzero().squeeze(1)
-    fired = fired[(luck[fired] / chance[fired].clamp(max=1)).argsort()]  # given that it fired, that is uniform again
-    sequence, order = state.packing.sequence[fired].sort(stable=True)
-    rank = torch.arange(len(fired), device=fired.device) - torch.searchsorted(sequence, sequence)
-    return fired[order][rank < torch.from_numpy(state.room).to(fired.device)[sequence]].sort().values
+def within_room(state: SamplerState, fired: Rows, luck: Tensor, chance: Tensor) -> Rows:
+    """Of the gaps whose `luck` was under their `chance`, keeps a random subset where a sequence lacks room for all."""
+    if (fired.counts <= state.room).all():
+        return fired
+    uniform = luck / chance.clamp(max=1)  # given that a gap fired, this is uniform again
+    return state.best_of_each(fired, -uniform[fired.indices], state.room)[0]

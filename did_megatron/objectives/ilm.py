@@ -68,13 +68,15 @@ class InsertionLM(InsertionObjective):
 
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         log_gap = self._run(network, state)
+        is_open = log_gap.isfinite()
+        stops = state.uniform("stop") < state.logits[:, _STOP].double().sigmoid()
+        stopped, open_gaps = state.read(stops[state.packing.cu_seqlens[:-1]], state.packing.sum(is_open.long()))
         if not self.fixed_length:
-            stops = state.uniform("stop") < state.logits[:, _STOP].double().sigmoid()
-            stopped = stops[state.packing.cu_seqlens[:-1]].cpu().numpy()
             state.max_lengths = np.where(stopped, state.lengths, state.max_lengths)
-        gaps = (state.per_token(state.room > 0) & log_gap.isfinite()).nonzero().squeeze(1)
-        gumbel = -(-state.uniform("gap")[gaps].log()).log()
-        gaps = gaps[state.best_of_each(gaps, log_gap[gaps] + gumbel)]
+        grows = state.room > 0
+        candidates = state.find(is_open & state.per_token(grows), open_gaps * grows)
+        gumbel = -(-state.uniform("gap").log()).log()
+        gaps, _ = state.best_of_each(candidates, (log_gap + gumbel)[candidates.indices])
         state.insert(gaps, state.draw_tokens(network, gaps))
         return next_t
 

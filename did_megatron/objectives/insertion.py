@@ -31,7 +31,7 @@ class InsertionObjective(Objective):
 
 def insert_likeliest(network: Transformer, state: SamplerState, rates: Tensor) -> None:
     """Inserts the one token with the highest rate times probability into each sequence that has any rate."""
-    gaps = rates.nonzero().squeeze(1)
-    log_p, tokens = state.likeliest_tokens(network, gaps)
-    winners = state.best_of_each(gaps, rates[gaps].log() + log_p)
-    state.insert(gaps[winners], tokens[winners])
+    gaps = state.find(rates != 0)
+    log_p, tokens = state.likeliest_tokens(network, gaps.indices)
+    winners, places = state.best_of_each(gaps, rates[gaps.indices].log() + log_p)
+    state.insert(winners, tokens[places])

@@ -16,7 +16,7 @@ from did_megatron.objectives.in_place import InPlaceObjective
 from did_megatron.objectives.insertion import PAPER
 from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings, loss_weight
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.objectives.sampler_state import Rows, SamplerState
 from did_megatron.recipes.schema import Recipe
 
 
@@ -76,21 +76,21 @@ class MaskedDiffusion(InPlaceObjective):
 
     def start_sampling(self, state: SamplerState) -> None:
         super().start_sampling(state)
-        state.write(self.blanks(state).nonzero().squeeze(1), self.mask)
+        state.write(state.find(self.blanks(state)), self.mask)
 
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         share = 1 - self.noise_level(next_t) / self.noise_level(state.t)  # of the masks, to reveal now
-        rows = ((state.tokens == self.mask) & (state.uniform("reveal") < state.per_token(share))).nonzero().squeeze(1)
-        state.run_network(network, state.t, needed=state.count(rows) > 0)
-        state.write(rows, state.draw_tokens(network, rows - self._shift))
+        rows = state.find((state.tokens == self.mask) & (state.uniform("reveal") < state.per_token(share)))
+        state.run_network(network, state.t, needed=rows.counts > 0)
+        state.write(rows, state.draw_tokens(network, Rows(rows.indices - self._shift, rows.counts)))
         return next_t
 
     def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        rows = (state.tokens == self.mask).nonzero().squeeze(1)
-        state.run_network(network, state.t, needed=state.count(rows) > 0)
-        log_p, tokens = state.likeliest_tokens(network, rows - self._shift)
-        winners = state.best_of_each(rows, log_p)
-        state.write(rows[winners], tokens[winners])
+        rows = state.find(state.tokens == self.mask)
+        state.run_network(network, state.t, needed=rows.counts > 0)
+        log_p, tokens = state.likeliest_tokens(network, rows.indices - self._shift)
+        winners, places = state.best_of_each(rows, log_p)
+        state.write(winners, tokens[places])
         return next_t
 
     def final_tokens(self, state: SamplerState) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,28 +14,19 @@ from did_megatron.ops.sdpa import group_by_length
 
 # Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The kernel takes shared keys and values as they are. Since torch 2.12 its wrapper must be told to let them through.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 
 
 def packed_attention(kernel: str, packing: Packing, max_seqlen: int, causal: bool = False) -> Attend:
     """Attention for one pack, shared by all layers. `max_seqlen` may be any constant at or above the longest length."""
     if kernel == "sdpa":
-        return functools.partial(_sdpa, group_by_length(packing), causal)
+        return functools.partial(attend_by_length, group_by_length(packing), causal)
     # PyTorch can put version 3 behind its own operator, which then compiles as before.
     if kernel == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
         torch.nn.attention.activate_flash_attention_impl("FA3")
     flash = {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(kernel, _torch_flash)
     return functools.partial(flash, packing.cu_seqlens, max_seqlen, causal)
-
-
-def _for_each_query(q: Tensor, *shared: Tensor) -> tuple[Tensor, ...]:
-    """Repeats keys and values for kernels that take no groups: torch 2.11's, and SDPA's fused ones under a mask."""
-    if (size := q.shape[1] // shared[0].shape[1]) == 1:
-        return shared
-    return tuple(x[:, :, None].expand(-1, -1, size, -1).flatten(1, 2) for x in shared)
-
-
-def _sdpa(groups: list[Tensor], causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return attend_by_length(groups, causal, q, *_for_each_query(q, k, v))
 
 
 def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -50,7 +42,7 @@ def _flash_attn_4(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, 
 def _torch_flash(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    window, (k, v) = (-1, 0) if causal else (-1, -1), _for_each_query(q, k, v)
-    output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=window)
+    window = (-1, 0) if causal else (-1, -1)
+    output = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=window, **_GROUPED)
     assert isinstance(output, Tensor)
     return output

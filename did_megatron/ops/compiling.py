@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ _OPTIONS: dict[str, Any] = {
     # At 30, the default, one of adaLN's gradients is stored for each token before it is summed.
     "realize_opcount_threshold": 60,
 }
+
+_MOST_SPARSE = 0.25  # above this rate of dropout, finding each dropped element is the slower way
 
 
 @functools.cache
@@ -51,7 +54,18 @@ class Dropout(nn.Dropout):
             return x
         if torch.compiler.is_compiling() and torch.is_grad_enabled():
             return torch.where(self.is_on, nn.functional.dropout(x, self.p), x)
+        if self.training and x.device.type == "cpu" and self.p <= _MOST_SPARSE and not torch.compiler.is_compiling():
+            return _drop_on_a_cpu(x, self.p)
         return super().forward(x)
+
+
+def _drop_on_a_cpu(x: Tensor, p: float) -> Tensor:
+    """Draws the distances between dropped elements. PyTorch's CPU dropout draws for every element, on one core."""
+    expected = p * x.numel()
+    draws = math.ceil(expected + 10 * math.sqrt(expected) + 30)  # the chance that more are dropped is below 1e-18
+    places = torch.empty(draws, dtype=torch.int64).geometric_(p).cumsum_(0).sub_(1)
+    dropped = places[: int(torch.searchsorted(places, x.numel()))]
+    return x.flatten().mul(1 / (1 - p)).index_fill_(0, dropped, 0).view(x.shape)
 
 
 @contextlib.contextmanager

@@ -9,13 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.ops.compiling import compiled_for_any_size
+from did_megatron.ops.gradient_sums import GradientSum, has_sum, sum_of
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.products import product
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants products large enough to fill it.
 CHUNK_LOGITS = {"cpu": 2**22 + 2**21, "cuda": 2**27}
+_TILE = 64  # rows. Whole tiles suit a GPU's products, and keep each chunk's slices aligned.
 
 
 def chunk_rows(weight: Tensor) -> int:
-    return max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+    """How many rows are projected at once."""
+    rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
+    return rows // _TILE * _TILE or rows
+
+
+def training_chunk_rows(weight: Tensor) -> int:
+    """On a CPU each chunk reads the matrix twice and writes its gradient, so a wide one takes more rows at once."""
+    return max(chunk_rows(weight), 2 * weight.shape[1] if weight.device.type == "cpu" else 0)
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,18 @@ class SparseTargets:
         return cls(rows, row_of_entry, own, starts.cpu(), token[own])
 
 
-def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, kernels: Kernels) -> Tensor:
     """This rank's columns of the log-softmax over the vocabulary, in at least float32."""
-    logits = F.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
+    return _log_softmax(product(hidden, weight, None, kernels.products), vocabulary)
+
+
+def _log_softmax(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """It may overwrite `logits`."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits[:, max(0, vocabulary.size - vocabulary.first) :] = -torch.inf
     if vocabulary.group is None:
-        return logits.log_softmax(-1)
+        overwrites = logits.device.type == "cpu" and not (logits.requires_grad or torch.compiler.is_compiling())
+        return torch.log_softmax(logits, -1, out=logits) if overwrites else logits.log_softmax(-1)
     largest = logits.amax(-1, keepdim=True)
     dist.all_reduce(largest, dist.ReduceOp.MAX, vocabulary.group)
     total = (logits - largest).exp().sum(-1, keepdim=True)
@@ -71,32 +88,67 @@ def token_rows(tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor
 
 
 def sparse_cross_entropy(
-    hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, compiled: bool
+    hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     """Returns `-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, with_gradient, compiled)
+    return _SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, with_gradient, kernels)
 
 
 def _chunk(
-    hidden: Tensor,
+    logits: Tensor,
     row_mass: Tensor,
     row: Tensor,
     token: Tensor,
     mass: Tensor,
     *,
-    weight: Tensor,
     vocabulary: Vocabulary,
     with_gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    log_probs = token_log_probs(hidden, weight, vocabulary)
+    log_probs = _log_softmax(logits, vocabulary)
     picked = log_probs[row, token]
     if not with_gradient:
         return picked, None
-    logit_gradient = log_probs.exp_().mul_(row_mass[:, None]).to(hidden.dtype)
+    logit_gradient = log_probs.exp_().mul_(row_mass[:, None]).to(logits.dtype)
     # Subtract before rounding to bf16: where the model is right, the two terms nearly cancel.
-    logit_gradient[row, token] = (picked.exp() * row_mass[row] - mass).to(hidden.dtype)
+    logit_gradient[row, token] = (picked.exp() * row_mass[row] - mass).to(logits.dtype)
     return picked, logit_gradient
+
+
+class _WeightGradient:
+    """The output matrix's gradient, gathered chunk by chunk before the loss's own gradient is known.
+
+    The last chunk's product waits for the backward pass. So a pack of one chunk needs no buffer of the matrix's size.
+    """
+
+    def __init__(self, weight: Tensor, kernel: str) -> None:
+        self._sum = sum_of(weight) if kernel != "torch" and has_sum(weight) else None
+        self._shape = weight.shape  # ZeRO-3 takes the weight itself away after the forward pass
+        self._kernel = kernel
+        self._earlier: GradientSum | None = None
+        self._last = weight.new_empty(0, len(weight)), weight.new_empty(0, weight.shape[1])
+
+    def add_chunk(self, logit_gradient: Tensor, hidden: Tensor, is_last: bool) -> None:
+        if is_last:
+            self._last = logit_gradient, hidden
+        else:
+            self._earlier = self._earlier or self._new_sum()
+            self._earlier.add_product(logit_gradient, hidden, self._kernel)
+
+    def finish(self, scale: Tensor) -> Tensor | None:
+        """Returns the gradient times `scale`, or adds that to the weight's sum if it has one."""
+        logit_gradient, hidden = self._last
+        total = self._sum or self._earlier or self._new_sum()
+        if self._earlier:
+            self._earlier.total.mul_(scale)
+            if self._sum:
+                total.add(self._earlier.total)
+        total.add_product(logit_gradient, hidden * scale, self._kernel)
+        return None if self._sum else total.total.to(hidden.dtype)
+
+    def _new_sum(self) -> GradientSum:
+        _, hidden = self._last
+        return GradientSum(hidden.new_empty(self._shape, dtype=torch.promote_types(hidden.dtype, torch.float32)))
 
 
 class _SparseCrossEntropy(torch.autograd.Function):
@@ -111,49 +163,50 @@ class _SparseCrossEntropy(torch.autograd.Function):
         targets: SparseTargets,
         mass: Tensor,
         with_gradient: bool,
-        compiled: bool,
+        kernels: Kernels,
     ) -> tuple[Tensor, Tensor]:
         ctx.shape, ctx.rows = hidden.shape, targets.rows
-        hidden, weight = hidden.detach().index_select(0, targets.rows), weight.detach()
-        precise = torch.promote_types(hidden.dtype, torch.float32)
-        mass = mass.to(precise)
+        hidden = hidden.detach().index_select(0, targets.rows)
+        mass = mass.to(torch.promote_types(hidden.dtype, torch.float32))
         log_probs = torch.zeros_like(mass)
         row_mass = mass.new_zeros(len(hidden)).index_add_(0, targets.row_of_entry, mass)
         if with_gradient:
-            ctx.gradients = torch.empty_like(hidden), torch.zeros_like(weight, dtype=precise)
-        size = chunk_rows(weight)
+            ctx.row_gradient = torch.empty_like(hidden)
+            ctx.weight_gradient = _WeightGradient(weight, kernels.products)
+        size = training_chunk_rows(weight)
         for first in range(0, len(hidden), size):
             rows = slice(first, min(first + size, len(hidden)))
             span = slice(int(targets.own_starts[rows.start]), int(targets.own_starts[rows.stop]))
             entries = targets.own[span]
-            row, token = targets.row_of_entry[entries] - first, targets.own_token[span]
-            sized = hidden[rows], row_mass[rows], row, token, mass[entries]
+            row = targets.row_of_entry[entries] - first
+            token = targets.own_token[span].clone()  # a compiled graph would copy a slice that is not aligned
             # A last chunk of one row or entry would need a graph of its own.
-            is_compiled = compiled and with_gradient and min(map(len, sized)) > 1
+            is_compiled = kernels.compile and with_gradient and min(rows.stop - first, len(entries)) > 1
             log_probs[entries], logit_gradient = (compiled_for_any_size(_chunk) if is_compiled else _chunk)(
-                *sized, weight=weight, vocabulary=vocabulary, with_gradient=with_gradient
+                product(hidden[rows], weight, None, kernels.products),
+                row_mass[rows],
+                row,
+                token,
+                mass[entries],
+                vocabulary=vocabulary,
+                with_gradient=with_gradient,
             )
             if logit_gradient is not None:
-                torch.mm(logit_gradient, weight, out=ctx.gradients[0][rows])
-                _add_product(ctx.gradients[1], logit_gradient.T, hidden[rows])
+                ctx.row_gradient[rows] = product(logit_gradient, weight.T, None, kernels.products)
+                ctx.weight_gradient.add_chunk(logit_gradient, hidden[rows], is_last=rows.stop == len(hidden))
+            del logit_gradient  # before the next chunk's are made
         if vocabulary.group is not None:
             dist.all_reduce(log_probs, group=vocabulary.group)
             if with_gradient:
-                dist.all_reduce(ctx.gradients[0], group=vocabulary.group)
+                dist.all_reduce(ctx.row_gradient, group=vocabulary.group)
         ctx.mark_non_differentiable(log_probs)
         return -(mass * log_probs).sum(), log_probs
 
     @staticmethod
     def backward(ctx: Any, loss_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        row_gradient, weight_gradient = ctx.gradients
-        del ctx.gradients
+        row_gradient = ctx.row_gradient.mul_(loss_gradient)
+        weight_gradient = ctx.weight_gradient.finish(loss_gradient)
+        del ctx.row_gradient, ctx.weight_gradient
         # No row comes twice, so a copy does what `index_select`'s backward pass would do with atomic additions.
-        hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient.mul_(loss_gradient))
-        return hidden_gradient, weight_gradient.mul_(loss_gradient).to(row_gradient.dtype), None, None, None, None, None
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
+        hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient)
+        return hidden_gradient, weight_gradient, None, None, None, None, None

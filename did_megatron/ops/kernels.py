@@ -8,7 +8,7 @@ import torch
 from did_megatron.errors import InputError, OutageError
 from did_megatron.ops.n_ratio_library import find_nvcc
 from did_megatron.recipes.constraints import host_bytes
-from did_megatron.recipes.schema import KernelSettings
+from did_megatron.recipes.schema import FP8_MULTIPLE, KernelSettings
 
 HOW_TO_GET = {
     "nvcc": "install the CUDA toolkit, or point CUDA_HOME at it",
@@ -16,13 +16,17 @@ HOW_TO_GET = {
     "flash-attn-3": "build the folder `hopper` of github.com/Dao-AILab/flash-attention",
     "flash-attn-4": "pip install --pre flash-attn-4",
     "apex": "build github.com/NVIDIA/apex with its CUDA extensions (the `apex` on PyPI is an unrelated package)",
+    "torchao": "pip install '.[fp8]' in did-megatron's folder",
 }
 _MODULES = {
     "flash-attn": ["flash_attn.flash_attn_interface"],  # version 4 installs into the same package
     "flash-attn-3": ["flash_attn_interface"],
     "flash-attn-4": ["flash_attn.cute.interface"],
     "apex": ["apex.optimizers", "amp_C", "fused_layer_norm_cuda"],
+    "torchao": ["did_megatron.ops.fp8"],
 }
+OPTIONAL = tuple(_MODULES)
+NOT_INSTALLED = "not installed"
 _GENERATIONS = {"flash-attn-3": {9: "Hopper"}, "flash-attn-4": {9: "Hopper", 10: "Blackwell"}}
 
 
@@ -36,11 +40,21 @@ class Kernels:
     optimizer: str = "torch"
     compile: bool = False
     compile_inference: bool = False  # a run's validations and samples are too brief to repay it
+    products: str = "torch"
+    fp8: str = "off"  # or "on", or on a CPU "emulated"
+
+    def compiles(self, training: bool) -> bool:
+        return self.compile if training else self.compile_inference
+
+    @property
+    def pack_multiple(self) -> int:
+        """What must divide the number of tokens in a training pack."""
+        return 1 if self.fp8 == "off" else FP8_MULTIPLE
 
     def __str__(self) -> str:
         return (
-            f"attention {self.attention}, N-ratio {self.n_ratio}, norm {self.norm}, "
-            f"optimizer {self.optimizer}, torch.compile {'on' if self.compile else 'off'}"
+            f"attention {self.attention}, N-ratio {self.n_ratio}, products {self.products}, norm {self.norm}, "
+            f"optimizer {self.optimizer}, FP8 {self.fp8}, torch.compile {'on' if self.compile else 'off'}"
         )
 
 
@@ -50,8 +64,8 @@ def import_problem(package: str) -> str | None:
         for module in _MODULES[package]:
             importlib.import_module(module)
     except ModuleNotFoundError:
-        return "not installed"
-    except ImportError as error:
+        return NOT_INSTALLED
+    except Exception as error:  # a library that was built for another torch raises all kinds
         return f"installed, but fails to import ({error})"
     return None
 
@@ -72,6 +86,11 @@ def memory_of(device: torch.device) -> int:
 def supports_bf16(device: torch.device) -> bool:
     """Whether the device is an Ampere GPU or newer, as native bf16 and FlashAttention both need."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def supports_fp8(device: torch.device) -> bool:
+    """Whether the device is an Ada or Hopper GPU, or newer."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def precision_for(device: torch.device) -> str:
@@ -116,4 +135,24 @@ def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str,
         )
     n_ratio = wanted.n_ratio if wanted.n_ratio != "auto" else "cuda" if on_gpu and find_nvcc() else "cpp"
     compiled = on_gpu if wanted.compile is None else wanted.compile
-    return Kernels(attention, n_ratio, wanted.norm, wanted.optimizer, compiled)
+    products = _choose_products(wanted.products, device)
+    fp8 = _choose_fp8(device) if wanted.fp8 else "off"
+    return Kernels(attention, n_ratio, wanted.norm, wanted.optimizer, compiled, products=products, fp8=fp8)
+
+
+def _choose_products(wanted: str, device: torch.device) -> str:
+    has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    if wanted == "onednn" and not has_onednn:
+        raise InputError("kernels.products=onednn needs a run on the CPU, and a torch that was built with oneDNN")
+    if wanted != "auto":
+        return wanted
+    # MKL keeps its best code for Intel's CPUs. A timed choice could change at a resume, and the rounding with it.
+    return "onednn" if has_onednn and "AMD" in torch.cpu.get_capabilities()["cpu_name"] else "fused"
+
+
+def _choose_fp8(device: torch.device) -> str:
+    if device.type == "cuda" and not supports_fp8(device):
+        raise InputError("kernels.fp8=true needs an Ada or Hopper GPU, or a newer one")
+    if problem := import_problem("torchao"):
+        raise InputError(f"kernels.fp8=true, but torchao is {problem}. To get it: {HOW_TO_GET['torchao']}")
+    return "on" if device.type == "cuda" else "emulated"

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from did_megatron.ops.transfers import upload
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -18,10 +20,11 @@ class Packing:
 
     @classmethod
     def of(cls, lengths: Tensor, device: torch.device) -> "Packing":
-        cu_seqlens = F.pad(lengths.cumsum(0), (1, 0))
-        sequence = torch.repeat_interleave(lengths)
-        position = torch.arange(len(sequence)) - cu_seqlens[sequence]
-        return cls(lengths, cu_seqlens.to(device, torch.int32), sequence.to(device), position.to(device))
+        tokens = int(lengths.sum())
+        cu_seqlens = upload(F.pad(lengths.cumsum(0), (1, 0)), device)
+        sequence = torch.repeat_interleave(cu_seqlens.diff(), output_size=tokens)
+        position = torch.arange(tokens, device=device) - cu_seqlens[sequence]
+        return cls(lengths, cu_seqlens.int(), sequence, position)
 
     def neighbours(self) -> Tensor:
         """Whether each token's sequence goes on to its left, and to its right: [tokens, 2]."""

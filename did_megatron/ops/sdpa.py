@@ -1,5 +1,7 @@
 """Packed attention on PyTorch's `scaled_dot_product_attention`, which runs on any device and in any precision."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,20 +9,52 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.ops.packing import Packing
+from did_megatron.ops.products import widened
+from did_megatron.ops.transfers import upload
+
+_LONG = 256  # a mean length from which a call for each sequence costs less than moving their tokens
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keeps SDPA off cuDNN, which it prefers on Hopper. cuDNN builds a plan for each new shape, and ours all differ."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """Attention on [sequences, heads, length, head size]. Neighbouring query heads may share a key and a value."""
+    sharing = query.shape[1] // key.shape[1]
+    if sharing > 1 and query.device.type == "cuda":
+        # With a mask or in fp32, a GPU has no fused kernel for shared keys. So each call takes one head of every group.
+        members = query.unflatten(1, (-1, sharing)).unbind(2)
+        return torch.stack([sdpa(member, key, value, mask, causal) for member in members], 2).flatten(1, 2)
+    with without_cudnn():
+        output = F.scaled_dot_product_attention(
+            widened(query), widened(key), widened(value), mask, is_causal=causal, enable_gqa=sharing > 1
+        )
+    return output.to(query.dtype)
 
 
 def group_by_length(packing: Packing) -> list[Tensor]:
     """Lays a pack out as a few rectangles, each holding sequences of nearly one length.
 
     One call a sequence would be all overhead for short ones, and one rectangle would be half padding.
+    In a pack of long sequences each is a rectangle by itself, and no token moves.
     """
-    lengths, order = packing.lengths.sort(descending=True, stable=True)
+    is_in_place = len(packing.sequence) >= _LONG * len(packing.lengths)
+    order = torch.arange(len(packing.lengths)) if is_in_place else packing.lengths.argsort(descending=True, stable=True)
+    lengths = packing.lengths[order]
     starts = (packing.lengths.cumsum(0) - packing.lengths)[order]
     masks, tokens = [], []
     first = 0
     while first < len(lengths):
         longest = int(lengths[first])
-        end = int((lengths >= longest - longest // 8 - 12).sum())
+        end = first + 1 if is_in_place else int((lengths >= longest - longest // 8 - 12).sum())
         places, own = torch.arange(longest), lengths[first:end, None]
         masks.append(places < own)
         # Spare slots repeat the sequence's own last token, so nothing leaks in from a neighbour, not even a NaN.
@@ -31,8 +65,9 @@ def group_by_length(packing: Packing) -> list[Tensor]:
     slot_of_token = torch.empty_like(real_slots)
     slot_of_token[token_of_slot[real_slots]] = real_slots
     device = packing.cu_seqlens.device
-    shapes = torch.tensor([size for mask in masks for size in mask.shape])  # stays on the host
-    return [shapes, *(tensor.to(device) for tensor in (is_real, token_of_slot, slot_of_token))]
+    # Each rectangle's sequences, its length, and whether it has spare slots. These stay on the host.
+    shapes = torch.tensor([is_in_place, *(number for mask in masks for number in (*mask.shape, not mask.all()))])
+    return [shapes, *(upload(tensor, device) for tensor in (is_real, token_of_slot, slot_of_token))]
 
 
 def attend(groups: list[Tensor], causal: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -41,17 +76,20 @@ def attend(groups: list[Tensor], causal: bool, query: Tensor, key: Tensor, value
 
 def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, groups: list[Tensor], causal: bool) -> Tensor:
     shapes, is_real, token_of_slot, slot_of_token = groups
-    counts, lengths = shapes.view(-1, 2).T
+    is_in_place = bool(shapes[0])
+    counts, lengths, padded = shapes[1:].view(-1, 3).T
     sizes = (counts * lengths).tolist()
-    split = [tensor.index_select(0, token_of_slot).split(sizes) for tensor in (query, key, value)]
+    split = [(x if is_in_place else x.index_select(0, token_of_slot)).split(sizes) for x in (query, key, value)]
     outputs = []
-    for count, mask, *parts in zip(counts.tolist(), is_real.split(sizes), *split, strict=True):
+    for count, is_padded, mask, *parts in zip(
+        counts.tolist(), padded.tolist(), is_real.split(sizes), *split, strict=True
+    ):
         q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
         # Spare slots come last, so causal attention needs no mask for them.
-        pattern = {"is_causal": True} if causal else {"attn_mask": mask.view(count, 1, 1, -1)}
-        output = F.scaled_dot_product_attention(q, k, v, **pattern)
+        output = sdpa(q, k, v, mask.view(count, 1, 1, -1) if is_padded and not causal else None, causal)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, slot_of_token)
+    slots = torch.cat(outputs)
+    return slots if is_in_place else slots.index_select(0, slot_of_token)
 
 
 # The rectangles differ from pack to pack, so a compiled graph holds an operator that hides them.
@@ -65,7 +103,8 @@ def _gradients(
     # An operator's body runs with autograd switched off, at a deeper level than `enable_grad` reaches.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-        return list(torch.autograd.grad(_attend_by_group(query, key, value, groups, causal), inputs, upstream))
+        gradients = torch.autograd.grad(_attend_by_group(query, key, value, groups, causal), inputs, upstream)
+    return [gradient.contiguous() for gradient in gradients]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -80,4 +119,4 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
 
 _operator.register_fake(lambda query, *_: query.new_empty(query.shape))
 _operator.register_autograd(_backward, setup_context=_save)
-_gradients.register_fake(lambda upstream, *_: [upstream.new_empty(upstream.shape) for _ in range(3)])
+_gradients.register_fake(lambda _, *inputs: [tensor.new_empty(tensor.shape) for tensor in inputs[:3]])

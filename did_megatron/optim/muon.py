@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from did_megatron.ops.products import widened
 from did_megatron.optim.adamw import AdamWSettings
 from did_megatron.optim.base import Optimizer
 from did_megatron.optim.layer_matrices import LayerMatrices, is_layer_matrix
@@ -86,7 +87,7 @@ class _MuonAndAdamW(torch.optim.AdamW):
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Newton-Schulz iterations, which bring the singular values of [matrices, rows, columns] near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices
+    x = widened(matrices.mT if is_tall else matrices)
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):

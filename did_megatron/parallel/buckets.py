@@ -12,35 +12,38 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from did_megatron.model.shards import PartitionSlice
 from did_megatron.model.transformer import Transformer
-from did_megatron.parallel.reduction import DataGroups, reduce_scatter, reduce_scatter_rows
+from did_megatron.ops.gradient_sums import GradientSum, attach_sum
+from did_megatron.parallel.reduction import DataGroups, reduce_scatter
 from did_megatron.threads import side_thread
 
 # A bucket is a layer, or as many as have this many weights. Smaller messages would be all latency.
 SMALLEST_BUCKET = 2**19
-_ALIGNMENT = 128  # of a rank's part, in elements
+_ALIGNMENT = 128  # of each parameter and of a rank's part, in elements. cuBLAS and Inductor want 16 bytes or more.
 _ROW = 1024  # squares are summed in rows, as a CPU's long sums lose digits
 
 
 class Bucket:
     """Parameters laid end to end: their live weights, their gradients' sums, and this rank's master weights."""
 
-    def __init__(
-        self, parameters: list[Tensor], group: dist.ProcessGroup, like: Tensor, sends_rows: bool = False
-    ) -> None:
-        self.parameters, self.sends_rows, self.awaited = parameters, sends_rows, 0
-        *starts, size = accumulate(map(Tensor.numel, parameters), initial=0)
-        unit = parameters[0].shape[1] if sends_rows else _ALIGNMENT
-        share = -(-size // (unit * group.size())) * unit
+    def __init__(self, parameters: list[Tensor], group: dist.ProcessGroup, like: Tensor) -> None:
+        self.parameters = parameters
+        self.awaited = 0
+        *starts, size = accumulate((_aligned(parameter.numel()) for parameter in parameters), initial=0)
+        share = _aligned(-(-size // group.size()))
         self.starts = dict(zip(parameters, starts, strict=True))
         self.own = slice(share * group.rank(), share * (group.rank() + 1))
         self.weights = like.new_zeros(share * group.size())
         self.gradients = torch.zeros_like(self.weights, dtype=torch.float32)
-        self.master = self.gradients.new_zeros(share)
+        # Alone and in fp32, the live weights can be the master weights: no transfer ever writes to them.
+        is_master = group.size() == 1 and like.dtype == torch.float32
+        self.master = self.weights if is_master else self.gradients.new_zeros(share)
         for parameter in parameters:
             parameter.data = self.view_of(parameter, self.weights)
+        self.sums = {parameter: GradientSum(self.view_of(parameter, self.gradients)) for parameter in parameters}
 
     def view_of(self, parameter: Tensor, flat: Tensor) -> Tensor:
         return flat.narrow(0, self.starts[parameter], parameter.numel()).view(parameter.shape)
@@ -61,20 +64,23 @@ class Buckets:
         ranks: DataGroups,
         like: Tensor,
         wire: torch.dtype,
-        sparse: Sequence[Tensor],
+        is_final: Callable[[Tensor], bool],
     ) -> None:
-        """`like` has the live weights' device and type, and the tables in `sparse` send only the rows in use."""
+        """`like` has the live weights' device and type.
+
+        `is_final` says of a parameter whether its gradient needs nothing more once a product has computed it.
+        """
         self._ranks, self._wire, self._is_shared = ranks, wire, ranks.everyone.size() > 1
-        self._buckets = [
-            Bucket(members, ranks.everyone, like, any(members[0] is table for table in sparse))
-            for members in _grouped(networks, optimizer_groups)
-        ]
+        self._buckets = [Bucket(members, ranks.everyone, like) for members in _grouped(networks, optimizer_groups)]
         self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters}
         self.tensors = [bucket.master for bucket in self._buckets]
-        self._started, self._unsent = set[Tensor](), list[Bucket]()
-        for parameter, bucket in self._bucket_of.items():
-            total = bucket.view_of(parameter, bucket.gradients)
-            parameter.register_post_accumulate_grad_hook(partial(self._add_gradient, total))
+        self._unsent = list[Bucket]()
+        # A node's hook runs even if a product has written to the sum, and left autograd no gradient.
+        self._nodes = {parameter: get_gradient_edge(parameter).node for parameter in self._bucket_of}
+        for parameter, node in self._nodes.items():
+            node.register_hook(partial(self._end_pass, parameter))
+            if is_final(parameter):
+                attach_sum(parameter, self._bucket_of[parameter].sums[parameter])
         self._link = _Link(like.device)
         for network in networks if self._is_shared else []:
             for module in _modules(network):
@@ -91,35 +97,26 @@ class Buckets:
 
     def expect(self, passes: int) -> None:
         """Says how many backward passes the step has. Each must give each parameter one gradient."""
-        self._started.clear()
         self._unsent = list(self._buckets) if self._is_shared else []
         for bucket in self._buckets:
             bucket.awaited = passes * len(bucket.parameters)
+            for total in bucket.sums.values():
+                total.is_empty = True
 
-    def _add_gradient(self, total: Tensor, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        # The step's first gradient overwrites the last step's, so the buffers are never cleared.
-        (total.add_ if parameter in self._started else total.copy_)(parameter.grad)
-        parameter.grad = None
-        self._started.add(parameter)
-        self._bucket_of[parameter].awaited -= 1
-        # In an order that all ranks share. Rows make the host wait, so they go when it has nothing else to launch.
-        while self._unsent and not (self._unsent[-1].awaited or self._unsent[-1].sends_rows):
-            self._send(self._unsent.pop())
-
-    def _send(self, bucket: Bucket) -> None:
-        if bucket.sends_rows:
-            table = bucket.gradients.view(-1, bucket.parameters[0].shape[1])
-            self._link.start(partial(reduce_scatter_rows, table, self._ranks.everyone, self._wire))
-        else:
-            self._link.start(partial(reduce_scatter, bucket.gradients, self._ranks, self._wire))
+    def _end_pass(self, parameter: Tensor, *_: object) -> None:
+        """Runs when a backward pass has done with a parameter."""
+        bucket = self._bucket_of[parameter]
+        if parameter.grad is not None:
+            bucket.sums[parameter].add(parameter.grad)
+            parameter.grad = None
+        bucket.awaited -= 1
+        while self._unsent and not self._unsent[-1].awaited:  # in an order that all ranks share
+            self._link.start(partial(reduce_scatter, self._unsent.pop().gradients, self._ranks, self._wire))
 
     def finish_reduction(self) -> None:
         """Gives each master weight its gradient."""
-        if any(bucket.awaited for bucket in self._buckets):
+        if any(bucket.awaited or total.is_empty for bucket in self._buckets for total in bucket.sums.values()):
             raise RuntimeError("a parameter got no gradient: the loss must use the token head and every extra logit")
-        while self._unsent:
-            self._send(self._unsent.pop())
         self._link.wait()
         for bucket in self._buckets:
             bucket.master.grad = bucket.gradients[bucket.own]
@@ -147,7 +144,9 @@ class Buckets:
     def start_gather(self) -> None:
         """Sends out the master weights. A module waits for its own when it is next called."""
         for bucket in self._buckets:
-            own = bucket.weights[bucket.own].copy_(bucket.master)
+            own = bucket.weights[bucket.own]
+            if bucket.master is not bucket.weights:
+                own.copy_(bucket.master)
             if self._is_shared:
                 self._link.start(partial(dist.all_gather_into_tensor, bucket.weights, own, self._ranks.everyone))
 
@@ -189,6 +188,10 @@ class _Link:
         """Waits for all transfers but the last few."""
         while len(self._waits) > but_for:
             self._waits.popleft()()
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _modules(network: Transformer) -> Iterator[nn.Module]:

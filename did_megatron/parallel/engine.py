@@ -28,7 +28,7 @@ from did_megatron.parallel.compat.megatron import split_dimension
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.pipeline import LossOf, run_schedule
-from did_megatron.parallel.reduction import sends_rows
+from did_megatron.parallel.reduction import wire_type
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.zero import zero_engine
 from did_megatron.recipes.schema import Recipe
@@ -83,10 +83,12 @@ class Engine:
         lr: float,
         norm_limit: float = math.inf,
         notes: Callable[[], Sequence[float]] = tuple,
+        before_waiting: Callable[[], object] = tuple,
     ) -> Update:
         """Updates on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite.
 
         `notes` is called after the last pass. Its numbers reach all ranks with the norm, and cost no wait of their own.
+        `before_waiting` is called when the host has nothing more to launch until it knows the norm.
         """
 
         def scaled_loss(network: ModelStage, pack: MicroBatch) -> Tensor:
@@ -97,7 +99,9 @@ class Engine:
         if self._buckets:
             self._buckets.expect(len(packs))
         self._run(packs, scaled_loss)
-        shared = self._share(notes(), self._finish_gradients())
+        table = self._share(notes(), self._finish_gradients())
+        before_waiting()
+        shared = np.array(table.tolist())  # the step's one wait for its device
         if self._buckets:
             self._engine.optimizer.take_norm(math.sqrt(shared[:, -1].sum()))
         self._norm_limit = norm_limit
@@ -147,12 +151,14 @@ class Engine:
             self._buckets.finish_gather()
 
     def _make_buckets(self, recipe: Recipe, like: Tensor) -> Buckets:
-        first, ranks = self.networks[0], self._layout.data
+        ranks = self._layout.data
         assert ranks is not None
-        wire = _TYPES[recipe.parallel.reduce_precision] if like.dtype == torch.bfloat16 else like.dtype
-        is_sparse = first.stage.is_first and sends_rows(recipe, first.architecture.vocab_size, self._layout.dp_size)
-        sparse = [first.embedding.weight] if is_sparse else []
-        return Buckets(self.networks, self._optimizer.param_groups, ranks, like, wire, sparse)
+
+        def is_final(weight: Tensor) -> bool:
+            """Tensor-parallel ranks must first agree on the gradient of a weight that each holds whole."""
+            return self._layout.tp.size == 1 or split_dimension(weight) is not None
+
+        return Buckets(self.networks, self._optimizer.param_groups, ranks, like, wire_type(recipe), is_final)
 
     def _finish_gradients(self) -> Tensor | float:
         """Returns this rank's share of their squared norm, unless DeepSpeed is to work that out."""
@@ -168,14 +174,14 @@ class Engine:
             lambda one: counts_in_norm(one) and (counts_copies or split_dimension(one) is not None)
         )
 
-    def _share(self, notes: Sequence[float], squares: Tensor | float) -> np.ndarray:
-        """A row from each rank. This is the step's wait for its device."""
+    def _share(self, notes: Sequence[float], squares: Tensor | float) -> Tensor:
+        """A row from each rank."""
         table = torch.zeros(dist.get_world_size(), len(notes) + 1, dtype=torch.float64, device=self._device)
         for column, value in enumerate([*notes, squares]):
             table[dist.get_rank(), column].fill_(value)  # a copy from the host would wait too
         if len(table) > 1:
             dist.all_reduce(table)  # in a tree, where an all-gather would pass through every rank in turn
-        return np.array(table.tolist())
+        return table
 
     def _step_if_allowed(self) -> None:
         if gradient_norm(self._engine.optimizer) <= self._norm_limit:

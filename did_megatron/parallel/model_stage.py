@@ -77,11 +77,12 @@ class ModelStage(Transformer):
         self.vp_stage = stage.virtual_stage if stage.virtual_stages > 1 else None  # Megatron's schedule reads it
         rows = architecture.padded_vocab_size(tp.size) // tp.size
         self.vocabulary = Vocabulary(architecture.vocab_size, tp.rank * rows, rows, tp.group)
-        self.max_seqlen = max(architecture.seq_len, 2 * tp.size)  # the filler has two tokens for each rank
+        self.max_seqlen = max(architecture.seq_len, 2 * tp.size * kernels.pack_multiple)  # room for the filler
         self._received: Tensor | None = None
 
         with torch.device("meta"):
             self._keep_and_split_own_modules()
+        self.use(kernels)
         if architecture.settings.tied_embeddings and stage.count == 1:
             self.token_head.weight = self.embedding.weight
         for meta in self.parameters():

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from did_megatron.model.architecture import Architecture
 from did_megatron.model.block import Attention, Context, Mlp
+from did_megatron.model.modules import layer_linear
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.linear import linear
 from did_megatron.parallel.collectives import Exchange, all_gather, all_reduce, identity, reduce_scatter, split
 from did_megatron.parallel.compat.megatron import TransformerConfig, tensor_parallel
 
@@ -65,15 +68,19 @@ def _options(config: TransformerConfig, tp: TensorParallel) -> dict[str, Any]:
 class ColumnLinear(tensor_parallel.ColumnParallelLinear):
     """A linear map split by its outputs. Its input must have passed `TensorParallel.enter`."""
 
+    kernels = Kernels()
+
     def __init__(self, config: TransformerConfig, tp: TensorParallel, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, outputs, bias=bias, **_options(config, tp))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return layer_linear(x, self.weight, self.bias, self.kernels)
 
 
 class RowLinear(tensor_parallel.RowParallelLinear):
     """A linear map split by its inputs."""
+
+    kernels = Kernels()
 
     def __init__(self, config: TransformerConfig, tp: TensorParallel, inputs: int, outputs: int, bias: bool) -> None:
         options = _options(config, tp)
@@ -82,8 +89,8 @@ class RowLinear(tensor_parallel.RowParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.tp.size == 1:
-            return F.linear(x, self.weight, self.bias)
-        product = self.tp.leave(F.linear(x, self.weight))
+            return layer_linear(x, self.weight, self.bias, self.kernels)
+        product = self.tp.leave(layer_linear(x, self.weight, None, self.kernels))
         return product if self.bias is None else product + self.bias
 
 
@@ -95,7 +102,11 @@ class ParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         self.tp = tp
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight) if self.tp.size == 1 else self.tp.own_tokens(super().forward(tokens))
+        if self.tp.size == 1:
+            return F.embedding(tokens, self.weight)
+        row = tokens - self.tp.rank * len(self.weight)
+        is_own = (row >= 0) & (row < len(self.weight))
+        return self.tp.leave(F.embedding(row * is_own, self.weight) * is_own[:, None])
 
 
 class ParallelTokenHead(ColumnLinear):
@@ -106,9 +117,12 @@ class ParallelTokenHead(ColumnLinear):
         self.tp = tp
 
     def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
-        if project or self.tp.size == 1:
-            return (project or F.linear)(hidden, self.weight)
-        own = F.linear(Exchange.apply(hidden, self.tp.group, identity, all_reduce), self.weight)
+        if project:
+            return project(hidden, self.weight)
+        if self.tp.size == 1:
+            return linear(hidden, self.weight, None, self.kernels.products)
+        shared = Exchange.apply(hidden, self.tp.group, identity, all_reduce)
+        own = linear(shared, self.weight, None, self.kernels.products)
         return Exchange.apply(own.T, self.tp.group, all_gather, split).T
 
 
@@ -118,10 +132,10 @@ class _ParallelBranch(nn.Module):
     def __init__(self, architecture: Architecture, config: TransformerConfig, tp: TensorParallel) -> None:
         super().__init__(architecture)
         self.tp = tp
-        for name, linear in list(self.named_children()):
-            if isinstance(linear, nn.Linear):
+        for name, whole in list(self.named_children()):
+            if isinstance(whole, nn.Linear):
                 kind = RowLinear if name == "out" else ColumnLinear
-                setattr(self, name, kind(config, tp, linear.in_features, linear.out_features, linear.bias is not None))
+                setattr(self, name, kind(config, tp, whole.in_features, whole.out_features, whole.bias is not None))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return super().forward(self.tp.enter(x), context)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from did_megatron.console import print_error, status_for
 from did_megatron.errors import InputError, OutageError, describe
+from did_megatron.ops.allocator import use_expandable_segments
 from did_megatron.ops.kernels import choose_device
 from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
@@ -147,6 +148,7 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterato
     os.environ["LOCAL_RANK"] = str(ranks.local_rank)  # DeepSpeed reads it
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    use_expandable_segments(device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"

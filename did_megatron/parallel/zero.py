@@ -52,6 +52,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         "zero_optimization": {
             "stage": parallel.zero,
             "overlap_comm": False,
+            "parameter_alignment": True,  # or cuBLAS and Inductor fall back, or copy
             "memory_efficient_linear": False,  # it replaces `F.linear` in the whole process, and breaks compiled graphs
             "reduce_bucket_size": min(parameters, REDUCE_BUCKET),
             "stage3_param_persistence_threshold": 8 * recipe.model.width,  # vectors stay whole
@@ -64,7 +65,7 @@ def deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,  # `optim.check_optimizer` has tested it
         "bf16": {"enabled": bf16},
         "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": parallel.reduce_precision if bf16 else "fp32",
+        "communication_data_type": "fp32",  # it sums in the type that travels
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.schema import ModelSettings, ParallelSettings, Recipe
+from did_megatron.recipes.schema import FP8_MULTIPLE, ModelSettings, ParallelSettings, Recipe
 
 _RANK_GIB = 0.2  # less than torch and Megatron take, once imported
 
@@ -48,6 +48,28 @@ def check_layout(recipe: Recipe) -> None:
         )
     if parallel.offload and recipe.kernels.optimizer == "apex":
         raise InputError("parallel.offload updates on the host, where Apex cannot: set kernels.optimizer=torch")
+    if recipe.kernels.fp8:
+        _check_fp8(recipe)
+
+
+def uneven_sides(recipe: Recipe, multiple: int) -> list[str]:
+    """Names each side of a rank's attention and MLP matrices that `multiple` does not divide."""
+    model, tp = recipe.model, recipe.parallel.tp
+    split = {
+        "model.mlp_width": model.inner_width,
+        "model.heads x the head size": model.heads * model.head_size,
+        "the queries, keys and values together": (model.heads + 2 * model.query_groups) * model.head_size,
+    }
+    over_ranks = f" over parallel.tp={tp}" if tp > 1 else ""
+    sides = {"model.width": model.width} | {name + over_ranks: size // tp for name, size in split.items()}
+    return [f"{name} is {size}" for name, size in sides.items() if size % multiple]
+
+
+def _check_fp8(recipe: Recipe) -> None:
+    if recipe.train.precision != "bf16":
+        raise InputError("kernels.fp8=true needs train.precision=bf16")
+    if uneven := uneven_sides(recipe, FP8_MULTIPLE):
+        raise InputError(f"kernels.fp8=true needs matrices whose sides are multiples of {FP8_MULTIPLE}: {uneven[0]}")
 
 
 def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:

@@ -30,6 +30,8 @@ ADDED: dict[str, Any] = {
     "train.batch_ramp": 0,
     "eval.sample_grid": "uniform",
     "model.short_conv": False,
+    "kernels.products": "auto",
+    "kernels.fp8": False,
 }
 
 Sections = dict[str, dict[str, Any]]

@@ -22,6 +22,7 @@ from did_megatron.recipes.grids import Grid
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
 REDUCE_BUCKET = 200_000_000  # the most gradients that ZeRO sends together
+FP8_MULTIPLE = 16  # it must divide each side of a matrix that a GPU multiplies in FP8
 _STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
 # Ways to say one thing. Setting one key of a group clears the others.
@@ -320,7 +321,9 @@ class ParallelSettings(Section):
     )
     offload: bool = key(False, "Keep the optimizer's state in host memory, and update it there.")
     reduce_precision: Literal["fp32", "bf16"] = key(
-        "fp32", "How gradients travel between data-parallel ranks in a bf16 run. `bf16` halves the traffic."
+        "fp32",
+        "With `zero=1` and no `offload`: how gradients travel between data-parallel ranks in a bf16 run. `bf16` halves "
+        "the traffic. In other layouts they travel in fp32. Their sums are always in fp32.",
     )
     timeout: float = key(
         900, "Seconds that a step, a validation or a save may take before the job ends as hung.", gt=0, le=10**6
@@ -348,6 +351,12 @@ class KernelSettings(Section):
         "FlashAttention 3 is for Hopper GPUs, and 4 for Hopper and Blackwell.",
     )
     n_ratio: Literal["auto", "cuda", "cpp"] = key("auto", "`auto`: `cuda` on a GPU with nvcc, otherwise `cpp`.")
+    products: Literal["auto", "fused", "onednn", "torch"] = key(
+        "auto",
+        "`fused` adds each matrix's gradient to its fp32 sum within the product. `onednn` also gives a CPU's large "
+        "products to oneDNN in place of MKL. `torch` is plain autograd. `auto`: `onednn` on AMD's CPUs, else `fused`.",
+    )
+    fp8: bool = key(False, "Train the layers' matrices with [FP8 products](gpu.md#fp8). A CPU emulates them.")
     norm: Literal["torch", "apex"] = key("torch", "Whose LayerNorm and RMSNorm to use.")
     optimizer: Literal["torch", "apex"] = key("torch", "Whose fused AdamW to use.")
     compile: bool | None = key(None, "Whether to `torch.compile` the layers and the head. If null, on a GPU only.")

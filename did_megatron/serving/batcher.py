@@ -107,9 +107,10 @@ class Batcher:
                 one.unfinished = {id: index for index, id in enumerate(ids)}
 
     def _step(self) -> None:
-        finished = self._sampler.step()
         followed = [id for one in self._running if one.is_watched or one.has_ended for id in one.unfinished]
-        texts, cut = self._sampler.so_far(followed) | finished, list[int]()
+        texts = self._sampler.step(followed)
+        finished = {id for id in texts if id not in self._sampler}
+        cut = list[int]()
         for one in list(self._running):
             if not (news := {id: index for id, index in one.unfinished.items() if id in texts}):
                 continue

@@ -1,8 +1,10 @@
-"""Turns the data stream into micro-batches, one step ahead of the model."""
+"""Turns the data stream into micro-batches, ahead of the model."""
 
 import contextlib
 import itertools
+import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -51,12 +53,13 @@ class BatchPlanner:
         self._recipe, self._objective, self._network = recipe, objective, network
         self._layout, self._device, self._skips = layout, device, recipe.data.skips
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pending = Future[StepPlan]()
+        self._pending = deque[Future[StepPlan]]()
+        self._start_next: Iterator[Future[StepPlan]] = iter(())
 
     @property
     def is_ready(self) -> bool:
         """Whether the next of `plans` can be had at once, and with no error."""
-        return self._pending.done() and not self._pending.exception()
+        return not self._pending or (self._pending[0].done() and not self._pending[0].exception())
 
     def balance(self, corrupted: NoisyBatch, teams: int = 1) -> list[list[list[int]]]:
         lengths, budget = corrupted.noisy.lengths, self._recipe.train.micro_batch_tokens
@@ -66,25 +69,36 @@ class BatchPlanner:
 
     def micro_batch(self, corrupted: NoisyBatch, members: list[int]) -> MicroBatch:
         chosen, tp = corrupted.select(members), self._layout.tp
-        filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, tp.size if tp.sequence_parallel else 1)
+        divisor = math.lcm(tp.size if tp.sequence_parallel else 1, self._network.kernels.pack_multiple)
+        filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, divisor)
         return self._objective.micro_batch(self._network, chosen, filler, self._device)
 
     def plans(self, stream: Stream, start: Progress, last: int, gives_up: Callable[[], bool]) -> Iterator[StepPlan]:
-        """Yields the plan of each step after `start`. The next is made in a thread while the caller runs this one.
+        """Yields the plan of each step after `start`. They are made in a thread, two steps ahead.
 
-        `gives_up` ends a wait for data.
+        The caller must call `plan_ahead` once in each step. `gives_up` ends a wait for data.
         """
         closed = threading.Event()
         for source in stream.sources:
             source.gives_up = lambda: closed.is_set() or gives_up()
+        steps = range(start.step + 1, last + 1)
+        each = self._plan_each(stream, steps, start.position)
         with side_thread("planner") as thread, contextlib.ExitStack() as stack:
             stack.callback(closed.set)
-            self._pending = thread.submit(self.plan, stream, start.step + 1, start.position)
-            for step in range(start.step + 1, last + 1):
-                plan = self._pending.result()
-                if step < last:
-                    self._pending = thread.submit(self.plan, stream, step + 1, plan.position + plan.sequences)
-                yield plan
+            self._start_next = (thread.submit(next, each) for _ in steps)
+            self._pending = deque(itertools.islice(self._start_next, 2))
+            for _ in steps:
+                yield self._pending.popleft().result()
+
+    def plan_ahead(self) -> None:
+        """Starts on one more plan. Planning takes the GIL, so call it only when a step's kernels are all launched."""
+        self._pending.extend(itertools.islice(self._start_next, 1))
+
+    def _plan_each(self, stream: Stream, steps: range, position: int) -> Iterator[StepPlan]:
+        for step in steps:
+            plan = self.plan(stream, step, position)
+            position = plan.position + plan.sequences
+            yield plan
 
     def plan(self, stream: Stream, step: int, position: int) -> StepPlan:
         layout, architecture = self._layout, self._network.architecture

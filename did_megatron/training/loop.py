@@ -126,7 +126,7 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
     generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.layout.dropout_key))
     lr = run.inputs.schedule.lr(plan.step)
     run.stragglers.start()
-    update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step), notes)
+    update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step), notes, run.planner.plan_ahead)
     run.guard.review(plan, update)
     stops, are_clear, seconds, loads = update.notes.T
     run.stragglers.review(seconds, loads)

@@ -10,6 +10,7 @@ from did_megatron.errors import InputError
 from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
 from did_megatron.parallel.load_balancing import count_teams
+from did_megatron.recipes.constraints import uneven_sides
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.start import Start
 
@@ -17,6 +18,7 @@ _GIB = 2**30
 _FAR_PAST = 1.5  # well beyond the estimate's error
 _USUAL_GPU_GIB, _LARGE_BATCH_GIB = 80, 4
 _MANY_EPOCHS = 100
+_TENSOR_CORE_MULTIPLE = 8  # so that each row of a bf16 matrix starts at a multiple of 16 bytes
 # What a rank holds of the global batches while it plans them.
 _BYTES_A_TOKEN, _BYTES_A_SEQUENCE = 64, 300
 
@@ -44,7 +46,7 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
     inputs, recipe = start.inputs, start.inputs.recipe
     step, length = inputs.schedule.per_step, inputs.train.mean_length
     work = TokenCost.of(inputs.objective, np.array([length]))
-    model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).peak / _GIB
+    model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).reserved / _GIB
     validated = recipe.eval.sequences if inputs.valid else 0
     sequences = max(step.sequences, validated)
     teams = count_teams(
@@ -83,6 +85,8 @@ def _layout(start: Start, machines: Machines) -> Iterator[str]:
             f"parallel.tp={parallel.tp} does not fit nodes of {machines.ranks_a_node} GPUs, "
             "so every layer waits for the network between nodes"
         )
+    if machines.has_gpus and (uneven := uneven_sides(start.inputs.recipe, _TENSOR_CORE_MULTIPLE)):
+        yield f"{uneven[0]}, and a GPU's fast products need a multiple of {_TENSOR_CORE_MULTIPLE}"
     yield from idle_ranks(start.inputs.recipe, round(sequences), machines.ranks)
 
 

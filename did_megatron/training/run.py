@@ -19,6 +19,7 @@ from did_megatron.model.initialization import initialize_weights
 from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels, memory_of
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
+from did_megatron.ops.products import cpu_has_bf16
 from did_megatron.optim import WEIGHTS
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
@@ -33,7 +34,8 @@ from did_megatron.training.callbacks import Callback, Callbacks, RunInfo
 from did_megatron.training.guard import GradientGuard
 from did_megatron.training.held_out import HeldOut, held_out_sets
 from did_megatron.training.inputs import Inputs
-from did_megatron.training.meter import Meter, peak_flops
+from did_megatron.training.meter import Meter
+from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.preflight import Machines, preflight_check
 from did_megatron.training.run_folder import LOG_FILE, Facts, read_facts, read_metrics, record_start, sole_writer
 from did_megatron.training.run_log import RunLog
@@ -95,7 +97,7 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             valid = held_out_sets(inputs)
         layout = Layout.start(recipe.parallel, world)
         engine = _engine(start, kernels, layout, world)
-        peaks, peak, peak_source = _peak(start, world)
+        peaks, peak = _peak(start, kernels, world)
 
         log = RunLog(folder / LOG_FILE if world.is_main else None, quiet)
         run_id, callbacks, meter = "", Callbacks(log), None
@@ -108,7 +110,7 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             if world.is_main:
                 run_id, callbacks = _record(start, world, peaks), _callbacks(recipe, log)
                 facts = _facts(inputs, kernels, world)
-                facts["MFU against"] = f"{peak / 1e12:.3g} TFLOP/s a rank, {peak_source}"
+                facts["MFU against"] = f"{peak.flops / 1e12:.3g} TFLOP/s a rank, {peak.source}"
                 past = [line for line in read_metrics(_past_of(start)) if line["step"] <= start.step]
                 stack.push(end)
                 callbacks.on_start(
@@ -196,13 +198,13 @@ def _past_of(start: Start) -> Path:
     return (start.checkpoint and run_dir_of(start.checkpoint.folder)) or start.inputs.folder
 
 
-def _peak(start: Start, world: World) -> tuple[dict[str, float], float, str]:
+def _peak(start: Start, kernels: Kernels, world: World) -> tuple[dict[str, float], PeakSpeed]:
     """The peak FLOP/s, timed once for each kind of rank, since noise in it would show as a change of MFU."""
     precision, facts = start.inputs.recipe.train.precision, read_facts(_past_of(start)) if world.is_main else None
     kind = f"{_describe_rank(world)}, {precision}"
     peaks = facts.peak_flops if facts else {}
-    peak, source = peak_flops(world.device, precision, world.share(peaks.get(kind))[0])
-    return peaks | {kind: peak}, peak, source
+    peak = PeakSpeed.of(world.device, precision, kernels.products, world.share(peaks.get(kind))[0])
+    return peaks | {kind: peak.flops}, peak
 
 
 def _describe_rank(world: World) -> str:
@@ -250,5 +252,10 @@ def _introduction(inputs: Inputs, facts: dict[str, str], world: World) -> Iterat
     yield f"training data: {inputs.train}"
     yield f"validation data: {inputs.valid or 'none; set data.valid to see the bound on held-out text'}"
     yield from (f"{name}: {value}" for name, value in facts.items())
+    parallel = inputs.recipe.parallel
+    if parallel.reduce_precision == "bf16" and not parallel.overlaps:
+        yield "gradients travel in fp32: parallel.reduce_precision is only for parallel.zero=1 with no offload"
+    if world.device.type == "cpu" and inputs.recipe.train.precision == "bf16" and not cpu_has_bf16():
+        yield "this CPU has no bf16 instructions, so it multiplies in fp32. train.precision=fp32 would be a bit faster"
     if world.device.type == "cuda" and inputs.recipe.kernels.n_ratio == "auto" and not find_nvcc():
         yield f"warning: no nvcc, so the N-ratio runs on the CPU. For the CUDA one, {HOW_TO_GET['nvcc']}"

@@ -49,8 +49,10 @@ def open_model(arguments: Namespace) -> "tuple[Weights, InferenceModel]":
     """Opens what `add_model`, `add_device` and `add_compile` ask for."""
     from did_megatron.checkpoints.weights import find_weights
     from did_megatron.generation.inference import InferenceModel, resolve_device
+    from did_megatron.ops.allocator import use_expandable_segments
 
     device = resolve_device(arguments.device)
+    use_expandable_segments(device)
     weights = find_weights(arguments.model, arguments.weights, trust=arguments.trust)
     return weights, InferenceModel.of(weights, device, arguments.compile)
 

@@ -81,14 +81,17 @@ def _lines(recipe: Recipe, hardware: "Hardware", estimates: dict[str, Any]) -> I
     )
     yield "FLOPs", "{paper_flops:.3g} by the paper's count, {flops:.3g} with attention and the head".format(**estimates)
     yield "layout", f"{gpus:,} GPU{'s' * (gpus > 1)}: {describe_layout(recipe.parallel, gpus)}"
-    verdict = "" if estimates["memory_gib"] <= USABLE_SHARE * hardware.gpu_memory else ": too little to spare"
-    memory = "about {memory_gib:,.1f} GiB a GPU ({state_gib:,.1f} of it weights, gradients and optimizer)"
-    yield "memory", f"{memory.format(**estimates)}, of {hardware.gpu_memory:g}{verdict}"
+    verdict = "" if estimates["reserved_gib"] <= USABLE_SHARE * hardware.gpu_memory else ": too little to spare"
+    yield "memory", f"about {estimates['reserved_gib']:,.1f} GiB reserved a GPU, of {hardware.gpu_memory:g}{verdict}"
+    yield (
+        "",
+        "{memory_gib:,.1f} GiB in use, {state_gib:,.1f} of it weights, gradients and optimizer".format(**estimates),
+    )
     if suggested is None:
         yield "suggested", "no layout fits: use more GPUs"
     elif suggested:
         keys = " ".join(f"{key}={json.dumps(value)}" for key, value in suggested.items())
-        gain = "about {suggested_memory_gib:,.1f} GiB, and {suggested_gpu_hours:,.1f} GPU-hours".format(**estimates)
+        gain = "about {suggested_reserved_gib:,.1f} GiB, and {suggested_gpu_hours:,.1f} GPU-hours".format(**estimates)
         yield "suggested", f"{keys} ({gain})"
     else:
         yield "suggested", "this layout"

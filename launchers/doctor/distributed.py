@@ -21,11 +21,11 @@ from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
-from did_megatron.parallel.reduction import reduce_scatter, reduce_scatter_rows
+from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.constraints import describe_layout
 from did_megatron.recipes.schema import ParallelSettings, Recipe
-from did_megatron.training.meter import timed_flops
+from did_megatron.training.peak_speed import timed_flops
 from did_megatron.versions import versions
 
 _LAYOUTS: list[dict[str, Any]] = [
@@ -68,7 +68,7 @@ def _machines(_: Recipe, world: World) -> Iterator[Finding]:
     yield True, "ranks: " + ", ".join(f"{count} x {name} on {host}" for (host, name), count in counts.items())
     software = dict(zip(world.share(", ".join(map(" ".join, versions().items()))), hosts, strict=True))
     yield len(software) == 1, "versions: " + "; ".join(f"{text} on {host}" for text, host in software.items())
-    speeds = world.share(timed_flops(world.device, precision_for(world.device)) / 1e12)
+    speeds = world.share(timed_flops(world.device, precision_for(world.device), "torch") / 1e12)
     slowest = speeds.index(min(speeds))
     # CPU ranks may share their cores, so only GPUs are held to one speed.
     yield (
@@ -132,18 +132,17 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
 
 
 def reductions(_: Recipe, world: World) -> Iterator[Finding]:
-    """Checks both of ZeRO-1's ways to sum gradients, on numbers whose sums bf16 holds exactly."""
+    """Checks ZeRO-1's sums of gradients, on numbers whose sums bf16 holds exactly."""
     ranks = Layout.start(ParallelSettings(), world).data
     assert ranks is not None
     rows = torch.arange(64 * world.size, device=world.device)[:, None]
     values = (rows + torch.arange(8, device=world.device)) % 50.0
     senders = (rows // 3 % world.size == world.rank).float() + (rows // 5 % world.size == world.rank)
-    dense, sparse = values * senders, values * senders
-    reduce_scatter(dense.view(-1), ranks, torch.bfloat16)
-    reduce_scatter_rows(sparse, ranks.everyone, torch.bfloat16)
-    is_wrong = any((table - 2 * values).chunk(world.size)[world.rank].any() for table in (dense, sparse))
+    gradients = values * senders
+    reduce_scatter(gradients.view(-1), ranks, torch.bfloat16)
+    is_wrong = (gradients - 2 * values).chunk(world.size)[world.rank].any()
     levels = " x ".join(str(level.size()) for level in ranks.levels)
-    yield not world.largest(int(is_wrong)), f"gradients summed over {levels} ranks, whole and by rows"
+    yield not world.largest(int(is_wrong)), f"gradients summed over {levels} ranks"
 
 
 def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:

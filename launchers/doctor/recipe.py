@@ -9,7 +9,14 @@ from did_megatron.recipes.schema import Recipe
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps.
 _SMALL_RUN = [
     *("run.dir=.", "data.train=none", "data.seq_len=48", "train.micro_batch_tokens=64"),
-    *("model.width=128", "model.heads=2", "model.style=llama", "model.mlp_width=192"),
+    *(
+        "model.width=128",
+        "model.heads=4",
+        "model.kv_heads=2",
+        "model.head_dim=64",
+        "model.style=llama",
+        "model.mlp_width=192",
+    ),
     *("optimizer.lr=1e-3", "optimizer.eps=1e-3", "optimizer.weight_decay=0"),
 ]
 
@@ -21,4 +28,6 @@ def doctor_recipe(overrides: Sequence[str], ranks: int) -> Recipe:
                 f"{override}: the check takes kernels.*, parallel.processes, run.device, run.dir and, "
                 "with --cluster, cluster.*"
             )
+        if override.startswith("kernels.fp8="):
+            raise InputError(f"{override}: leave it out. `did doctor --full` tests FP8 wherever it can run")
     return load_recipe("tiny", [*_SMALL_RUN, f"train.batch_size={8 * ranks + 1}", *overrides])

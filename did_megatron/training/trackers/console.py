@@ -15,10 +15,11 @@ class Console(Callback):
         self._steps = run.steps
 
     def on_log(self, step: int, metrics: Metrics) -> None:
+        reserved = f" ({gib:.1f} reserved)" if (gib := metrics.get("reserved_memory_gib")) else ""
         line = (
             "step {0}/{1}  loss {loss:.4f}  grad norm {grad_norm:.3f}  lr {lr:.2e}  "
-            "{clean_tokens_per_second:,.0f} clean tokens/s  MFU {mfu:.0%}  {peak_memory_gib:.1f} GiB  {2}"
-        ).format(step, self._steps, time_left(self._steps - step, metrics["steps_per_second"]), **metrics)
+            "{clean_tokens_per_second:,.0f} clean tokens/s  MFU {mfu:.0%}  {peak_memory_gib:.1f} GiB{2}  {3}"
+        ).format(step, self._steps, reserved, time_left(self._steps - step, metrics["steps_per_second"]), **metrics)
         if self._log.bar.disable:
             self._log.say(line)
         else:

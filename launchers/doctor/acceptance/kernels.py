@@ -2,6 +2,7 @@
 
 import functools
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,16 @@ from did_megatron.launchers.demo_text import sentences
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.kernels import Kernels, choose_device, choose_kernels, import_problem, precision_for
+from did_megatron.ops.kernels import (
+    NOT_INSTALLED,
+    OPTIONAL,
+    Kernels,
+    choose_device,
+    choose_kernels,
+    import_problem,
+    precision_for,
+    supports_fp8,
+)
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import Rendezvous, joined_world
@@ -65,7 +75,13 @@ def attention(assignment: Assignment) -> None:
 def others(assignment: Assignment) -> None:
     recipe, device, dtype = _setting(assignment.overrides)
     limit, exact = errors.TOLERANCES[dtype], errors.TOLERANCES[torch.float32]
-    assignment.compare("the sparse head", limit, functools.partial(errors.head_error, device, dtype))
+    chosen = choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
+    for package in OPTIONAL if assignment.on_gpu else ():
+        if (problem := import_problem(package)) not in (None, NOT_INSTALLED):
+            assignment.report(False, f"{package} is {problem}, so it was not tested")
+    assignment.compare("the layers' products", limit, functools.partial(errors.product_error, chosen, device, dtype))
+    eager = replace(chosen, compile=False)
+    assignment.compare("the sparse head", limit, functools.partial(errors.head_error, eager, device, dtype))
     assignment.compare("adaLN's sums", exact, functools.partial(errors.segment_error, device))
     for maker in ("torch", "apex") if assignment.on_gpu and not import_problem("apex") else ("torch",):
         kernels, variant = Kernels(norm=maker), recipe.changed({"kernels.optimizer": maker})
@@ -78,8 +94,32 @@ def others(assignment: Assignment) -> None:
 def compiled_step(assignment: Assignment) -> None:
     """Checks two whole training steps against plain torch, compiling them even on a CPU."""
     recipe, device, _ = _setting(["kernels.compile=true", *assignment.overrides])
-    recipe, precision = recipe.changed({"train.micro_batch_tokens": 160}), recipe.train.precision
-    kernels = choose_kernels(recipe.kernels, device, precision, recipe.model.head_size)
+    _compare_steps(assignment, recipe, device, recipe.train.precision)
+
+
+def fp8_obstacle(device: torch.device) -> str | None:
+    """Why FP8 cannot be tried here. A torchao that is installed and broken is no such reason."""
+    if device.type == "cuda" and not supports_fp8(device):
+        return "FP8 needs an Ada or Hopper GPU, or a newer one"
+    return "FP8 needs torchao" if import_problem("torchao") == NOT_INSTALLED else None
+
+
+def fp8(assignment: Assignment) -> None:
+    """Checks FP8's products, and then whole steps. A CPU emulates them."""
+    recipe, device, _ = _setting(assignment.overrides)
+    if obstacle := fp8_obstacle(device):
+        assignment.skip(obstacle)
+        return
+    recipe = recipe.changed({"train.precision": "bf16", "kernels.fp8": True})
+    kernels = choose_kernels(recipe.kernels, device, "bf16", recipe.model.head_size)
+    error_of = functools.partial(errors.product_error, kernels, device, torch.bfloat16)
+    assignment.compare("the layers' products in FP8", errors.FP8_TOLERANCE, error_of)
+    _compare_steps(assignment, recipe, device, "fp8")
+
+
+def _compare_steps(assignment: Assignment, recipe: Recipe, device: torch.device, precision: str) -> None:
+    recipe = recipe.changed({"train.micro_batch_tokens": 160})
+    kernels = choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
     with joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout) as world:
         reference, layout = train_alone(recipe), Layout.start(recipe.parallel, world)
         error_of = functools.partial(largest_error, reference, recipe, kernels, layout, world)

@@ -27,9 +27,11 @@ def checks(attention_kernels: Sequence[str]) -> list[Check]:
         check("two ranks", "ranks:two_ranks"),
         check("pretraining", "runs:pretrain_and_sample"),
         check("kill and resume", "runs:kill_and_resume"),
+        check("FP8", "kernels:fp8"),
         check("N-ratio", "kernels:n_ratio"),
         *(check(f"attention, {kernel}", "kernels:attention", kernel) for kernel in attention_kernels),
         check("other kernels", "kernels:others"),
+        check("slow paths", "slow_paths:slow_paths"),
     ]
 
 
@@ -48,6 +50,7 @@ def benchmarks(other_attention_kernels: Sequence[str]) -> list[Check]:
         row("a step, 1.1B, 64 x 2,048", 150, 70, "train 1.1b train.batch_size=64", trace="1.1b"),
         row("sampling, small, 32 x 1,024, 64 steps", 90, 8, "sample small-fixed train.batch_size=32"),
         row("a step, large, 64 x 1,024", 120, 70, "train large-fixed train.batch_size=64", trace="large-fixed"),
+        row("a step, 1.1B, FP8", 150, 70, "train 1.1b train.batch_size=64 train.precision=bf16 kernels.fp8=true"),
         row("a step, small, beside the baseline and masked", 100, 70, _SMALL, "ours baseline masked"),
         *(
             row(f"a step, small, {kernel}", 120, 22, f"{_SMALL} kernels.attention={kernel}")

@@ -8,12 +8,14 @@ import sys
 import torch
 import torch.distributed as dist
 
+from did_megatron.console import status_after
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.launchers.local import Node, run_local_ranks
 from did_megatron.parallel.world import Rendezvous, as_rank, joined_world
 
 _MEETING_SECONDS = 60
+_REFUSED = "refused"  # a file
 _LAYOUTS: list[dict[str, int | str]] = [
     {},
     {"tp": 2, "sequence": True},
@@ -29,7 +31,9 @@ def _share_a_gpu(assignment: Assignment) -> bool:
 
 def two_ranks(assignment: Assignment) -> None:
     status = run_local_ranks(2, [__name__, assignment.model_dump_json()], Node.only())
-    if status and _share_a_gpu(assignment) and not assignment.findings:
+    # Only NCCL's own refusal, or its hang at the first collective, is an excuse. Any other end is a crash.
+    is_refused = (assignment.work / _REFUSED).exists() or status == status_after(signal.SIGALRM)
+    if _share_a_gpu(assignment) and is_refused:
         assignment.skip("two NCCL ranks could not share the one GPU, so no layout was tried")
     elif status:
         assignment.report(False, f"the ranks ended with status {status}")
@@ -41,7 +45,11 @@ def _work(assignment: Assignment, ranks: Rendezvous) -> int:
     recipe = doctor_recipe(assignment.overrides, ranks.size)
     with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
         signal.alarm(_MEETING_SECONDS)
-        has_met = world.largest(world.rank) == 1
+        try:
+            has_met = world.largest(world.rank) == 1
+        except dist.DistBackendError:
+            (assignment.work / _REFUSED).touch()
+            raise
         signal.alarm(0)
         if world.is_main:
             assignment.report(
