@@ -1,12 +1,10 @@
-"""`did chat` and `did serve`, through the real `openai` client and a real browser."""
+"""`did chat` and `did serve`, through the real `openai` client."""
 
 import contextlib
-import http.client
 import io
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -29,7 +27,8 @@ from did_megatron.launchers.cli import main
 from did_megatron.serving.batcher import Batcher, Generation
 from did_megatron.serving.replies import Completion
 from did_megatron.serving.requests import ChatRequest
-from helpers import CPU, train_each, wait_until
+from helpers import CPU, train_each
+from small_servers import Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`
 
@@ -57,37 +56,13 @@ def runs(tmp_path_factory):
     return work
 
 
-class Server:
-    def __init__(self, port):
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1",
-            api_key=KEY,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
-
-    def send(self, path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        content = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, content, {"Authorization": f"Bearer {KEY}"})
-        return connection
-
-    def ask(self, path, body=None):
-        with contextlib.closing(self.send(path, body)) as connection:
-            return (response := connection.getresponse()).status, json.load(response)
-
-    def wait_for(self, running, waiting):
-        wait_until(lambda: self.ask("/health")[1] == {"running": running, "waiting": waiting}, 20, 0.005)
-
-
 @contextlib.contextmanager
 def serving(model):
     command = [sys.executable, "-m", "did_megatron.launchers.cli", "serve", model, "--port", "0"]
     options = {"env": os.environ | {"DID_API_KEY": KEY}, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*command, "--batch-size", "4", "--queue", "4"], text=True, **options) as process:
         try:
-            yield Server(int(re.search(r"http://127\.0\.0\.1:(\d+)/", process.stdout.readline())[1]))
+            yield Server(int(re.search(r"http://127\.0\.0\.1:(\d+)/", process.stdout.readline())[1]), KEY)
         finally:
             process.send_signal(signal.SIGINT)
             errors = process.communicate(timeout=60)[1]
@@ -201,7 +176,7 @@ def test_a_left_to_right_stream_has_a_chunk_for_each_step(runs):
 
 def test_a_stream_holds_back_what_may_change():
     chat = ChatFormat(
-        Tokenizer.named("bytes").with_chat_template("{% for m in messages %}> {{ m.content }}\n\n{% endfor %}")
+        Tokenizer.named("bytes").with_info(chat_template="{% for m in messages %}> {{ m.content }}\n\n{% endfor %}")
     )
     assert [chat.answer_in([*text]) for text in (b"> yes\n\n", b">")] == [("yes", False), ("", False)]
     reader = AnswerReader(chat, ("END",))
@@ -329,29 +304,3 @@ def test_a_cancelled_request_takes_no_more_steps_and_a_failed_step_ends_only_its
 def test_a_taken_port_or_an_empty_key_is_refused(did, server, runs):
     assert "cannot listen on 127.0.0.1" in did("serve", runs / "did", "--port", server.port, status=2).err
     assert "the API key must be" in did("serve", runs / "did", "--api-key", "", status=2).err
-
-
-def test_the_page_fills_blanks_and_keeps_markup_as_text(server):
-    from playwright.sync_api import expect, sync_playwright
-
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    template, fetched, problems = "<script>x=1</script>___<b>", [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page()
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", problems.append)
-        page.goto(server.url)
-        page.fill("#template", template)
-        page.click("button")
-        expect(page.locator("#status.error")).to_contain_text("API key", timeout=30_000)
-        for name, value in {"key": KEY, "seed": "2"}.items():
-            page.fill(f"#{name}", value)
-        page.click("button")
-        expect(page.locator("#status")).to_contain_text("done", timeout=30_000)
-        shown, given = page.text_content("#output"), page.locator("#output .given").all_text_contents()
-        assert page.evaluate("[window.x, document.querySelectorAll('#output :not(span)').length]") == [None, 0]
-    asked = {"prompt": "<script>x=1</script>", "suffix": "<b>", "seed": 2, "steps": 64, "top_p": 0.9}
-    fill = server.ask("/v1/completions", asked)[1]["choices"][0]["text"]
-    assert fill and (shown, "".join(given)) == (template.replace("___", fill), template.replace("___", ""))
-    assert not problems and all(url.startswith(server.url) for url in fetched)

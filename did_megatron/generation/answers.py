@@ -7,8 +7,11 @@ from typing import NamedTuple
 from did_megatron.data_pipeline.chat import ChatFormat, Message
 from did_megatron.data_pipeline.readers import BadRecord
 from did_megatron.errors import InputError
-from did_megatron.generation.inference import InferenceModel, Sample
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.generation.sampler import Generated
 from did_megatron.generation.templates import Template
+from did_megatron.model.roles import FREE
+from did_megatron.objectives.decoding import SamplerSettings
 
 
 class Answer(NamedTuple):
@@ -17,6 +20,7 @@ class Answer(NamedTuple):
     text: str
     has_ended: bool  # at a stop string, or at the token that ends a turn
     tokens: int  # all that were written
+    is_cut: bool = False  # by its cap
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,19 @@ class AnswerReader:
     chat: ChatFormat | None = None
     stops: tuple[str, ...] = ()
 
-    def read(self, sample: Sample) -> Answer:
-        written = [token for token, step in zip(sample.tokens, sample.steps, strict=True) if step]
-        text, has_ended = self.chat.answer_in(written) if self.chat else (sample.fills[0], False)
+    def read(self, model: InferenceModel, prompt: Template, written: Generated, settings: SamplerSettings) -> Answer:
+        met_cap = model.met_cap(prompt, written, settings)
+        if self.chat:
+            tokens, roles = model.mended(written) if met_cap else (written.tokens, written.roles)
+            new = [token for token, role in zip(tokens, roles, strict=True) if role == FREE]
+            text, has_ended = self.chat.answer_in(new)
+        else:
+            text, has_ended = model.sample_of(prompt, written, settings).fills[0], False
         cuts = [place for stop in self.stops if (place := text.find(stop)) >= 0]
-        return Answer(text[: min(cuts, default=None)], has_ended or bool(cuts), len(written))
+        has_ended = has_ended or bool(cuts)
+        # A text that grows in any order can have its end while it still lacks tokens before that.
+        is_whole = has_ended and (model.objective.is_autoregressive or model.objective.fixed_length)
+        return Answer(text[: min(cuts, default=None)], has_ended, written.roles.count(FREE), met_cap and not is_whole)
 
     def settled(self, answer: Answer) -> str:
         """The start of a left-to-right answer that no later token can change."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from did_megatron.data_pipeline.chat import ChatFormat, Message
 from did_megatron.errors import Say
-from did_megatron.generation.answers import AnswerReader, chat_prompt
+from did_megatron.generation.answers import Answer, AnswerReader, chat_prompt
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template, checked_text
@@ -24,15 +24,15 @@ class Conversation:
     def clear(self) -> None:
         self._turns = []
 
-    def answer(self, message: str) -> Iterator[str]:
+    def answer(self, message: str) -> Iterator[Answer]:
         """Yields the answer as it stands after each step."""
         model, asked = self._model, Message("user", checked_text(message, "message"))
         prompt, sampler = self._prompt_for(asked), Sampler(model.network, model.objective)
         (id,) = model.start(sampler, [prompt], self._settings, self._seed, self._answers)
         while sampler:
             texts = sampler.step([id])
-            answer = AnswerReader(self._chat).read(model.sample_of(prompt, texts[id]))
-            yield answer.text
+            answer = AnswerReader(self._chat).read(model, prompt, texts[id], self._settings)
+            yield answer
             if answer.has_ended and model.objective.is_autoregressive:
                 break
         self._turns += [asked, Message("assistant", answer.text)]

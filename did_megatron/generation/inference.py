@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from did_megatron.checkpoints.loading import load_weights
-from did_megatron.checkpoints.weights import PretrainedWeights, Weights
+from did_megatron.checkpoints.weights import Weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.generation.sampler import Generated, Sampler, check_blanks, decodes_greedily
-from did_megatron.generation.templates import Template, pinned_tokens
-from did_megatron.model.roles import CLOSED
+from did_megatron.generation.templates import Template, pinned_tokens, whole_characters
+from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.base import Objective
@@ -37,6 +37,7 @@ class Sample:
     fills: list[str]  # what was written after the prompt, or in each blank
     steps: list[int]  # for each token, the step that inserted it; 0 if it was given
     network_calls: int  # made for the batch that this sample was in
+    met_cap: bool = False  # whether it has as many tokens as were allowed, and so may lack some
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,18 @@ class InferenceModel:
     objective: Objective
     tokenizer: Tokenizer
     grid: str = SamplerSettings.grid  # of samples that ask for none
-    prompts_follow_bos: bool = True  # or, as in transformers for such a tokenizer, a prompt starts the sequence
+    source_adds_bos: bool | None = None  # as in `Weights`
 
     @classmethod
     def of(cls, weights: Weights, device: torch.device, compiled: bool = False) -> "InferenceModel":
-        recipe, tokenizer = weights.recipe, Tokenizer.stored_in(weights.folder, weights.tokenizer)
+        recipe, tokenizer = weights.recipe, weights.open_tokenizer()
         precision = recipe.train.precision if supports_bf16(device) else "fp32"
         kernels = choose_kernels(KernelSettings(compile=False), device, precision, recipe.model.head_size)
         objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
         network = Transformer(objective.architecture, replace(kernels, compile_inference=compiled))
         load_weights(weights, [network])
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
-        follow_bos = not isinstance(weights, PretrainedWeights) or tokenizer.adds_bos
-        return cls(network, objective, tokenizer, recipe.eval.sample_grid, follow_bos)
+        return cls(network, objective, tokenizer, recipe.eval.sample_grid, weights.source_adds_bos)
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +75,9 @@ class InferenceModel:
         return max(1, BATCH_TOKENS // (self.room + 1))
 
     def sampler_settings(self, **options: Any) -> SamplerSettings:
-        return SamplerSettings(**{"grid": self.grid, **options})
+        # With one token a step, fewer steps than there is room for would cut a long text.
+        steps = max(SamplerSettings.steps, self.room * self.objective.writes_one_token_a_step)
+        return SamplerSettings(**{"grid": self.grid, "steps": steps, **options})
 
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self.room:
@@ -88,7 +90,8 @@ class InferenceModel:
         self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
     ) -> list[Sample]:
         """Fills each template's blanks. Its random numbers come from the seed and its index alone."""
-        return list(map(self.sample_of, templates, self.write(templates, settings, seed, parallel_map)))
+        texts = self.write(templates, settings, seed, parallel_map)
+        return [self.sample_of(template, text, settings) for template, text in zip(templates, texts, strict=True)]
 
     def write(
         self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
@@ -109,7 +112,8 @@ class InferenceModel:
         self, sampler: Sampler, templates: list[Template], settings: SamplerSettings, seed: int, first: int = 0
     ) -> list[int]:
         """Adds templates to a sampler, as those from index `first` on of that seed, and returns their ids."""
-        given = self._as_read(pinned_tokens(templates, self.tokenizer.info.bos))
+        given = _as_read(pinned_tokens(templates, self.tokenizer.info.bos), list(map(self.reads_bos, templates)))
+        settings = replace(settings, stop_tokens=tuple(self.tokenizer.info.stops))
         seeds = [derive_seed(seed, "samples", first + index) for index in range(len(templates))]
         return sampler.add(given, given.lengths + [self.most_new(one, settings) for one in templates], settings, seeds)
 
@@ -117,15 +121,35 @@ class InferenceModel:
         """How many tokens may be written into a template."""
         return min(settings.max_tokens or self.room, self.room - len(template)) * bool(template.gaps)
 
-    def sample_of(self, template: Template, text: Generated) -> Sample:
-        has_bos = self.prompts_follow_bos or not template.tokens[0]
-        tokens, roles, steps = (values[has_bos:] for values in (text.tokens, text.roles, text.steps))
-        fills = template.fills([self.tokenizer.info.bos, *tokens], [CLOSED, *roles], self.tokenizer)
-        return Sample(template.text(fills), tokens, fills, steps, text.network_calls)
+    def sample_of(self, template: Template, text: Generated, settings: SamplerSettings) -> Sample:
+        has_bos, met_cap = self.reads_bos(template), self.met_cap(template, text, settings)
+        tokens, roles = self.mended(text) if met_cap else (text.tokens, text.roles)
+        fills = template.fills([self.tokenizer.info.bos, *tokens[has_bos:]], [CLOSED, *roles[has_bos:]], self.tokenizer)
+        return Sample(
+            template.text(fills), text.tokens[has_bos:], fills, text.steps[has_bos:], text.network_calls, met_cap
+        )
+
+    def met_cap(self, template: Template, text: Generated, settings: SamplerSettings) -> bool:
+        """Whether a text has used all the tokens that it may, or all the steps where a step writes one."""
+        is_out_of_steps = self.objective.writes_one_token_a_step and settings.steps in text.steps
+        return is_out_of_steps or (bool(template.gaps) and text.roles.count(FREE) >= self.most_new(template, settings))
+
+    def mended(self, text: Generated) -> tuple[list[int], list[int]]:
+        """The tokens and roles to decode of a text that met its cap, without the characters that the cap cut in two."""
+        if "\ufffd" not in self.tokenizer.decode(text.tokens):
+            return text.tokens, text.roles
+        lacks_throughout = self.objective.can_infill and not self.objective.fixed_length
+        left, tokens, roles = whole_characters(text.tokens, self.tokenizer, lacks_throughout), [], []
+        for token, role, own in zip(text.tokens, text.roles, left, strict=True):
+            kept = own if role == FREE else [token]
+            tokens += kept
+            roles += [role] * len(kept)
+        return tokens, roles
 
     def encode_pair(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
-        first = self.tokenizer.encode([prompt or text]).tokens.tolist()
-        return (first, self.tokenizer.encode_after_text(text)) if prompt else ([], first)
+        """The ids of the two as one text, divided where the prompt's own ids end."""
+        whole, (given,) = self.tokenizer.encode_pairs([(prompt, text)])
+        return whole.tokens[:given].tolist(), whole.tokens[given:].tolist()
 
     def conditional_elbo(self, prompt: list[int], text: list[int], draws: int, seed: int) -> Elbo:
         """Bounds -log p(text | prompt). All texts meet the same times, which makes their differences less noisy."""
@@ -138,15 +162,20 @@ class InferenceModel:
 
     def _pairs(self, pairs: list[tuple[list[int], list[int]]]) -> PinnedSequences:
         sequences = Sequences.of([self.tokenizer.info.bos, *prompt, *text] for prompt, text in pairs)
-        return self._as_read(PinnedSequences.after_prompts(sequences, np.array([len(prompt) for prompt, _ in pairs])))
+        pinned = PinnedSequences.after_prompts(sequences, np.array([len(prompt) for prompt, _ in pairs]))
+        return _as_read(pinned, [self.source_adds_bos is not False or not prompt for prompt, _ in pairs])
 
-    def _as_read(self, sequences: PinnedSequences) -> PinnedSequences:
-        """Drops each BOS that comes before a prompt, for a model that expects none there."""
-        if self.prompts_follow_bos:
-            return sequences
-        is_kept, starts = np.ones(len(sequences.tokens), bool), sequences.offsets[:-1]
-        is_kept[starts] = (sequences.lengths == 1) | (sequences.roles[starts] != CLOSED)
-        return sequences.keep(is_kept)
+    def reads_bos(self, template: Template) -> bool:
+        """A transformers model gets a BOS only where transformers would give it one, or where nothing else is given."""
+        if self.source_adds_bos is None or not template.tokens[0]:
+            return True
+        return self.source_adds_bos if template.had_bos is None else template.had_bos
+
+
+def _as_read(sequences: PinnedSequences, reads_bos: list[bool]) -> PinnedSequences:
+    is_kept = np.ones(len(sequences.tokens), bool)
+    is_kept[sequences.offsets[:-1]] = reads_bos
+    return sequences.keep(is_kept)
 
 
 def resolve_device(name: str) -> torch.device:

@@ -1,17 +1,19 @@
 """How a sample grew, played in a terminal or saved as a page."""
 
 import html
+import itertools
+import string
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from string import Template
 from typing import NamedTuple
 
 from did_megatron.console import printable
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import Sample
+from did_megatron.generation.templates import Template, stray_bytes, token_bytes
 
 PLAY_SECONDS, LONGEST_FRAME_SECONDS = 6.0, 0.2
-_LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most four bytes
 _PAGE = Path(__file__).with_name("trace.html")
 
 
@@ -22,18 +24,39 @@ class Span(NamedTuple):
     step: int  # 0 if it was given
 
 
-def spans_of(sample: Sample, tokenizer: Tokenizer) -> list[Span]:
-    """A span for each token, or for several that make one character together."""
-    spans, start, tokens = [], 0, sample.tokens
-    while start < len(tokens):
-        before = tokens[max(0, start - _LONGEST_CHARACTER) : start]
-        ends = range(start + 1, min(start + _LONGEST_CHARACTER, len(tokens)) + 1)
-        texts = ((end, tokenizer.decode_after(before, tokens[start:end])) for end in ends)
-        broken = start + 1, "\ufffd"
-        end, text = next((option for option in texts if "\ufffd" not in option[1]), broken)
-        spans.append(Span(printable(text), max(sample.steps[start:end])))
+def spans_of(sample: Sample, template: Template, tokenizer: Tokenizer) -> list[Span]:
+    """The sample's text, in a span for each given piece, and for each token or several that share a character."""
+    spans = [Span(template.pieces[0], 0)]
+    for number, place in enumerate(template.places([not step for step in sample.steps])):
+        decoded = _decoded(template.tokens[number], sample.tokens[place], sample.steps[place], tokenizer)
+        spans += _fitted(list(decoded), sample.fills[number])
+        spans.append(Span(template.pieces[number + 1], 0))
+    return [span for span in spans if span.text]
+
+
+def _decoded(before: list[int], tokens: list[int], steps: list[int], tokenizer: Tokenizer) -> Iterator[Span]:
+    """Decodes a blank's tokens one by one, but never divides a character."""
+    parts = [token_bytes(token, tokenizer) for token in tokens]
+    data = b"".join(parts)
+    is_stray, offsets = stray_bytes(data), list(itertools.accumulate(map(len, parts), initial=0))
+    starts = [index for index, at in enumerate(offsets[:-1]) if is_stray[at] or not 0x80 <= data[at] < 0xC0]
+    for start, end in itertools.pairwise([*starts, len(tokens)]):
+        text = tokenizer.decode_after(before, tokens[start:end])
+        yield Span(text, max(steps[start:end]))
+        if text and "\ufffd" not in text:  # a decoder may spoil the bytes that follow a stray one
+            before = tokens[start:end]
+
+
+def _fitted(spans: list[Span], fill: str) -> Iterator[Span]:
+    """Divides a fill as the spans do. They may differ from it in spaces and in the marks for stray bytes."""
+    end = 0
+    for number, (text, step) in enumerate(spans, 1):
         start = end
-    return spans
+        for character in text:
+            while character != "\ufffd" and fill[end : end + 1] in {" ", "\ufffd"} - {character}:
+                end += 1
+            end += fill.startswith(character, end)
+        yield Span(fill[start : end if number < len(spans) else None], step)
 
 
 def play(spans: list[Span]) -> None:
@@ -42,6 +65,7 @@ def play(spans: list[Span]) -> None:
     from rich.live import Live
     from rich.text import Text
 
+    spans = [Span(printable(text), step) for text, step in spans]
     console, steps = Console(stderr=True), sorted({0, *(span.step for span in spans)})
     if not console.is_terminal or console.is_dumb_terminal:
         for step in steps[1:]:
@@ -58,9 +82,10 @@ def play(spans: list[Span]) -> None:
 
 def page_of(traces: list[list[Span]]) -> str:
     """A self-contained page that plays the samples. They are escaped text in its markup, and never in its script."""
-    samples = (
-        "<p>" + "".join(f'<span data-step="{step}">{html.escape(text)}</span>' for text, step in spans) + "</p>"
-        for spans in traces
-    )
+    samples = (f"<p>{''.join(map(_markup, spans))}</p>" for spans in traces)
     last = max((span.step for spans in traces for span in spans), default=0)
-    return Template(_PAGE.read_text(encoding="utf-8")).substitute(samples="\n".join(samples), last=last)
+    return string.Template(_PAGE.read_text(encoding="utf-8")).substitute(samples="\n".join(samples), last=last)
+
+
+def _markup(span: Span) -> str:
+    return f'<span data-step="{span.step}">{html.escape(printable(span.text))}</span>'

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from did_megatron.console import say
-from did_megatron.errors import InputError, first_line
+from did_megatron.errors import first_line
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.sampler import Generated, Sampler
 from did_megatron.generation.templates import Template
@@ -16,6 +16,10 @@ from did_megatron.objectives.decoding import SamplerSettings
 
 class QueueFull(Exception):
     """There is no place for a request now."""
+
+
+class Stopping(Exception):
+    """The server is stopping, and will not finish the request."""
 
 
 @dataclass(eq=False)
@@ -66,9 +70,11 @@ class Batcher:
             }
 
     def submit(self, generation: Generation) -> None:
-        if (count := len(generation.templates)) > self.places:
-            raise InputError(f"this asks for {count:,} samples, and the server's limit is {self.places:,}")
+        count = len(generation.templates)
+        assert count <= self.places  # or it would wait for ever
         with self._changed:
+            if self._is_closed:
+                raise Stopping
             if sum(self.counts().values()) + count > self.places + self._queue:
                 raise QueueFull
             self._waiting.append(generation)
@@ -80,6 +86,15 @@ class Batcher:
             generation.is_cancelled = True
             if generation in self._waiting:
                 self._waiting.remove(generation)
+
+    def abandon(self) -> None:
+        """Ends every request at once, and takes no more."""
+        with self._changed:
+            self._is_closed = True
+            for generation in (*self._running, *self._waiting):
+                generation.error = Stopping()
+                generation.notify()
+            self._waiting.clear()
 
     def _run(self) -> None:
         while True:

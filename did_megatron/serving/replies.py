@@ -21,6 +21,10 @@ def _usage(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
+def _reason(is_cut: bool) -> str:
+    return "length" if is_cut else "stop"
+
+
 class Completion:
     """The reply of /v1/completions or, with a reader of chat, of /v1/chat/completions."""
 
@@ -39,7 +43,7 @@ class Completion:
 
     def whole(self, texts: Texts) -> Json:
         answers = {index: self._answer(index, text) for index, text in sorted(texts.items())}
-        choices = [self._choice(index, one.text, self._reason(index, one), "message") for index, one in answers.items()]
+        choices = [self._choice(index, one.text, _reason(one.is_cut), "message") for index, one in answers.items()]
         return self._object(choices, "") | {"usage": self._usage(answers)}
 
     def chunks(self, texts: Texts, is_last: bool) -> Iterator[Json]:
@@ -48,18 +52,14 @@ class Completion:
         for index, answer in answers.items():
             text = answer.text if is_last else self._reader.settled(answer)
             if (new := text[self._sent.get(index, 0) :]) or is_last:
-                choice = self._choice(index, new, self._reason(index, answer) if is_last else None, "delta")
+                choice = self._choice(index, new, _reason(answer.is_cut) if is_last else None, "delta")
                 self._sent[index] = len(text)
                 yield self._object([choice], ".chunk")
         if is_last and self._request.stream_options.include_usage:
             yield self._object([], ".chunk") | {"usage": self._usage(answers)}
 
     def _answer(self, index: int, text: Generated) -> Answer:
-        return self._reader.read(self._model.sample_of(self.templates[index], text))
-
-    def _reason(self, index: int, answer: Answer) -> str:
-        is_full = answer.tokens >= self._model.most_new(self.templates[index], self.settings)
-        return "length" if is_full and not answer.has_ended else "stop"
+        return self._reader.read(self._model, self.templates[index], text, self.settings)
 
     def _choice(self, index: int, text: str, reason: str | None, part: str) -> Json:
         is_first, choice = index not in self._sent, {"index": index, "logprobs": None, "finish_reason": reason}
@@ -79,19 +79,21 @@ class Completion:
 class Insertions:
     """The events of one growing sample. A client that reads slowly gets several steps in one."""
 
-    def __init__(self, model: InferenceModel, template: Template, settings: SamplerSettings) -> None:
-        self.templates, self.settings, self._model, self._step = [template], settings, model, -1
+    def __init__(self, model: InferenceModel, name: str, template: Template, settings: SamplerSettings) -> None:
+        self.templates, self.settings, self._model, self._name, self._step = [template], settings, model, name, -1
 
     def chunks(self, texts: Texts, is_last: bool) -> Iterator[Json]:
-        sample = self._model.sample_of(self.templates[0], texts[0])
+        sample = self._model.sample_of(self.templates[0], texts[0], self.settings)
         if (step := max(sample.steps, default=0)) == self._step and not is_last:
             return
         tokens = enumerate(zip(sample.tokens, sample.steps, strict=True))
         event = {
+            "model": self._name,
             "step": step,
             "insertions": [{"index": index, "token": token} for index, (token, born) in tokens if born > self._step],
-            "spans": [span._asdict() for span in spans_of(sample, self._model.tokenizer)],
+            "spans": [span._asdict() for span in spans_of(sample, self.templates[0], self._model.tokenizer)],
         }
         self._step, given = step, len(self.templates[0])
         ending = {"text": sample.text, "fills": sample.fills, "usage": _usage(given, len(sample.tokens) - given)}
+        ending["finish_reason"] = _reason(sample.met_cap)
         yield event | ending if is_last else event

@@ -45,9 +45,12 @@ def run(arguments: Namespace) -> None:
         elif line.strip():
             try:
                 with Live(console=Console(), transient=True, auto_refresh=False) as live:
-                    for text in conversation.answer(line.removesuffix("\r")):
-                        live.update(Text(printable(text)), refresh=True)
-                print(printable(text), flush=True)
+                    for answer in conversation.answer(line.removesuffix("\r")):
+                        so_far = answer.text.replace("\ufffd", "")  # characters that still lack some bytes
+                        live.update(Text(printable(so_far)), refresh=True)
+                print(printable(answer.text), flush=True)
+                if answer.is_cut:
+                    say(f"warning: the answer was cut short at {answer.tokens:,} tokens")
             except InputError as error:
                 if not is_typed:
                     raise

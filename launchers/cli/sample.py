@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from did_megatron.console import printable, say
-from did_megatron.data_pipeline.files import replace_text
 from did_megatron.data_pipeline.rows import Row, read_rows
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli.bulk import Worker, add_bulk_options, run_workers, write_records
 from did_megatron.launchers.cli.options import add_device, add_model, add_sampling, sampling_of
+from did_megatron.outputs import write_output
 
 if TYPE_CHECKING:
     from did_megatron.generation.inference import Sample
+    from did_megatron.generation.templates import Template
 
 
 class _Given(NamedTuple):
@@ -59,8 +60,6 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     givens = _givens(arguments)
     count = arguments.n if arguments.n is not None else 1 if arguments.prompts or arguments.watch else 4
-    if (page := arguments.html) and (page.is_dir() or not page.parent.is_dir()):
-        raise InputError(f"--html {page} must be a file in a folder that exists")
 
     def work(worker: Worker) -> None:
         from did_megatron.generation.sampler import check_sample_count
@@ -79,7 +78,7 @@ def run(arguments: Namespace) -> int:
             templates += [template] * count
         samples = model.fill(templates, settings, worker.seed, worker.parallel_map)
         if worker.is_main:
-            _report(samples, [given for given in givens for _ in range(count)], worker, arguments)
+            _report(samples, templates, [given for given in givens for _ in range(count)], worker, arguments)
 
     seed = secrets.randbits(63) if arguments.seed is None else arguments.seed
     return run_workers(arguments, arguments.prompts, seed, work)
@@ -98,7 +97,9 @@ def _givens(arguments: Namespace) -> list[_Given]:
     return givens
 
 
-def _report(samples: "list[Sample]", givens: list[_Given], worker: Worker, arguments: Namespace) -> None:
+def _report(
+    samples: "list[Sample]", templates: "list[Template]", givens: list[_Given], worker: Worker, arguments: Namespace
+) -> None:
     from did_megatron.generation import trace
 
     model, options = worker.model, sampling_of(arguments)
@@ -106,9 +107,9 @@ def _report(samples: "list[Sample]", givens: list[_Given], worker: Worker, argum
         say("warning: this model's run had no objective.pinned_fraction, so it follows a template only loosely")
     if arguments.out:
         write_records(map(_Given.record, givens, samples), arguments.out)
-    for number, (given, one) in enumerate(zip(givens, samples, strict=True), 1):
+    for number, (given, template, one) in enumerate(zip(givens, templates, samples, strict=True), 1):
         if arguments.watch:
-            trace.play(trace.spans_of(one, model.tokenizer))
+            trace.play(trace.spans_of(one, template, model.tokenizer))
         if arguments.json and not arguments.out:
             write_records([given.record(one)], None)
         elif not arguments.out:
@@ -119,6 +120,10 @@ def _report(samples: "list[Sample]", givens: list[_Given], worker: Worker, argum
     cap = model.sampler_settings(**options).steps
     if model.objective.writes_one_token_a_step and (cut := sum(cap in one.steps for one in samples)):
         say(f"warning: this model writes one token a step, and {cut:,} of the samples used all {cap:,}: raise --steps")
+    elif not model.objective.fixed_length and (cut := sum(one.met_cap for one in samples)):
+        limit = "--max-tokens or the model's length" if "max_tokens" in options else "the model's length"
+        say(f"warning: {cut:,} of the samples met their cap, {limit}, and may lack tokens")
     if page := arguments.html:
-        replace_text(page, trace.page_of([trace.spans_of(one, model.tokenizer) for one in samples]))
+        traces = [trace.spans_of(*pair, model.tokenizer) for pair in zip(samples, templates, strict=True)]
+        write_output(page, trace.page_of(traces))
         say(f"wrote {page}")

@@ -11,7 +11,6 @@ from did_megatron.errors import InputError, needing_extra
 from did_megatron.launchers.cli.options import add_compile, add_device, add_model, open_model
 
 _KEY_VARIABLE = "DID_API_KEY"
-_CLOSING_SECONDS = 30  # for the requests under way
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -22,6 +21,13 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (default: 8000)")
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="(default: 127.0.0.1, so only this machine)")
     add("--api-key", metavar="KEY", help=f"which clients must send (default: ${_KEY_VARIABLE}, which `ps` cannot see)")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="with no key, also answer to this name and its pages, such as a proxy's; may be repeated",
+    )
     add("--batch-size", type=int, default=64, metavar="N", help="the most samples that run at once (default: 64)")
     add("--queue", type=int, default=256, metavar="N", help="the most that wait; more get a 429 (default: 256)")
 
@@ -33,25 +39,28 @@ def run(arguments: Namespace) -> None:
     if arguments.batch_size < 1 or arguments.queue < 0 or not 0 <= arguments.port < 2**16:
         raise InputError("--batch-size must be at least 1, --queue at least 0, and --port from 0 to 65535")
     with needing_extra("serve", "did serve"):
-        import uvicorn
-
         from did_megatron.serving.app import create_app
+        from did_megatron.serving.server import DrainingServer
     from did_megatron.checkpoints.weights import is_hub_name
+    from did_megatron.serving.access import Access, name_in
     from did_megatron.serving.batcher import Batcher
     from did_megatron.threads import without_team
 
+    if any(not name_in(host) or "*" in host for host in arguments.allow_host):
+        raise InputError("--allow-host takes one whole name, such as did.example.org. With a key, any name works")
     with _listening(arguments.host, arguments.port) as listener:
         name = arguments.model if is_hub_name(arguments.model) else Path(arguments.model).expanduser().resolve().name
         with without_team():  # the batcher's thread has the one team
             _, model = open_model(arguments)
-        app = create_app(Batcher(model, arguments.batch_size, arguments.queue), name, key)
         address, port = listener.getsockname()[:2]
-        if not key and not ipaddress.ip_address(address).is_loopback:
+        is_loopback = ipaddress.ip_address(address).is_loopback
+        batcher = Batcher(model, arguments.batch_size, arguments.queue)
+        app = create_app(batcher, name, Access.of(key, arguments.host, is_loopback, arguments.allow_host))
+        if not key and not is_loopback:
             say(f"warning: anyone who can reach {address} may use this model: set {_KEY_VARIABLE}")
         host = f"[{address}]" if ":" in address else address
         print(printable(f"serving {name} at http://{host}:{port}/, with OpenAI's API under /v1"), flush=True)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_CLOSING_SECONDS)
-        uvicorn.Server(config).run([listener])
+        DrainingServer(app, batcher).run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

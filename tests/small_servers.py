@@ -1,0 +1,127 @@
+"""Random models under each kind of tokenizer, and a server for one in a thread of this process."""
+
+import contextlib
+import functools
+import http.client
+import json
+import socket
+import threading
+
+import openai
+import tokenizers
+import torch
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.generation.inference import InferenceModel
+from did_megatron.objectives import objective_for
+from did_megatron.objectives.sampler_state import SamplerState
+from did_megatron.serving.access import Access
+from did_megatron.serving.app import create_app
+from did_megatron.serving.batcher import Batcher
+from did_megatron.serving.server import DrainingServer
+from helpers import random_network, small_recipe, wait_until
+
+KINDS = ("bytes", "byte-level", "metaspace", "byte-fallback", "wordpiece", "uncased")
+_LINES = ["The dog ran, and the dogs ran.", "A café's 🍞 🍟 🍕 is OK", "日本語の本 日曜"]
+
+
+@functools.cache
+def tokenizer_of(kind):
+    if kind == "bytes":
+        return Tokenizer.named(kind)
+    if kind == "byte-level":
+        backend = tokenizers.ByteLevelBPETokenizer()
+        backend.train_from_iterator(_LINES, 280, 1, show_progress=False, special_tokens=["</s>"])
+    elif kind in ("wordpiece", "uncased"):
+        words = ["[UNK]", "The", "the", "dog", "ran", "café", "cafe", "OK", "ok", "##s", "##ed", *"a,.'日"]
+        backend = tokenizers.Tokenizer(models.WordPiece({word: index for index, word in enumerate(words)}))
+        backend.normalizer = normalizers.BertNormalizer(lowercase=kind == "uncased")
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        backend.add_special_tokens(["[UNK]", "[CLS]", "[SEP]"])
+    else:
+        falls_back = kind == "byte-fallback"
+        pieces = ["<unk>", "▁", "▁The", "▁dog", "▁ran", "s", ".", "\n", "a", "O", "K"]
+        pieces += [f"<0x{byte:02X}>" for byte in range(256 * falls_back)]
+        backend = tokenizers.Tokenizer(models.Unigram([(piece, -1) for piece in pieces], 0, falls_back))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        llamas = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(llamas) if falls_back else decoders.Metaspace(prepend_scheme="first")
+        backend.add_special_tokens(["<s>", "</s>"])
+    return Tokenizer.of(backend.to_str().encode(), kind)
+
+
+def model_of(objective="did", kind="bytes", mode="variable", length=64):
+    tokenizer = tokenizer_of(kind)
+    recipe = small_recipe({"objective.name": objective, "data.mode": mode, "data.seq_len": length, "model.layers": 1})
+    size, separator = tokenizer.info.vocab_size, tokenizer.info.separator
+    return InferenceModel(random_network(recipe, size).eval(), objective_for(recipe, size, separator), tokenizer)
+
+
+def reciter(monkeypatch, text, kind="bytes"):
+    """A causal model that answers anything with `text`."""
+    model = model_of("causal", kind)
+    line = torch.tensor([*model.tokenizer.encode_after_text(text), model.tokenizer.info.separator])
+    monkeypatch.setattr(SamplerState, "draw_tokens", lambda state, *_: line[state.step - 1])
+    return model
+
+
+class Server:
+    """A client's view of one."""
+
+    def __init__(self, port, key=None):
+        self.port, self.key, self.url = port, key, f"http://127.0.0.1:{port}"
+
+    @functools.cached_property
+    def client(self):
+        http_client = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0, http_client=http_client
+        )
+
+    def send(self, path, body=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        content = json.dumps(body) if isinstance(body, dict) else body
+        key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        connection.request("GET" if body is None else "POST", path, content, key | headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        return reply_on(self.send(path, body, **headers))
+
+    def wait_for(self, running, waiting):
+        wait_until(lambda: self.ask("/health")[1] == {"running": running, "waiting": waiting}, 20, 0.005)
+
+
+def reply_on(connection):
+    with contextlib.closing(connection):
+        return (response := connection.getresponse()).status, json.load(response)
+
+
+@contextlib.contextmanager
+def served(model, key=None, trusted=(), is_loopback=True, name="small"):
+    """It always listens on loopback. `is_loopback` is only what it is told."""
+    batcher = Batcher(model, 4, 4)
+    uvicorn = DrainingServer(create_app(batcher, name, Access.of(key, "127.0.0.1", is_loopback, trusted)), batcher)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = Server(listener.getsockname()[1], key)
+        server.uvicorn, server.thread = uvicorn, threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
+        server.thread.start()
+        try:
+            yield server
+        finally:
+            uvicorn.should_exit = True
+            server.thread.join(60)
+    assert not server.thread.is_alive()
+
+
+@contextlib.contextmanager
+def held(model):
+    """The model takes no step until the event is set."""
+    gate = threading.Event()
+    hook = model.network.embedding.register_forward_pre_hook(lambda *_: gate.wait(60) and None)
+    try:
+        yield gate
+    finally:
+        gate.set()
+        hook.remove()
