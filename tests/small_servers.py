@@ -16,7 +16,7 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.sampler_state import SamplerState
-from did_megatron.serving.access import Access
+from did_megatron.serving.access import AccessRules
 from did_megatron.serving.app import create_app
 from did_megatron.serving.batcher import Batcher
 from did_megatron.serving.server import DrainingServer
@@ -102,7 +102,7 @@ def reply_on(connection):
 def served(model, key=None, trusted=(), is_loopback=True, name="small"):
     """It always listens on loopback. `is_loopback` is only what it is told."""
     batcher = Batcher(model, 4, 4)
-    uvicorn = DrainingServer(create_app(batcher, name, Access.of(key, "127.0.0.1", is_loopback, trusted)), batcher)
+    uvicorn = DrainingServer(create_app(batcher, name, AccessRules.of(key, "127.0.0.1", is_loopback, trusted)), batcher)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(listener.getsockname()[1], key)
         server.uvicorn, server.thread = uvicorn, threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)

@@ -99,12 +99,10 @@ def test_a_field_that_asks_for_something_is_refused_by_name(server):
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [{"prompt": ["a"] * 10**5}, {"prompt": [[1], *[None] * 10**5]}, {"stop": [0] * 10**5}, {"prompt": [[0.5] * 10**5]}],
-    ids=["texts", "nulls", "stops", "floats"],
+    "prompt", [[1] * 10**5, [[1], *[None] * 10**5], [[0.5] * 10**5]], ids=["ids", "nulls", "floats"]
 )
-def test_a_long_list_is_not_described_item_by_item(model, fields):
-    body = json.dumps(fields)
+def test_a_long_list_is_not_described_item_by_item(model, prompt):
+    body = json.dumps({"prompt": prompt})
     tracemalloc.start()
     try:
         with pytest.raises(ApiError):

@@ -13,7 +13,7 @@ _ADVICE = "Start it with a key in DID_API_KEY, or with --allow-host"
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessRules:
     """A server's key, and the names that it answers to when it has none."""
 
     key: str | None
@@ -22,7 +22,7 @@ class Access:
     is_loopback: bool
 
     @classmethod
-    def of(cls, key: str | None, host: str, is_loopback: bool, trusted: Iterable[str]) -> "Access":
+    def of(cls, key: str | None, host: str, is_loopback: bool, trusted: Iterable[str]) -> "AccessRules":
         own = {host, socket.gethostname()}
         if not key and not is_loopback:
             own.add(socket.getfqdn())

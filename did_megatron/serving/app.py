@@ -20,7 +20,7 @@ from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.errors import InputError, first_line
 from did_megatron.generation.answers import AnswerReader
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.serving.access import Access
+from did_megatron.serving.access import AccessRules
 from did_megatron.serving.batcher import Batcher, Generation, QueueFull, Stopping
 from did_megatron.serving.replies import Completion, Insertions, Json, Texts
 from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest, InsertionsRequest, OpenAiRequest
@@ -31,7 +31,7 @@ _STOPPING = "the server was stopped before it could answer"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
-def create_app(batcher: Batcher, name: str, access: Access) -> FastAPI:
+def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
     model, chat = batcher.model, ChatFormat(batcher.model.tokenizer)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "did-megatron"}
     page = _page(model, "" if access.key else name)  # the page needs no key, and the name does

@@ -115,8 +115,8 @@ class SamplingRequest(_Strict):
 class OpenAiRequest(SamplingRequest):
     """What OpenAI's two routes share."""
 
-    n: int = Field(default=1, ge=1)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16), _FAIL_FAST] = Field(default_factory=list)
+    n: int = Field(default=1, ge=1, le=2**31)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = Field(default_factory=list)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 

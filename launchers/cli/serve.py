@@ -1,5 +1,6 @@
 """`did serve`: puts a model behind OpenAI's API, with a page to try it."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -42,7 +43,7 @@ def run(arguments: Namespace) -> None:
         from did_megatron.serving.app import create_app
         from did_megatron.serving.server import DrainingServer
     from did_megatron.checkpoints.weights import is_hub_name
-    from did_megatron.serving.access import Access, name_in
+    from did_megatron.serving.access import AccessRules, name_in
     from did_megatron.serving.batcher import Batcher
     from did_megatron.threads import without_team
 
@@ -55,11 +56,12 @@ def run(arguments: Namespace) -> None:
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
         batcher = Batcher(model, arguments.batch_size, arguments.queue)
-        app = create_app(batcher, name, Access.of(key, arguments.host, is_loopback, arguments.allow_host))
+        app = create_app(batcher, name, AccessRules.of(key, arguments.host, is_loopback, arguments.allow_host))
         if not key and not is_loopback:
             say(f"warning: anyone who can reach {address} may use this model: set {_KEY_VARIABLE}")
         host = f"[{address}]" if ":" in address else address
         print(printable(f"serving {name} at http://{host}:{port}/, with OpenAI's API under /v1"), flush=True)
+        gc.freeze()  # or a body of many small lists sets off collections that scan all of torch, while no thread runs
         DrainingServer(app, batcher).run([listener])
 
 
