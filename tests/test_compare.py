@@ -6,8 +6,10 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+import tokenizers
 import torch
 
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from helpers import evaluate, metrics, objective_of, small_recipe
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^$ $body & é"
@@ -214,3 +216,69 @@ def test_a_real_run_with_no_checkpoint_or_facts_left(compare, run_copy, data):
 def test_refusals(words, message, compare, did, tmp_path):
     (write_run(tmp_path / "new") / "metrics.jsonl").unlink()
     assert message in did("compare", *words.split(), status=2).err
+
+
+def test_folders_of_one_name_are_told_apart_by_their_contents(compare, no_plots, tmp_path):
+    runs = (write_run(tmp_path / name, keys={"data.train": "data"}, train_fingerprint=name * 64) for name in "ab")
+    assert compare(*runs)["warnings"] == [
+        "the runs were trained on different data: "
+        "data with contents aaaaaaaa (a) against data with contents bbbbbbbb (b)"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "has_checkpoint", "data", "differs"),
+    [("ab", True, "other", False), ("ba", True, "other", True), ("ab", False, "t", False), ("ba", False, "o", True)],
+)
+def test_tokenizers_differ_only_if_their_ids_do(vocabulary, has_checkpoint, data, differs, compare, no_plots, tmp_path):
+    def run(name, letters, pretty, data, **extras):
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+        tokenizer = Tokenizer.of(backend.to_str(pretty).encode(), "words").with_info(**extras)
+        facts = {"tokenizer": tokenizer.info.model_dump(), "train_fingerprint": data, "valid_fingerprint": data}
+        folder = write_run(tmp_path / name, **facts)
+        if has_checkpoint:
+            (checkpoint := folder / "checkpoints/step-00000040").mkdir(parents=True)
+            tokenizer.store_in(checkpoint)
+        return folder
+
+    newer = run("b", vocabulary, True, data, pad=0, stops=(1,), joins_pairs=True, chat_template="x")
+    warnings = compare(run("a", "ab", False, "t"), newer)["warnings"]
+    assert any("different tokenizers" in line for line in warnings) == differs
+
+
+def test_task_figures_that_were_measured_differently_have_rows_of_their_own(compare, no_plots, tmp_path):
+    options = {
+        "piqa": {},
+        "piqa weights=raw": {"weights": "raw"},
+        "piqa draws=16": {"draws": 16},
+        "piqa seed=1": {"seed": 1},
+        "piqa temperature=0.5": {"sampling": {"temperature": 0.5}},
+        "piqa from=mine.jsonl": {"tasks": {"piqa": "mine.jsonl"}},
+        "piqa from=other.yaml": {"tasks": {"other.yaml": None}},
+    }
+    for seed in range(2):
+        run = write_run(tmp_path / f"study/did-seed{seed}", keys={"run.seed": seed})
+        for number, settings in enumerate(options.values()):
+            defaults = {"draws": (None, 128)[seed], "seed": 0, "tasks": {"piqa": None}}
+            write_report(run, str(number), {"tasks": {"piqa": {"acc": number + seed / 2}}}, **defaults | settings)
+    rows = {row["task"]: (row["seeds"], row["value"]) for row in compare("study")["tasks"]}
+    assert rows == {label: (2, number + 0.25) for number, label in enumerate(options)}
+
+
+def test_a_phone_shows_every_name_and_bound_without_scrolling_sideways(compare, no_plots, tmp_path):
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    name = "did_small_variable_with_a_name_that_goes_on_and_on_and_on"
+    compare(write_run(tmp_path / name), write_run(tmp_path / "b", 2.5, {"data.seq_len": 9}))
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program).new_page(viewport={"width": 320, "height": 640})
+        page.goto((tmp_path / "comparison.html").as_uri())
+        shown = page.evaluate(
+            """[...document.querySelectorAll("td")]
+            .map(cell => [cell.innerText, cell.getBoundingClientRect(), cell.scrollWidth - cell.clientWidth])
+            .map(([text, box, hidden]) => [text, box.width > 0 && box.right <= 320 && hidden <= 0])"""
+        )
+    assert {name, "2.000 ± 0.010", "2.500 ± 0.010"} <= {text for text, _ in shown}
+    assert [text for text, is_whole in shown if not is_whole] == []

@@ -92,7 +92,7 @@ class Arm:
             steps = report.content.get("sampling_steps", given.pop("steps", DEFAULT_STEPS))
             if (grid := report.content.get("sampling_grid", "uniform")) != "uniform":
                 given["grid"] = grid
-            given |= {"weights": "raw"} if run.recipe.train.ema_decay and report.settings["weights"] == "raw" else {}
+            given |= run.weights_option(report)
             options = " ".join(f"{name}={value}" for name, value in sorted(given.items()))
             groups[options, report.settings["judge"] or "", steps][run.name] = report
         return [

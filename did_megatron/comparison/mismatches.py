@@ -1,5 +1,6 @@
 """Warnings about the metrics of a comparison that are not comparable."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +24,7 @@ def warnings_for(comparison: Comparison) -> Iterator[str]:
         f"have different tokenizers, {_APART}, nor are entropies or lengths",
         recorded,
         lambda arm: _facts(arm).tokenizer.name,
-        lambda arm: _facts(arm).tokenizer.model_dump_json(exclude={"name"}),
+        lambda arm: _tokenizer_identity(next(other for other in recorded if _same_ids(arm, other))),
     )
     validated = [arm for arm in bounded if arm.recipe.data.valid]
     yield from _differ(f"were validated on different data, {_APART}", validated, _key("data.valid"), valid)
@@ -47,8 +48,35 @@ def _differ(problem: str, arms: list[Arm], label: Trait, identity: Trait | None 
     for arm in arms:
         sides[(identity or label)(arm)].append(arm)
     if len(sides) > 1:
-        named = (f"{label(side[0])} ({', '.join(arm.name for arm in side)})" for side in sides.values())
+        labels = [str(label(side[0])) for side in sides.values()]
+        named = []
+        for own, (contents, side) in zip(labels, sides.items(), strict=True):
+            # Two folders may have one name, as may a folder that was prepared again.
+            detail = f" with contents {str(contents)[:8]}" if labels.count(own) > 1 else ""
+            named.append(f"{own}{detail} ({', '.join(arm.name for arm in side)})")
         yield f"the runs {problem}: {' against '.join(named)}"
+
+
+def _same_ids(first: Arm, second: Arm) -> bool:
+    """Whether two arms' tokenizers give each id the same meaning. One vocabulary can be saved as different files."""
+    ours, theirs = _facts(first).tokenizer, _facts(second).tokenizer
+    if (ours.vocab_size, ours.bos, ours.separator) != (theirs.vocab_size, theirs.bos, theirs.separator):
+        return False
+    if not ours.file or not theirs.file:
+        return ours.file == theirs.file
+    if ours.file.sha256 == theirs.file.sha256:
+        return True
+    if (one := first.runs[0].tokenizer) and (other := second.runs[0].tokenizer):
+        return one.same_as(other)
+    # Only the logs are left. Data that came out as the same ids had the same tokenizer.
+    data = [{_facts(arm).train_fingerprint, _facts(arm).valid_fingerprint} - {None} for arm in (first, second)]
+    return bool(data[0] & data[1])
+
+
+def _tokenizer_identity(arm: Arm) -> str:
+    info = _facts(arm).tokenizer
+    fields = info.vocab_size, info.bos, info.separator, info.file and info.file.sha256
+    return hashlib.sha256(repr(fields).encode()).hexdigest()
 
 
 def _key(name: str) -> Trait:

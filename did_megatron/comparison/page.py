@@ -13,8 +13,8 @@ from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.tables import Column, Table, speed_of, tables_of
 from did_megatron.console import printable
-from did_megatron.data_pipeline.files import replace_text
 from did_megatron.evaluation.reports import attachment_path
+from did_megatron.outputs import write_output
 from did_megatron.recipes.keys import as_text
 
 _PAGE = Path(__file__).with_name("page.html")
@@ -46,7 +46,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
     }
     body = [f'<p class="warning">{_text(warning)}</p>' for warning in warnings_for(comparison)]
     body += [f"<h2>{title}</h2>\n{content}" for title, content in sections.items() if content]
-    replace_text(path, Template(_PAGE.read_text(encoding="utf-8")).substitute(body="\n".join(body)))
+    write_output(path, Template(_PAGE.read_text(encoding="utf-8")).substitute(body="\n".join(body)))
 
 
 def _text(text: str) -> str:
@@ -59,13 +59,14 @@ def _key(number: int, arm: Arm) -> str:
 
 
 def _table(table: Table) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        kinds = (" class=number" * bool(column.form) for column in table.columns)
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
-            + "</tr>"
-        )
+    def cell(tag: str, column: Column, text: str) -> str:
+        kind = " class=number" * bool(column.form)
+        # A narrow screen has no row of titles, and shows each beside its value.
+        title = f' data-title="{_text(column.title)}"' * (tag == "td")
+        return f"<{tag}{kind}{title}>{_text(text)}</{tag}>"
+
+    def row(tag: str, texts: list[str]) -> str:
+        return f"<tr>{''.join(cell(tag, *pair) for pair in zip(table.columns, texts, strict=True))}</tr>"
 
     head, *body = table.texts()
     rows = "\n".join([row("th", head), *(row("td", cells) for cells in body)])

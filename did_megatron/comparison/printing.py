@@ -15,9 +15,6 @@ from did_megatron.errors import InputError
 
 
 def compare(folders: list[Path], page: Path, as_json: bool, target: str | None) -> None:
-    page = page.expanduser()
-    if page.is_dir() or not page.parent.is_dir():
-        raise InputError(f"--out {page} must be a file in a folder that exists")
     comparison = Comparison.of(folders, target)
     if target is not None and not target_of(comparison):
         raise InputError(f"the target {target!r} names no run that has a validation bound")

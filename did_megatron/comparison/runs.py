@@ -1,5 +1,7 @@
 """Reads what runs' folders record. It needs no checkpoint and no data, so a run's logs are enough."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from did_megatron.checkpoints.store import checkpoint_meant_by
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.evaluation.reports import FOLDER, Report, attachment_path, read_report
 from did_megatron.recipes.loading import load_resolved_recipe
@@ -38,6 +42,7 @@ class RunRecord:
     """What a run's folder records: its recipe, facts, logged metrics and last evaluations."""
 
     name: str
+    folder: Path
     recipe: Recipe
     facts: Facts | None
     metrics: list[dict[str, Any]]
@@ -48,11 +53,23 @@ class RunRecord:
         metrics = read_metrics(folder)
         paths = sorted((folder / FOLDER).glob(f"*/step-{metrics[-1]['step']:08d}.json"))
         reports = [SavedReport(path, content) for path in paths if "settings" in (content := read_report(path))]
-        return cls(name, load_resolved_recipe(folder / RECIPE_FILE), read_facts(folder), metrics, reports)
+        return cls(name, folder, load_resolved_recipe(folder / RECIPE_FILE), read_facts(folder), metrics, reports)
 
     @property
     def step(self) -> int:
         return self.metrics[-1]["step"]
+
+    def weights_option(self, report: SavedReport) -> dict[str, str]:
+        """The report's weights as an option, if they are not those that `did eval` takes by default."""
+        return {"weights": "raw"} if self.recipe.train.ema_decay and report.settings["weights"] == "raw" else {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """Its tokenizer, if a checkpoint still holds that."""
+        if self.facts and (checkpoint := checkpoint_meant_by(self.folder)):
+            with contextlib.suppress(InputError, OSError):
+                return Tokenizer.stored_in(checkpoint, self.facts.tokenizer)
+        return None
 
     def series(self, key: str) -> np.ndarray:
         """A metric at each logged step, with NaN where it has no value. `seconds` is the time in training steps."""

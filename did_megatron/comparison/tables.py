@@ -9,8 +9,11 @@ import numpy as np
 
 from did_megatron.comparison.arms import Arm, Estimate
 from did_megatron.comparison.comparison import Comparison
+from did_megatron.comparison.runs import RunRecord, SavedReport
 from did_megatron.comparison.speedrun import Cost, cost_to_reach, target_of
+from did_megatron.evaluation import ANSWER_DRAWS, CORPUS_DRAWS
 from did_megatron.evaluation.lengths import length_distance
+from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 
 _ERRORS = "± is a standard error"
 
@@ -107,8 +110,8 @@ def _speedrun(comparison: Comparison) -> Table:
         Column("flops", "FLOPs", ".2e"),
         Column("minutes", "minutes", ",.1f"),
         Column("steps_share", "of its steps", ".0%"),
-        Column("flops_share", "FLOPs", ".0%"),
-        Column("minutes_share", "time", ".0%"),
+        Column("flops_share", "of its FLOPs", ".0%"),
+        Column("minutes_share", "of its time", ".0%"),
     ]
     rows = []
     for arm in comparison.bounded:
@@ -172,22 +175,22 @@ def _tasks(comparison: Comparison) -> Table:
     rows = sorted(
         (row for arm in comparison.arms for row in _task_rows(arm)), key=lambda row: (row["task"], row["figure"])
     )
-    return Table.of("tasks", "as `did eval --tasks` reported them", columns, rows)
+    return Table.of("tasks", "from did eval --tasks, with any options that were not its defaults", columns, rows)
 
 
 def _task_rows(arm: Arm) -> Iterator[dict[str, Any]]:
     found: dict[tuple[str, str], dict[str, tuple[float | None, float | None]]] = defaultdict(dict)
     for run in arm.runs:
         for report in run.reports:
-            limits = "".join(
-                f" {name}={value}" for name in ("limit", "shots") if (value := report.settings[name]) is not None
-            )
             for task, metrics in report.content.get("tasks", {}).items():
+                label = " ".join(
+                    [task, *(f"{name}={value}" for name, value in _task_options(run, report, task).items())]
+                )
                 for name in (
                     name for name in metrics if not name.endswith("stderr") and isinstance(metrics[name], float)
                 ):
                     error = metrics.get("stderr" if name == "nats_per_token" else f"{name}_stderr")
-                    found[task + limits, name][run.name] = metrics[name], error
+                    found[label, name][run.name] = metrics[name], error
     for (task, name), seeds in found.items():
         yield {
             "task": task,
@@ -196,3 +199,18 @@ def _task_rows(arm: Arm) -> Iterator[dict[str, Any]]:
             "seeds": len(seeds),
             "value": Estimate.over_seeds(seeds.values()),
         }
+
+
+def _task_options(run: RunRecord, report: SavedReport, task: str) -> dict[str, Any]:
+    """Whatever was asked of `did eval` that bears on a task's figures, and is not the default."""
+    settings, is_corpus = report.settings, task in PERPLEXITY_SETS
+    defaults = {"limit": None, "shots": None, "draws": CORPUS_DRAWS if is_corpus else ANSWER_DRAWS, "seed": 0}
+    options = {name: settings[name] for name, usual in defaults.items() if settings.get(name) not in (None, usual)}
+    options |= run.weights_option(report)
+    if not is_corpus:
+        options |= dict(sorted(settings["sampling"].items()))
+    # A task from a YAML file is reported under the name that the file gives it.
+    asked = settings.get("tasks", {})
+    sources = [task] if task in asked else [name for name in asked if name.endswith((".yaml", ".yml"))]
+    files = [file for name in sources for file in (name, asked[name]) if file and file != task]
+    return options | ({"from": ",".join(files)} if files else {})

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from did_megatron.outputs import PAGE, check_output
+
 
 def add_arguments(command: ArgumentParser) -> None:
     command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or a study")
@@ -18,4 +20,5 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from did_megatron.comparison.printing import compare
 
+    check_output(arguments.out, "--out", PAGE)
     compare(arguments.runs, arguments.out, arguments.json, arguments.target)
