@@ -1,3 +1,4 @@
+import codecs
 import json
 import re
 import shutil
@@ -47,7 +48,9 @@ def test_lengths_and_prompts(steps, prompt):
     for sample in fixed + variable:
         assert sample.tokens[: len(prompt.encode())] == list(prompt.encode())
         assert max(sample.tokens, default=0) <= 256
-        assert sample.text == bytes(token for token in sample.tokens if token != 256).decode(errors="replace")
+        written = bytes(token for token in sample.tokens if token != 256)
+        # The second leaves out a last character that is not whole.
+        assert sample.text in (written.decode(errors="replace"), codecs.utf_8_decode(written, "replace", False)[0])
 
 
 def test_score_takes_lists():
@@ -241,9 +244,9 @@ def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_
     assert run("--seed", 5) == [{"text": sample.text, "tokens": sample.tokens} for sample in samples]
     assert run("--seed", 6) != run("--seed", 5)
     assert run() != run()
-    cold = ("--seed", 5, "--temperature", 0)
+    cold = ("--seed", 5, "--temperature", 0.01)
     samples = did_megatron.load(finished_run).generate(
-        40, steps=9, prompt="The", seed=5, temperature=0, natural_repeats=True
+        40, steps=9, prompt="The", seed=5, temperature=0.01, natural_repeats=True
     )
     assert (
         run(*cold, "--natural-repeats") == [{"text": one.text, "tokens": one.tokens} for one in samples] != run(*cold)

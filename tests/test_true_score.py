@@ -10,9 +10,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
-from did_megatron.data_pipeline.sequences import Sequences, offsets_of
+from did_megatron.data_pipeline.sequences import offsets_of
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
 from did_megatron.model.transformer import Outputs
@@ -37,12 +39,13 @@ def ids(text):
     return tuple("ab^".index(letter) for letter in text)
 
 
-LETTERS = SimpleNamespace(
-    info=SimpleNamespace(bos=BOS, file=None),
-    encode=lambda texts: Sequences.of(map(ids, texts)),
-    encode_after_text=lambda text: list(ids(text)),
-    decode_after=lambda _, tokens: "".join("ab^"[token] for token in tokens),
-)
+def letters():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "^": BOS}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return Tokenizer.of(backend.to_str().encode(), "letters", BOS, BOS)
+
+
+LETTERS = letters()
 
 
 @functools.cache

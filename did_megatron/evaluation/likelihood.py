@@ -57,7 +57,10 @@ class Likelihood:
         return _metrics(self._bound([group], as_paper=True))
 
     def _bound(self, groups: Iterable[Group], as_paper: bool) -> Elbo:
-        scorer = ElboEstimator(self.model.network, self.model.objective, self.draws, PAPER_MIN_T * as_paper)
+        objective = self.model.objective
+        if objective.fixed_length:  # its windows hold their own separators
+            objective = objective.for_prefixes()
+        scorer = ElboEstimator(self.model.network, objective, self.draws, PAPER_MIN_T * as_paper)
         total = Elbo()
         for number, group in enumerate(filter(len, groups)):
             parts = np.array_split(np.arange(len(group)), math.ceil(len(group) * self.draws / _PLANNED_DRAWS))

@@ -49,7 +49,10 @@ class Model:
         seed: int | None = None,
         **options: Unpack[SamplerOptions],
     ) -> list[Sample]:
-        """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device."""
+        """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device.
+
+        At temperature 0 the seed does not matter.
+        """
         templates = [Template.of_prompt(one, self._inference.tokenizer) for one in _texts(prompt, "prompt")]
         return self._fill(templates, "prompt", n, seed, options)
 

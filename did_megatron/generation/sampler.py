@@ -45,6 +45,8 @@ class Sampler:
         """Starts a sample from each sequence of pinned tokens, and returns their ids."""
         check_blanks(self._objective, given)
         ids = list(itertools.islice(self._ids, len(given)))
+        if settings.temperature == 0:  # whatever an objective still draws must not depend on the seed
+            seeds = [0] * len(given)
         state = SamplerState.of(self._network, ids, given, max_lengths, settings, seeds)
         self._objective.start_sampling(state)
         self._state = self._state.joined(state) if self._state else state

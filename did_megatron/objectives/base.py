@@ -1,5 +1,6 @@
 """The interface of an objective. docs/extending.md walks through one."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -47,6 +48,7 @@ class Objective(ABC):
     writes_one_token_a_step: ClassVar[bool] = False
     # Whether it writes from left to right, with no grid of steps, and `Loss.nats` is exactly -log p at any t.
     is_autoregressive: ClassVar[bool] = False
+    scores_ends = True  # false only in what `for_prefixes` returns
     weight_keys: ClassVar[tuple[str, ...]] = ()  # settings that give its weights their meaning, and so stay with them
 
     def __init__(self, settings: Any, recipe: Recipe, vocab_size: int, separator: int) -> None:
@@ -96,7 +98,9 @@ class Objective(ABC):
 
     def for_prefixes(self) -> Self:
         """An objective whose nats leave out that a text ends where it does, if that can be told apart."""
-        return self
+        other = copy.copy(self)
+        other.scores_ends = False
+        return other
 
     # Sampling. A sequence's course must not depend on the others in the state.
 

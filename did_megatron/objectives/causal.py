@@ -1,8 +1,5 @@
 """Next-token prediction, the autoregressive baseline."""
 
-import copy
-from typing import Self
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +21,6 @@ class Causal(Objective):
     card = ModelCard("A causal language model", "It writes from left to right, a token at a time.", ("causal-lm",))
     is_autoregressive = True
     predicts_next = True
-    _scores_ends = True
 
     def backbone(self) -> BackboneSpec:
         return BackboneSpec(causal=True)
@@ -37,7 +33,7 @@ class Causal(Objective):
         clean, last = batch.clean, batch.clean.offsets[1:] - 1
         following, is_scored = np.roll(clean.tokens, -1), np.roll(clean.roles == FREE, -1)
         following[last] = self.separator
-        if self._scores_ends and not self.fixed_length:
+        if self.scores_ends and not self.fixed_length:
             is_scored[last] = (clean.roles[last] != CLOSED) & (clean.lengths < self.seq_len)
         return Targets(np.flatnonzero(is_scored), following[is_scored])
 
@@ -45,16 +41,13 @@ class Causal(Objective):
         total, log_p = network.cross_entropy(outputs.hidden, batch.targets, batch.target_weights)
         return Loss(total, log_p.new_zeros(len(batch.noise)).index_add_(0, batch.target_sequences, -log_p))
 
-    def for_prefixes(self) -> Self:
-        other = copy.copy(self)
-        other._scores_ends = False
-        return other
-
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         last = state.run_last_tokens(network)
         tokens = state.draw_tokens(network, Rows(last, np.ones(len(state), np.int64)))
         (drawn,) = state.read(tokens)
-        grows = (state.room > 0) & ((drawn != self.separator) | self.fixed_length)
+        stops = (settings.stop_tokens for settings in state.settings)
+        ends = np.array([token in (self.separator, *own) for token, own in zip(drawn, stops, strict=True)])
+        grows = (state.room > 0) & (~ends | self.fixed_length)
         state.max_lengths = np.where(grows, state.max_lengths, state.lengths)
         growing = state.upload(np.flatnonzero(grows))
         state.insert(Rows(last[growing], grows.astype(np.int64)), tokens[growing])

@@ -26,6 +26,8 @@ class SamplerSettings:
     top_p: float = 1.0
     max_tokens: int | None = None  # new ones; a fixed-length model makes exactly so many, if they fit
     natural_repeats: bool = False  # temperature, top-k and top-p leave the chance of a repeated token as it is
+    stop_tokens: tuple[int, ...] = ()  # which end a left-to-right text as the separator does
+    padding: int | None = None  # the id that fills up a text, which an objective that has one sets
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -55,7 +57,7 @@ def draw_tokens(log_probs: Tensor, settings: SamplerSettings, uniform: Tensor) -
     The distribution is inverted in float64, so that rare tokens keep their true frequency.
     """
     if settings.temperature == 0:
-        return log_probs.argmax(-1)
+        return _likeliest(log_probs, settings.padding)
     # It finds a block of ids, and then an id in that block. So the running sums, which need float64, are short.
     blocks = _weights(log_probs, settings).unflatten(1, (-1, math.gcd(log_probs.shape[1], _BLOCK)))
     block, uniform = _invert(blocks.sum(-1), 1 - uniform[:, None])
@@ -72,6 +74,15 @@ def repeats_or_others(log_probs: Tensor, is_repeat: Tensor, uniform: Tensor) -> 
     repeats, others = ((weights * side).sum(-1).double() for side in (is_repeat, ~is_repeat))
     is_chosen = is_repeat == (uniform < repeats / (repeats + others))[:, None]
     return log_probs.masked_fill(~is_chosen, -torch.inf).log_softmax(-1)
+
+
+def _likeliest(log_probs: Tensor, padding: int | None) -> Tensor:
+    """Padding must be likelier than all other tokens together. It easily beats each, which would end texts early."""
+    if padding is None:
+        return log_probs.argmax(-1)
+    others = log_probs.clone()
+    others[:, padding].fill_(-torch.inf)
+    return torch.where(log_probs[:, padding] > math.log(0.5), padding, others.argmax(-1))
 
 
 def _weights(log_probs: Tensor, settings: SamplerSettings) -> Tensor:

@@ -118,9 +118,13 @@ class DeletionInsertion(InsertionObjective):
             safe = torch.where(state.upload(adaptive), _unsaturated_share(rates, state.packing).minimum(safe), safe)
         chance = rates * safe[state.packing.sequence]
         luck = state.uniform("gap")
-        fires = luck < chance
-        counts, taken = state.read(state.packing.sum(fires.long()), safe)
-        gaps = within_room(state, state.find(fires, counts), luck, chance)
+        if state.is_cold.any():
+            fired, taken = _fired_beside_cold(state, luck, chance, safe)
+        else:
+            fires = luck < chance
+            counts, taken = state.read(state.packing.sum(fires.long()), safe)
+            fired = state.find(fires, counts)
+        gaps = within_room(state, fired, luck, chance)
         state.insert(gaps, self._draw(network, state, gaps, chance))
         return np.where(taken < share, SCHEDULES[self.settings.schedule].time(deleted * (1 - taken)), next_t)
 
@@ -147,6 +151,22 @@ def _unsaturated_share(rates: Tensor, packing: Packing) -> Tensor:
     """How much of what each sequence lacks one step can insert, given that a gap takes one token at most."""
     squares = packing.sum(rates.square())
     return torch.where(squares > 0, TYPICAL_CHANCE * packing.sum(rates) / squares, 1)
+
+
+def _fired_beside_cold(state: SamplerState, luck: Tensor, chance: Tensor, share: Tensor) -> tuple[Rows, np.ndarray]:
+    """The gaps that fire in a batch in which some sequences have a temperature of 0, and `share` on the host.
+
+    Such a sequence inserts as many tokens as chance would on average, into the gaps with the highest rates.
+    """
+    cold, packing = state.is_cold, state.packing
+    may_fire = torch.where(state.per_token(cold), 0, luck) < chance
+    counts, expected, taken = state.read(packing.sum(may_fire.long()), packing.sum(chance.clamp(max=1)), share)
+    # Fractions of a token carry over. A step that takes all the rest goes by what the network says is missing now.
+    owed = expected + np.where(taken < 1, state.owed, 0)
+    due = np.minimum(np.floor(owed + 0.5), state.room).astype(np.int64)
+    state.owed = owed - due
+    gaps = state.find(may_fire, counts)
+    return state.best_of_each(gaps, chance[gaps.indices], np.where(cold, due, counts))[0], taken
 
 
 def within_room(state: SamplerState, fired: Rows, luck: Tensor, chance: Tensor) -> Rows:

@@ -13,6 +13,7 @@ from did_megatron.errors import InputError
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.base import Objective
 from did_megatron.objectives.pinning import PinnedSequences
+from did_megatron.objectives.windows import in_whole_windows
 
 MAX_DRAWS = 2**16
 # Tokens in a pass before deletion, roughly. Its noise is keyed by its place, so it is the same on any device.
@@ -114,6 +115,7 @@ class ElboEstimator:
 
     def bound(self, examples: PinnedSequences, seed: int, parallel_map: ParallelMap = serial_map) -> Elbo:
         """Bounds minus the log-probability of all the examples' free tokens, given the pinned ones."""
+        tokens, examples = examples.free_counts, in_whole_windows(self.network, self.objective, examples)
         times = times_for(self.objective, len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
         lengths, draws = self.objective.input_lengths(examples.lengths), times.t.shape[1]
         passes = (np.repeat(lengths, draws).cumsum() - 1) // PASS_TOKENS
@@ -130,4 +132,4 @@ class ElboEstimator:
             return nats.double().cpu().numpy()
 
         nats = np.concatenate(parallel_map(nats_of, list(itertools.pairwise(edges))))
-        return estimate_elbo(nats, examples.free_counts, times)
+        return estimate_elbo(nats, tokens, times)

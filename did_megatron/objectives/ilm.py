@@ -69,13 +69,20 @@ class InsertionLM(InsertionObjective):
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         log_gap = self._run(network, state)
         is_open = log_gap.isfinite()
-        stops = state.uniform("stop") < state.logits[:, _STOP].double().sigmoid()
-        stopped, open_gaps = state.read(stops[state.packing.cu_seqlens[:-1]], state.packing.sum(is_open.long()))
+        firsts, cold = state.packing.cu_seqlens[:-1], state.is_cold
+        stop_chance, luck, open_gaps = state.read(
+            state.logits[firsts, _STOP].double().sigmoid(),
+            state.uniform("stop")[firsts],
+            state.packing.sum(is_open.long()),
+        )
+        # At temperature 0 a text ends once it is likelier than not that chance would have ended it.
+        state.owed = state.owed + (1 - state.owed) * stop_chance
+        stopped = np.where(cold, state.owed > 0.5, luck < stop_chance)
         if not self.fixed_length:
             state.max_lengths = np.where(stopped, state.lengths, state.max_lengths)
         grows = state.room > 0
         candidates = state.find(is_open & state.per_token(grows), open_gaps * grows)
-        gumbel = -(-state.uniform("gap").log()).log()
+        gumbel = torch.where(state.per_token(cold), 0, -(-state.uniform("gap").log()).log())
         gaps, _ = state.best_of_each(candidates, (log_gap + gumbel)[candidates.indices])
         state.insert(gaps, state.draw_tokens(network, gaps))
         return next_t

@@ -1,5 +1,7 @@
 """What objectives share whose noise replaces tokens where they stand, so that lengths never change."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -22,6 +24,8 @@ class InPlaceObjective(Objective):
     def start_sampling(self, state: SamplerState) -> None:
         """Gives each sequence its full length. A subclass then writes its noise into `blanks`."""
         state.extend(self.input_lengths(state.max_lengths), self.separator)
+        if not self.fixed_length:
+            state.settings = np.array([replace(one, padding=self.separator) for one in state.settings], object)
 
     def blanks(self, state: SamplerState) -> Tensor:
         """Which tokens sampling may write: [tokens]."""

@@ -28,7 +28,7 @@ from did_megatron.ops.transfers import upload
 _PER_TOKEN = ("tokens", "roles", "written_at", "hidden", "logits")
 _PER_SEQUENCE = (
     *("ids", "lengths", "max_lengths", "pinned_counts", "t", "step", "seed", "settings", "cache", "stale"),
-    "network_calls",
+    *("network_calls", "owed"),
 )
 
 
@@ -62,6 +62,7 @@ class SamplerState:
     cache: np.ndarray  # of any objects, at first None: the objective's own, such as keys and values
     stale: np.ndarray  # whether its tokens have changed since the network ran on it
     network_calls: np.ndarray  # made for its batch while it was there
+    owed: np.ndarray  # at temperature 0: the chances that have added up, and that no step has acted on yet
 
     @staticmethod
     def of(
@@ -92,6 +93,7 @@ class SamplerState:
             cache=np.full(count, None, object),
             stale=np.ones(count, bool),
             network_calls=np.zeros(count, np.int64),
+            owed=np.zeros(count),
         )
 
     def __len__(self) -> int:
@@ -119,6 +121,11 @@ class SamplerState:
     def room(self) -> np.ndarray:
         """How many more tokens each sequence may take."""
         return self.max_lengths - self.lengths
+
+    @property
+    def is_cold(self) -> np.ndarray:
+        """Which sequences have a temperature of 0, and so leave nothing to chance."""
+        return np.array([settings.temperature == 0 for settings in self.settings], bool)
 
     def upload(self, values: np.ndarray) -> Tensor:
         """The host's values on the device, with no wait."""
