@@ -1,6 +1,7 @@
 """The baseline that a model must beat: `python benchmarks/unigram.py TRAIN_DIR VALID_DIR MODE SEQ_LEN`.
 
 Prints the nats a token of the training set's token frequencies, with one added to each count, on the validation set.
+Either may be a mix, written as in `data.train`.
 """
 
 import argparse

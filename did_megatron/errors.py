@@ -1,6 +1,8 @@
 """The errors for mistakes that a user can fix, and for outages."""
 
 import contextlib
+import importlib.metadata
+import shlex
 from collections.abc import Callable, Iterator
 
 Say = Callable[[str], None]  # takes a warning, or a line of progress
@@ -24,7 +26,20 @@ def needing_extra(extra: str, user: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise InputError(f"{user} needs a package: pip install 'did-megatron[{extra}]' ({first_line(error)})") from None
+        raise InputError(f"{user} needs a package: {install_command(extra)} ({first_line(error)})") from None
+
+
+def install_command(extra: str) -> str:
+    """The command that installs an extra. It names the extra's packages, since did-megatron is on no index."""
+    try:
+        requirements = importlib.metadata.requires("did-megatron") or []
+    except importlib.metadata.PackageNotFoundError:
+        requirements = []
+    parts = (requirement.partition(";") for requirement in requirements)
+    packages = [package.strip() for package, _, marker in parts if marker.strip() == f'extra == "{extra}"']
+    if not packages:
+        return f"pip install '.[{extra}]' in did-megatron's folder"
+    return f"pip install {shlex.join(packages)}"
 
 
 def describe(error: InputError | OSError) -> str:

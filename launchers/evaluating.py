@@ -1,19 +1,24 @@
 """One rank of an evaluation, for `did eval` or a study: what it prints, and where its results go."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from did_megatron.checkpoints.weights import Weights
 from did_megatron.console import printable, say
-from did_megatron.errors import describe
+from did_megatron.errors import InputError, describe
 from did_megatron.evaluation.evaluation import EvalRequest, Evaluation
 from did_megatron.evaluation.parallel_map import HANG_SECONDS, map_over_ranks, shared_weights
-from did_megatron.evaluation.reports import FOLDER, Report, write_report
+from did_megatron.evaluation.reports import FOLDER, Report, named_apart, write_report
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.training.run_folder import RECIPE_FILE
 from did_megatron.training.trackers.mlflow_store import send_evaluations_now
+
+# The folders in which a run takes whatever it finds for its own.
+_RUNS_OWN = (FOLDER, "checkpoints", "slurm")
 
 
 class EvalOptions(NamedTuple):
@@ -32,6 +37,8 @@ def measure(ranks: Rendezvous, requests: list[EvalRequest], options: EvalOptions
     with joined_world(ranks, options.device, HANG_SECONDS) as world:
         weights = shared_weights(world, options.model, options.weights, options.trust)
         with world.together():
+            if world.is_main and (folder := _folder_outside_run(weights, options.out)):
+                _check_folder(folder)
             model = InferenceModel.of(weights, world.device, options.compile)
             report_line = say if world.is_main else lambda line: None
             report_line(f"{weights.folder}: step {weights.progress.step:,}, {weights.kind} weights")
@@ -46,9 +53,27 @@ def measure(ranks: Rendezvous, requests: list[EvalRequest], options: EvalOptions
     return 0
 
 
+def _folder_outside_run(weights: Weights, out: Path | None) -> Path | None:
+    """Where the results go besides the folder of the model's run, if anywhere."""
+    if not weights.run_dir:
+        return out or Path(FOLDER)
+    return out if out and out.resolve() != (weights.run_dir / FOLDER).resolve() else None
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuses, before any work, a folder that cannot take the results or that is a run's own."""
+    real, advice = folder.resolve(), "--out names another folder"
+    nearest = next(path for path in (real, *real.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"the results cannot go into {folder}: {nearest} is no folder that can be written. {advice}")
+    for path in (real, *real.parents):
+        if path.name in _RUNS_OWN and (path.parent / RECIPE_FILE).is_file():
+            raise InputError(f"the results cannot go into {folder}, which belongs to the run {path.parent}. {advice}")
+
+
 def _keep(report: Report, attachments: dict[str, bytes], weights: Weights, out: Path | None) -> None:
-    if out or not weights.run_dir:
-        say(f"wrote {write_report((out or Path(FOLDER)).expanduser(), report, attachments)}")
+    if folder := _folder_outside_run(weights, out):
+        say(f"wrote {write_report(folder, named_apart(folder, report), attachments)}")
     if weights.run_dir:
         try:
             say(f"wrote {write_report(weights.run_dir / FOLDER, report, attachments)}")

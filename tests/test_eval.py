@@ -2,19 +2,29 @@
 
 import json
 import math
+import shlex
+import shutil
+import tomllib
 
 import numpy as np
 import pytest
 import tokenizers
 import torch
+from packaging.requirements import Requirement
 
 import did_megatron
+from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.stream import Stream
+from did_megatron.errors import needing_extra
+from did_megatron.evaluation import DEFAULT_JUDGE
+from did_megatron.evaluation import judge as judges
 from did_megatron.evaluation.lengths import length_distance
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import unigram_entropy
+from did_megatron.evaluation.unigram import unigram_nats
 from did_megatron.objectives import elbo
 from did_megatron.training import run
-from helpers import evaluate, prepared, prepared_pairs, train, write_jsonl
+from helpers import ROOT, contents, evaluate, prepared, prepared_pairs, train, write_jsonl
 
 TEXTS = ["é" * 30, "short", "", "of some middling size"]
 BYTES = 86
@@ -154,3 +164,64 @@ def test_data_of_another_tokenizer_is_refused(did, finished_run, tmp_path):
     tokenizers.ByteLevelBPETokenizer({"a": 0}, []).save(str(other := tmp_path / "other.json"))
     did("prepare", write_jsonl(tmp_path / "a.jsonl", ["a"]), "--out", tmp_path / "out", "--tokenizer", other)
     assert "and the model has bytes" in evaluate(finished_run, "--data", tmp_path / "out", status=2).stderr
+
+
+def test_the_unigram_baseline_of_a_mix_weighs_each_source_by_its_share(tmp_path):
+    many, few = prepared(tmp_path / "many", ["aaa"] * 90), prepared(tmp_path / "few", ["bbb"] * 10)
+    train_mix, valid_mix = (
+        Stream(f"{share}:{many},{1 - share}:{few}", Cutting("variable", 8), 0) for share in (0.25, 0.5)
+    )
+    # Of 300 tokens, 75 are a and 225 are b. Smoothing adds one to each of 257 ids.
+    assert unigram_nats(train_mix, valid_mix) == pytest.approx(-(math.log(76 / 557) + math.log(226 / 557)) / 2)
+    pairs = Stream(str(prepared_pairs(tmp_path / "pairs", [("bbbb", "a")])), Cutting("variable", 8), 0)
+    assert unigram_nats(train_mix, pairs) == pytest.approx(-math.log(76 / 557))
+
+
+def test_a_judge_is_announced_before_it_is_downloaded(monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    events = []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(judges, "_open", lambda name, kind, **_: events.append(kind))
+
+    def first_event(name):
+        events.clear()
+        judges._open_whole(name, events.append)
+        return events[0]
+
+    # A study's check leaves the config alone in the cache.
+    cached = tmp_path / "models--openai-community--gpt2-large"
+    for name, content in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/config.json": "{}"}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(content)
+    assert first_event(DEFAULT_JUDGE).startswith("downloading the judge openai-community/gpt2-large (3 GB)")
+    (cached / "snapshots" / ("0" * 40) / "model.safetensors").touch()
+    assert first_event(DEFAULT_JUDGE) == first_event(str(tmp_path)) == "AutoTokenizer"
+
+
+def test_results_replace_no_input_and_no_file_of_a_run(run_copy, finished_run, texts, tmp_path):
+    file = write_jsonl(tmp_path / "news.jsonl", TEXTS)
+    before = contents(tmp_path)
+    for out in (file, run_copy / "metrics.jsonl", run_copy / "checkpoints", run_copy / "evaluations"):
+        error = evaluate(finished_run, "--tasks", f"paper-agnews={file}", "--out", out, status=2).stderr
+        assert "the results cannot go into" in error
+    assert contents(tmp_path) == before
+
+
+def test_two_models_at_one_step_keep_their_own_results(texts, tmp_path):
+    first, second = (shutil.copytree(ROOT / "tests/released/v1/export", tmp_path / name) for name in "ab")
+    for model in (first, second, second):
+        evaluate(model, "--data", texts, "--out", tmp_path / "out")
+    kept = [json.loads(path.read_text())["model"] for path in sorted(tmp_path.glob("out/*/*.json"))]
+    assert kept == [str(first), str(second)]
+
+
+@pytest.mark.parametrize("extra", ["eval", "serve", "tensorboard", "wandb"])
+def test_a_missing_extra_is_installed_by_its_packages_own_names(extra):
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    with pytest.raises(ValueError, match="x needs a package: pip install ") as raised, needing_extra(extra, "x"):
+        raise ImportError("absent")
+    named = shlex.split(str(raised.value).partition("pip install ")[2])[:-1]
+    assert {Requirement(one) for one in wanted} <= set(map(Requirement, named))
+    assert "did-megatron" not in str(raised.value)

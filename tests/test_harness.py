@@ -10,6 +10,7 @@ import pytest
 import did_megatron
 from did_megatron.evaluation.task_names import PRESETS, parse_tasks
 from helpers import evaluate, prepared_pairs, train
+from test_true_score import loaded
 
 SUMS = [(f"{n}+{n}?", f"#### {2 * n:,}") for n in (1, 2, 500)]
 
@@ -59,6 +60,14 @@ def test_log_likelihoods_are_scores(registered, tuned):
     assert registered.loglikelihood_rolling(requests(("a" * 23 + "bc",))) == [pytest.approx(sum(windows))]
 
 
+def test_whether_an_answer_is_greedy_is_decided_without_its_length():
+    from did_megatron.evaluation.harness import HarnessModel
+
+    # After "a" the language has "b" and "abb", each the only text of its length. The first is likelier.
+    answers = HarnessModel(loaded("variable"), draws=1).loglikelihood(requests(("a", "b"), ("a", "abb"), ("b", "a")))
+    assert [is_greedy for _, is_greedy in answers] == [True, False, True]
+
+
 def test_generation_is_a_sample_that_is_cut_where_it_should_stop(registered, tuned):
     (whole,) = did_megatron.load(tuned).generate(prompt="2+2?", steps=32, temperature=0, seed=0)[0].fills
     options = [{"until": []}, {"until": [",", " "]}, {"until": "x", "max_gen_toks": 2}]
@@ -88,6 +97,14 @@ def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
     assert report["tasks"]["mine"] == {"documents": 3, "acc": pytest.approx(2 / 3), "acc_stderr": pytest.approx(1 / 3)}
 
 
+def test_max_tokens_replaces_a_tasks_own_limit(registered, tmp_path):
+    from did_megatron.evaluation.tasks import Tasks
+
+    file = write_rows(tmp_path / "sums.jsonl", [{"question": "2+2?", "answer": "#### 4"}])
+    _, (answer,) = Tasks({"paper-gsm8k": str(file)}).run(registered, None, None, {"max_tokens": 2, "temperature": 0})
+    assert answer["responses"] == [["##"]]
+
+
 def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
     from did_megatron.evaluation.tasks import Tasks
 
@@ -105,7 +122,7 @@ def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
 @pytest.mark.parametrize(
     ("content", "labels", "message"),
     [
-        ("", None, "is empty"),
+        ("", None, "holds no record"),
         ('{"question": "a", "answer": "b"}\n{"question": "a"}', None, "record 2 has no 'answer'"),
         ('{"question": "a", "answer": "b"}\n{"question": null, "answer": "b"}', None, "record 2 has no 'question'"),
         ('{"question": "a", "answer": "b"}\n{"quest', None, "line 2: not JSON"),

@@ -18,8 +18,9 @@ from did_megatron.data_pipeline.examples import Cutting, Examples
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.stream import POOL_GROUPS
-from did_megatron.data_pipeline.tokenizer import TokenizerInfo
-from did_megatron.errors import InputError, Say
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.errors import InputError, Say, install_command
+from did_megatron.evaluation import ANSWER_DRAWS, CORPUS_DRAWS
 from did_megatron.evaluation.judge import Judge, check_judge
 from did_megatron.evaluation.lengths import length_distance, plot_lengths
 from did_megatron.evaluation.likelihood import Likelihood, examples_of
@@ -37,8 +38,6 @@ from did_megatron.recipes.schema import Recipe
 if TYPE_CHECKING:
     from did_megatron.evaluation.tasks import Tasks
 
-# A corpus has many tokens to average over, and an answer has few.
-CORPUS_DRAWS, ANSWER_DRAWS = 8, 128
 _LENGTHS_COMPARED = 10_000
 
 
@@ -69,9 +68,8 @@ class EvalRequest:
         if (self.limit is not None and self.limit < 1) or (self.shots or 0) < 0:
             raise InputError("--limit must be at least 1, and --shots at least 0")
         SamplerSettings(**self.sampling)
-        needs = {"transformers": self.judge, "lm_eval": self.harness_tasks}
-        if missing := [name for name, needed in needs.items() if needed and not importlib.util.find_spec(name)]:
-            raise InputError(f"this needs {' and '.join(missing)}: pip install 'did-megatron[eval]'")
+        if self.harness_tasks and not importlib.util.find_spec("lm_eval"):
+            raise InputError(f"these tasks need lm-evaluation-harness: {install_command('eval')}")
 
     @property
     def harness_tasks(self) -> dict[str, str | None]:
@@ -99,7 +97,7 @@ class EvalRequest:
 
         return corpora, Tasks(self.harness_tasks)
 
-    def open_data(self, recipe: Recipe, tokenizer: TokenizerInfo, say: Say) -> Examples | None:
+    def open_data(self, recipe: Recipe, tokenizer: Tokenizer, say: Say) -> Examples | None:
         """Opens `data`, and refuses a metric that this model does not have."""
         needs_bound = (self.data and not self.samples) or len(self.harness_tasks) < len(self.tasks)
         if needs_bound and not objective_class(recipe).has_bound:
@@ -107,9 +105,11 @@ class EvalRequest:
         if not self.data:
             return None
         dataset = Dataset(self.data, Access(say=say))
-        if not tokenizer.same_as(theirs := dataset.tokenizer.info):
+        if not tokenizer.same_as(dataset.tokenizer):
+            ours, theirs = tokenizer.info.name, dataset.tokenizer.info.name
             raise InputError(
-                f"{self.data} was prepared with the tokenizer {theirs.name}, and the model has {tokenizer.name}"
+                f"{self.data} was prepared with the tokenizer {theirs}, and the model has {ours}: "
+                "give the model to `did prepare --tokenizer`"
             )
         return examples_of(dataset, recipe, self.as_paper)
 
@@ -127,9 +127,10 @@ class Evaluation:
             parallel_map,
             say,
         )
-        self._examples = request.open_data(weights.recipe, weights.tokenizer, say)
-        self._judge = Judge(request.judge, model.device) if request.judge else None
+        self._examples = request.open_data(weights.recipe, model.tokenizer, say)
         self._corpora, self._tasks = request.open_tasks()
+        # The judge comes last, so that a mistake elsewhere does not wait for its download.
+        self._judge = Judge(request.judge, model.device, say) if request.judge else None
         self.attachments: dict[str, bytes] = {}
 
     def run(self) -> Report:
@@ -153,7 +154,7 @@ class Evaluation:
             report["tasks"][name] = likelihood.of_texts(texts, weights.recipe, name)
 
         return without_nans(report) | {
-            "model": str(weights.folder),
+            "model": str(weights.folder.absolute()),
             "run_id": weights.run_id,
             "step": weights.progress.step,
             "name": request.report_name(weights.kind, self._examples),

@@ -1,28 +1,61 @@
 """A causal language model that judges samples by their perplexity."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from did_megatron.errors import InputError, first_line
+from did_megatron import console
+from did_megatron.errors import InputError, Say, first_line
+from did_megatron.evaluation import DEFAULT_JUDGE, DEFAULT_JUDGE_SIZE
 from did_megatron.ops.sdpa import without_cudnn
 
 _LONGEST_WINDOW = 2048  # its logits are held whole
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 def check_judge(name: str, with_weights: bool) -> None:
     """Checks that a judge's config opens, or with weights all of it. What it opens stays in the Hub's cache."""
-    for kind in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM")[: 3 if with_weights else 1]:
-        _open(name, kind)
+    if with_weights:
+        _open_whole(name, console.say)
+    else:
+        _open(name, "AutoConfig")
 
 
-def _open(name: str, kind: str) -> Any:
+def _open_whole(name: str, say: Say) -> tuple[Any, Any]:
+    """The judge's tokenizer and model. A download is announced before it starts, and shows its progress."""
+    from huggingface_hub import constants
+
+    downloads = not (Path(name).exists() or constants.HF_HUB_OFFLINE or _is_cached(name))
+    if downloads:
+        size = f" ({DEFAULT_JUDGE_SIZE})" if name == DEFAULT_JUDGE else ""
+        say(
+            f"downloading the judge {name}{size} from the Hugging Face Hub into {constants.HF_HUB_CACHE}. "
+            "--judge, or a study's study.judge, takes another model or none"
+        )
+    return _open(name, "AutoTokenizer"), _open(name, "AutoModelForCausalLM", shows_progress=downloads)
+
+
+def _is_cached(name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # no name on the Hub, which opening it will say
+        return False
+    return isinstance(config, str) and any(any(Path(config).parent.glob(pattern)) for pattern in _WEIGHT_FILES)
+
+
+def _open(name: str, kind: str, shows_progress: bool = False) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    if shows_progress:
+        transformers.logging.enable_progress_bar()
+    else:
+        transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the library's errors share no base class
@@ -32,8 +65,8 @@ def _open(name: str, kind: str) -> Any:
 class Judge:
     """A Hugging Face causal language model that gives texts their perplexity."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._tokenizer, model = _open(name, "AutoTokenizer"), _open(name, "AutoModelForCausalLM")
+    def __init__(self, name: str, device: torch.device, say: Say) -> None:
+        self._tokenizer, model = _open_whole(name, say)
         self._model, self._device = model.to(device, torch.float32 if device.type == "cpu" else None).eval(), device
         self._window = min(getattr(model.config, "max_position_embeddings", None) or math.inf, _LONGEST_WINDOW)
         starts = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)

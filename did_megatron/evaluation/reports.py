@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +36,18 @@ def report_path(folder: Path, name: str, step: int) -> Path:
 
 def attachment_path(report: Path, ending: str) -> Path:
     return report.with_name(f"{report.stem}-{ending}")
+
+
+def named_apart(folder: Path, report: Report) -> Report:
+    """The report, under a name of its model's own if another model's report is at its place in the folder."""
+    path = report_path(folder, report["name"], report["step"])
+    if not path.exists() or _owner(read_report(path)) == _owner(report):
+        return report
+    return report | {"name": f"{report['name']}-{hashlib.sha256(os.fsencode(_owner(report))).hexdigest()[:6]}"}
+
+
+def _owner(report: Report) -> str:
+    return str(report.get("run_id") or report.get("model"))
 
 
 def write_report(folder: Path, report: Report, attachments: dict[str, bytes]) -> Path:

@@ -12,14 +12,16 @@ from typing import Any
 import datasets
 import numpy as np
 from lm_eval import evaluator
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from did_megatron.data_pipeline.documents import json_rows
+from did_megatron.data_pipeline.rows import read_rows
 from did_megatron.errors import InputError, first_line
 from did_megatron.evaluation.harness import HarnessModel
 from did_megatron.evaluation.likelihood import Metrics
 from did_megatron.evaluation.task_names import GSM8K
+from did_megatron.recipes.schema import MAX_SEQ_LEN
 
 # The prompt is the bare question, as `did prepare --prompt-field question` makes it. The authors use top-p 0.6.
 _GSM8K = {
@@ -30,7 +32,13 @@ _GSM8K = {
     "output_type": "generate_until",
     "doc_to_text": "{{question}}",
     "doc_to_target": "{{answer.split('####')[-1].strip()}}",
-    "generation_kwargs": {"until": [], "do_sample": True, "temperature": 1.0, "top_p": 0.6},
+    "generation_kwargs": {
+        "until": [],
+        "do_sample": True,
+        "temperature": 1.0,
+        "top_p": 0.6,
+        "max_gen_toks": MAX_SEQ_LEN,
+    },
     "filter_list": [
         {
             "name": "none",
@@ -45,6 +53,7 @@ _GSM8K = {
     ],
 }
 _ONE_SPLIT = {"training_split": None, "validation_split": None, "test_split": "test", "fewshot_split": "test"}
+_BY_LIKELIHOOD = {"acc", "acc_norm", "acc_bytes", "acc_mutual_info", "brier_score", "f1", "mcc"}
 _RESAMPLES = 1000  # for the errors of metrics that are not means
 
 
@@ -61,6 +70,7 @@ class Tasks:
         # Indexing the harness's own tasks takes seconds.
         self._manager = TaskManager(include_defaults=any(name != GSM8K and not Path(name).is_file() for name in files))
         self._tasks: list[Any] = []
+        self._without_greedy: set[str] = set()
         for name, file in files.items():
             rows, gaps = _complete_fields(_labelled_rows(Path(file).expanduser())) if file else ([], "")
             specification = self._specification(name, rows)
@@ -74,6 +84,7 @@ class Tasks:
                 )
                 raise InputError(f"the task {name} did not load: {first_line(error)}. {advice}") from None
             self._tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
+            self._without_greedy |= {task.task_name for task in loaded["tasks"].values() if _ignores_greedy(task)}
 
     def run(
         self, model: HarnessModel, limit: int | None, shots: int | None, sampling: dict[str, Any]
@@ -81,6 +92,9 @@ class Tasks:
         """Returns the metrics by task, and each document's answers. Only a node's first rank gets them."""
         if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
             sampling = {"do_sample": True, "temperature": 1.0} | sampling
+        if "max_tokens" in sampling:  # the harness's own name for it would win
+            sampling = {key.replace("max_tokens", "max_gen_toks"): value for key, value in sampling.items()}
+        model.tasks_without_greedy = self._without_greedy
         with contextlib.redirect_stdout(sys.stderr):
             outcome = evaluator.simple_evaluate(
                 model,
@@ -94,11 +108,16 @@ class Tasks:
         if outcome is None:
             return {}, []
         answers = [
-            {"task": task, "document": row["doc_id"], "target": row["target"], "responses": row["resps"]}
+            {"task": task, "document": row["doc_id"], "target": row["target"], "responses": self._responses(task, row)}
             for task, rows in outcome["samples"].items()
             for row in rows
         ]
         return {task: _metrics(values) for task, values in outcome["results"].items()}, answers
+
+    def _responses(self, task: str, row: dict[str, Any]) -> list[Any]:
+        if task not in self._without_greedy:
+            return row["resps"]
+        return [[(log_prob, None) for log_prob, _ in repeats] for repeats in row["resps"]]
 
     def _specification(self, name: str, rows: list[dict[str, Any]]) -> str | dict[str, Any]:
         entry = self._manager.task_index.get(name)
@@ -113,9 +132,20 @@ class Tasks:
         return config | _ONE_SPLIT | {"custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(rows)}}
 
 
+def _ignores_greedy(task: Any) -> bool:
+    """Whether no figure of a task depends on an answer's being greedy, which costs a diffusion model a sample."""
+    return (
+        task.OUTPUT_TYPE == "multiple_choice"
+        and type(task).process_results is ConfigurableTask.process_results
+        and not task.config.process_results
+        and set(task.aggregation()) <= _BY_LIKELIHOOD
+    )
+
+
 def _labelled_rows(path: Path) -> list[dict[str, Any]]:
     """Reads a task's records, with any labels from a second file, as PIQA and Social IQa are published."""
-    rows, labels_file = json_rows(path), path.with_name(f"{path.stem}-labels.lst")
+    rows = [row.fields for row in read_rows(str(path), "record", print, "jsonl")]
+    labels_file = path.with_name(f"{path.stem}-labels.lst")
     if not labels_file.is_file():
         return rows
     labels = labels_file.read_text(encoding="utf-8-sig", errors="replace").split()

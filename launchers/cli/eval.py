@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from did_megatron.errors import InputError
-from did_megatron.evaluation import DEFAULT_JUDGE
+from did_megatron.evaluation import DEFAULT_JUDGE, DEFAULT_JUDGE_SIZE
 from did_megatron.launchers.cli.options import MAX_PROCESSES, add_model, add_sampling, sampling_of
 from did_megatron.launchers.local import Node, run_local_ranks
 
@@ -36,7 +36,11 @@ def add_eval_options(command: ArgumentParser) -> None:
     add("--data", metavar="DIR", help="prepared data: the likelihood bound on all of it")
     add("--convention", default="bound", choices=("bound", "paper"), help="paper: t from 0.001, and BOS is counted")
     add("--samples", type=int, metavar="N", help="the quality of N samples, beside that of --data")
-    add("--judge", metavar="NAME", help=f"a causal model, or none (default: {DEFAULT_JUDGE})")
+    add(
+        "--judge",
+        metavar="NAME",
+        help=f"a causal model, or none (default: {DEFAULT_JUDGE}, a download of {DEFAULT_JUDGE_SIZE})",
+    )
     add(
         "--tasks",
         nargs="+",
