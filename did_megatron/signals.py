@@ -22,16 +22,21 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    """Notes signals for the loop to act on, as a save inside a handler would hang. A second Ctrl-C quits at once."""
+def stop_requests(owns_process: bool = True) -> Iterator[StopRequest]:
+    """Notes signals for the loop to act on, as a save inside a handler would hang.
+
+    A second Ctrl-C quits at once. In a process that is not ours, such as a notebook's, it raises KeyboardInterrupt.
+    """
     request, interrupted = StopRequest(), False
 
     def note(number: int, _: FrameType | None) -> None:
         nonlocal interrupted
         request.number = request.number or number
         if number == signal.SIGINT:
-            if interrupted:
+            if interrupted and owns_process:
                 os._exit(status_after(number))
+            if interrupted:
+                raise KeyboardInterrupt
             interrupted = True
 
     is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from did_megatron.parallel.world import Rendezvous
 
 
-def train_rank(recipe: Recipe, ranks: "Rendezvous", request: StopRequest) -> int:
+def train_rank(recipe: Recipe, ranks: "Rendezvous", request: StopRequest, owns_process: bool = True) -> int:
     """Trains as one of these ranks. Returns the signal that stopped the run before its end, or 0."""
     if recipe.parallel.processes not in (1, ranks.local_size):
         raise InputError(
@@ -29,7 +29,7 @@ def train_rank(recipe: Recipe, ranks: "Rendezvous", request: StopRequest) -> int
     from did_megatron.training.run import opened_run
 
     with (
-        joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world,
+        joined_world(ranks, recipe.run.device, recipe.parallel.timeout, owns_process) as world,
         opened_run(recipe, world, request) as run,
     ):
         stop = train(run, check_fast_path)

@@ -1,5 +1,6 @@
 """`did_megatron.fit`: trains from a script or a notebook."""
 
+import gc
 import inspect
 import os
 import signal
@@ -22,6 +23,7 @@ from did_megatron.signals import stop_requests
 from did_megatron.train import train_rank
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.run_folder import tidy_after_ranks
 from did_megatron.training.start import expected_start
 
 
@@ -36,9 +38,7 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
     if resolved.parallel.processes > 1 and "WORLD_SIZE" not in os.environ:
         status = _start_ranks(resolved, [os.fspath(recipe), *words])
     else:
-        with stop_requests() as request, torch.random.fork_rng(devices=[]):  # a run reseeds it for dropout
-            stop = train_rank(resolved, Rendezvous.from_launcher(), request)
-        status = status_after(stop) if stop else 0
+        status = _train_here(resolved)
     if status == status_after(signal.SIGINT):
         raise KeyboardInterrupt
     if status > status_after(0):
@@ -47,6 +47,24 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
         kind = InputError if status == INPUT_ERROR_STATUS else RuntimeError
         raise kind(f"the ranks ended with status {status}, after printing the cause")
     return Path(resolved.run.dir).expanduser().absolute()
+
+
+def _train_here(recipe: Recipe) -> int:
+    """Trains in this process, and gives back the memory and the threads that the run took."""
+    from did_megatron.parallel.layout import forget_groups
+
+    is_job = "WORLD_SIZE" in os.environ  # otherwise the process is the user's own, and must live on
+    excepthook = sys.excepthook  # torch wraps it again for each run
+    try:
+        with stop_requests(is_job) as request, torch.random.fork_rng(devices=[]):  # a run reseeds it for dropout
+            stop = train_rank(recipe, Rendezvous.from_launcher(), request, owns_process=is_job)
+    finally:
+        if not torch.distributed.is_initialized():
+            sys.excepthook = excepthook
+            forget_groups()
+        gc.collect()  # the engine is a cycle
+        torch.cuda.empty_cache()
+    return status_after(stop) if stop else 0
 
 
 def _start_ranks(recipe: Recipe, arguments: list[str]) -> int:
@@ -59,7 +77,10 @@ def _start_ranks(recipe: Recipe, arguments: list[str]) -> int:
     expected_start(Inputs.open(recipe))  # so that the usual mistakes are raised here
     command = ["did_megatron.train", *trust_flag(recipe), "--", *arguments]
     path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the ranks import what this script can
-    return run_local_ranks(recipe.parallel.processes, command, Node.only(), variables=path)
+    try:
+        return run_local_ranks(recipe.parallel.processes, command, Node.only(), variables=path, owns_process=False)
+    finally:
+        tidy_after_ranks(Path(recipe.run.dir).expanduser())
 
 
 def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:

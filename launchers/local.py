@@ -71,6 +71,7 @@ def run_local_ranks(
     node: Node,
     patience: float = math.inf,
     variables: dict[str, str] | None = None,
+    owns_process: bool = True,
 ) -> int:
     """Runs the ranks and returns their exit status. Once asked to stop, they are killed after `patience` seconds."""
     shared = {
@@ -80,7 +81,7 @@ def run_local_ranks(
         **(variables or {}),
     }
     ranks: dict[int, subprocess.Popen[bytes]] = {}
-    with stop_requests() as request:
+    with stop_requests(owns_process) as request:
         try:
             for local_rank in range(count):
                 rank = node.index * count + local_rank

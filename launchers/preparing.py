@@ -1,8 +1,11 @@
 """Starts `did prepare` on this machine or as a Slurm array. Run as a module, it is one task of that array."""
 
+import contextlib
+import fcntl
 import shlex
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,8 +17,9 @@ from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.sources import listed
 from did_megatron.data_pipeline.workers import run_parts, usable_cores
-from did_megatron.errors import InputError
+from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers.slurm.jobs import refuse_if_queued
+from did_megatron.training.run_folder import JOB_FILE
 
 
 def prepare_here(preparation: Preparation, workers: int | None) -> None:
@@ -41,9 +45,16 @@ def submit_preparation(preparation: Preparation, profile: str, overrides: Sequen
     require_slurm()
     _refuse_while_queued(preparation)
     with preparation.claimed():
-        folder.mkdir(exist_ok=True)
-        preparation.freeze_in(folder)
-        jobs = batch.submit()
+        is_new = not folder.exists()
+        try:
+            folder.mkdir(exist_ok=True)
+            preparation.freeze_in(folder)
+            jobs = batch.submit()
+        except BaseException:
+            _remove_work_unless_kept(preparation)
+            if is_new and not any(folder.glob(f"task-*/{JOB_FILE}")):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
     if count < cluster.nodes:
         say(f"the input makes {parts} parts, so the array has {count} tasks")
     if whole := preparation.huge_whole_files():
@@ -68,16 +79,42 @@ def _print(manifests: dict[Path, Manifest]) -> None:
         print(printable(f"{folder}: {manifest}{describe_empty(empty)}"))
 
 
+def _remove_work_unless_kept(preparation: Preparation) -> None:
+    if any(preparation.work.rglob("*.tar")):
+        say(f"the finished shards are kept in {preparation.work}, and `did prepare` goes on from them")
+    else:
+        shutil.rmtree(preparation.work, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _at_work(preparation: Preparation, folder: Path) -> Iterator[None]:
+    """Counts this task among those at work. After bad input, which no requeue mends, the last of them tidies up."""
+    with (folder / ".working").open("a+") as working:
+        fcntl.flock(working, fcntl.LOCK_SH)
+        try:
+            yield
+        except OutageError:
+            raise
+        except InputError:
+            fcntl.flock(working, fcntl.LOCK_UN)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(working, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _remove_work_unless_kept(preparation)
+            raise
+
+
 def _run_task(folder: Path, index: int, count: int, workers: int) -> None:
     preparation = Preparation.frozen_in(folder)
     parts = preparation.parts()
-    if not preparation.is_done:
-        run_parts(parts[index::count], workers, say)
-    with FileLock(folder / ".lock"):  # whichever task ends last finds every part finished
-        if not preparation.is_done and all(part.record().finished for part in reversed(parts)):
-            _print(preparation.assemble(say))
-        else:
-            say(f"task {index} has finished its parts")
+    with _at_work(preparation, folder):
+        if not preparation.is_done:
+            preparation.work.mkdir(exist_ok=True)  # a task that failed may have removed it
+            run_parts(parts[index::count], workers, say)
+        with FileLock(folder / ".lock"):  # whichever task ends last finds every part finished
+            if not preparation.is_done and all(part.record().finished for part in reversed(parts)):
+                _print(preparation.assemble(say))
+            else:
+                say(f"task {index} has finished its parts")
 
 
 if __name__ == "__main__":

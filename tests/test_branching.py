@@ -10,8 +10,12 @@ import yaml
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import InputError
+from did_megatron.launchers.studies.reading import load_study
 from did_megatron.seeds import derive_seed
 from did_megatron.training import loop
+from did_megatron.training.inputs import Inputs
+from did_megatron.training.origins import resolve_recipe
+from did_megatron.training.start import expected_start
 from helpers import (
     UNSET,
     as_version_1,
@@ -89,6 +93,25 @@ def test_what_cannot_be_branched_is_refused(did, run_copy, data, tmp_path):
     log = train(tmp_path / "branch", data, {"run.branch_from": run_copy / STEP_2}, ranks=2, status=2).stderr
     assert log.count(f"run.branch_from: {spoiled} is damaged") == 1
     assert contents(run_copy) == before
+
+
+@pytest.mark.parametrize("inherited", ["run.branch_from", "run.init_from"])
+@pytest.mark.parametrize("place", ["command", "file", "study's command", "study's run"])
+def test_naming_one_origin_clears_the_inherited_other(inherited, place, finished_run, data, tmp_path):
+    (named,) = {"run.branch_from", "run.init_from"} - {inherited}
+    keys, line = overrides({"run.dir": tmp_path / "new", "data.train": data}), f"{named}: {finished_run}"
+    keys += [f"{named}={finished_run}"] * place.endswith("command")
+    (base := tmp_path / "base.yaml").write_text(f"extends: tiny\n{inherited}: {finished_run / STEP_2}")
+    (mine := tmp_path / "mine.yaml").write_text(f"extends: base.yaml\n{line}")
+    own = line * (place == "study's run")
+    (study := tmp_path / "study.yaml").write_text(f"{inherited}: {finished_run / STEP_2}\nruns:\n  a: {{{own}}}")
+    if place.startswith("study"):
+        recipe = load_study(str(study), keys).entries["a"].recipe
+    else:
+        recipe = resolve_recipe(str(base if place == "command" else mine), keys)
+    start = expected_start(Inputs.open(recipe))
+    assert (start.checkpoint or start.weights).folder.name == "step-00000006"
+    assert start.step == (6 if named == "run.branch_from" else 0)
 
 
 def test_init_from_brings_the_shape_once(did, data, tmp_path, monkeypatch):

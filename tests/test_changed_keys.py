@@ -131,7 +131,8 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    others = ["objective.shift", "kernels.fp8"]  # test_converting.py and test_fp8.py change them in runs that can
+    # test_converting.py and test_fp8.py change these in runs that can have them.
+    others = ["objective.shift", "model.norm_bias", "kernels.fp8"]
     assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START, *others]) == sorted(default_keys())
 
 

@@ -13,6 +13,7 @@ from did_megatron.checkpoints.loading import FOLDED_NOISE, load_shards, load_wei
 from did_megatron.checkpoints.weights import find_weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
+from did_megatron.extend import BackboneSpec
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.templates import Template
 from did_megatron.model.transformer import Transformer
@@ -21,6 +22,7 @@ from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
 from helpers import CPU, UNSET, assert_near, curve, metrics, saved, slow, start_of, train, train_each
+from outside import NextToken
 
 
 def first_network(start, causal=False):
@@ -128,6 +130,64 @@ def test_any_stretches_of_the_weights_convert_as_the_whole_does(source, name, so
             shards += placement.shards(weight.detach().view(-1)[first:end], first)
         load_shards(start.weights, network, shards, start.converts, 0)
     assert_near(network.state_dict(), first_network(start).state_dict(), 0)
+
+
+LLAMA = {"model.style": "llama", "optimizer.lr": 0.05}
+
+
+@pytest.fixture(scope="module")
+def llamas(data, tmp_path_factory):
+    """A run with adaLN, one with the right token too, and a conversion of the first."""
+    folder = tmp_path_factory.mktemp("llamas")
+    runs = {
+        "did": LLAMA,
+        "right": LLAMA | {"objective.right_token": True},
+        "masked": {"run.init_from": folder / "did", "objective.name": "masked", "train.steps": 2},
+    }
+    train_each((folder / name, data, keys) for name, keys in runs.items())
+    return folder
+
+
+@pytest.mark.parametrize("name", ["masked", "ilm", "causal"])
+def test_in_the_llama_style_the_folded_model_has_adalns_shift_too(name, llamas, data, tmp_path):
+    start = start_of(tmp_path, data, {"run.init_from": llamas / "did", "objective.name": name})
+    theirs, sequences = InferenceModel.of(find_weights(llamas / "did"), CPU).network, random_sequences((20, 5), 257)
+    ours = first_network(start)
+    torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
+    assert start.inputs.architecture.parameters == sum(shard.values.numel() for shard in ours.shards())
+
+
+def test_the_bias_that_holds_the_shift_stays_with_the_weights(llamas, data, did, tmp_path):
+    run, sequences = llamas / "masked", random_sequences((20, 5), 257)
+    did("export", run, "--out", tmp_path / "export", "--precision", "fp32")
+    back = start_of(tmp_path / "back", data, {"run.init_from": tmp_path / "export"})
+    theirs = InferenceModel.of(find_weights(run), CPU).network
+    torch.testing.assert_close(our_log_probs(first_network(back), sequences), our_log_probs(theirs, sequences))
+    assert start_of(run, data, {"objective.name": "masked"}).inputs.recipe.model.norm_bias
+    with pytest.raises(InputError, match=r"model\.norm_bias was true and is now false"):
+        start_of(run, data, {"objective.name": "masked", "model.norm_bias": False})
+
+
+def test_what_would_lose_a_part_of_the_sources_logits_is_refused(llamas, data, tmp_path):
+    keys = {"run.init_from": llamas / "did", "objective.name": "masked"}
+    with pytest.raises(InputError, match=r"model\.norm_bias=false leaves no place for their adaLN's shift"):
+        start_of(tmp_path, data, keys | {"model.norm_bias": False})
+    keys["run.init_from"] = llamas / "right"
+    with pytest.raises(InputError, match=r"depend on objective\.right_token, a path that masked has no place for"):
+        start_of(tmp_path, data, keys)
+    assert start_of(tmp_path, data, keys | {"objective.right_token": False}).converts
+
+
+class SeesTheRightToken(NextToken):
+    def backbone(self):
+        return BackboneSpec(right_token=True)
+
+
+def test_a_right_token_path_is_kept_by_an_objective_that_has_one(llamas, data, tmp_path):
+    keys = {"objective.name": "test_converting:SeesTheRightToken", "run.init_from": llamas / "right"}
+    ours = first_network(start_of(tmp_path, data, keys))
+    theirs, sequences = InferenceModel.of(find_weights(llamas / "right"), CPU).network, random_sequences((20, 5), 257)
+    torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
 
 
 @pytest.fixture(scope="module")

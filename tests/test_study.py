@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -130,6 +131,17 @@ def test_a_dry_run_writes_nothing_and_a_bad_judge_is_refused_before_any_training
     assert "did not open as a causal" in did(*command, f"study.judge={tmp_path}", status=2).err
     assert "goes with --cluster" in did(*command, "cluster.nodes=2", status=2).err
     assert not (tmp_path / "study").exists()
+
+
+def test_a_run_is_made_longer_only_if_its_rates_so_far_were_the_longer_runs(did, data, tmp_path):
+    keys = {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 0.5, "study.samples": 0, "train.steps": 6}
+    command = [*command_for("runs:\n  a:", data, tmp_path / "study", keys), "--dry-run"]
+    own = {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 0.5, "data.mode": "fixed", "checkpoint.every": 3}
+    train(tmp_path / "study/a-seed0", data, own)
+    assert "kernels.fp8 was false" in did(*command, "kernels.fp8=true", "train.precision=bf16", status=2).err
+    assert "the schedule of another length" in did(*command, "train.steps=20", status=2).err
+    shutil.rmtree(tmp_path / "study/a-seed0/checkpoints/step-00000006")
+    assert "20 steps, to train" in did(*command, "train.steps=20").err
 
 
 def test_jobs_get_gpus_of_their_own(monkeypatch):

@@ -19,6 +19,7 @@ from did_megatron.model.transformer import Transformer
 
 FOLDED_NOISE = 0.5  # the level at which a source's adaLN is fixed, for a network that has no time input
 _TABLES = ("embedding.weight", "token_head.weight")
+_OPTIONAL = ("pins.weight", "right_token.weight", "norm.bias")  # the last stands for every norm's
 _FOLDED = re.compile(r"(.+\.)?((?:norm|branch\.out)\.(?:weight|bias))")
 
 
@@ -27,6 +28,10 @@ def load_weights(weights: Weights, networks: Sequence[Transformer], converts: bo
     weights.check_files()
     for network in networks:
         load_shards(weights, network, list(network.shards()), converts, seed)
+
+
+def has_right_token(weights: Weights) -> bool:
+    return _Source(weights).has("right_token.weight")
 
 
 def load_shards(weights: Weights, network: Transformer, shards: list[TensorShard], converts: bool, seed: int) -> None:
@@ -44,14 +49,12 @@ class _Source:
     def __init__(self, weights: Weights) -> None:
         self._weights, self.ids = weights, weights.tokenizer.vocab_size
         self._read: Read = partial(stored_shards, weights.folder, weights.files)
-        self.has_pins = not isinstance(weights, PretrainedWeights)
         if isinstance(weights, PretrainedWeights):
             self._read = partial(mapped_shards, weights.tensors, weights.recipe.model)
             self.ids = min(self.ids, weights.family.vocab_size)
 
-    @property
-    def has_time(self) -> bool:
-        return any(True for _ in self._read({"time.first.weight"}))
+    def has(self, name: str) -> bool:
+        return any(True for _ in self._read({name}))
 
     def fill(self, shards: list[TensorShard]) -> None:
         fill_shards(shards, self._read, self._weights.folder, f"{self._weights.kind} weights")
@@ -71,7 +74,8 @@ class _Source:
 
 def _convert(source: _Source, network: Transformer, shards: list[TensorShard], seed: int) -> None:
     """Whatever the source lacks starts as a no-op, so that under the source's attention the logits are its own."""
-    width, has_time, old = network.architecture.settings.width, source.has_time, []
+    width, has_time, old = network.architecture.settings.width, source.has("time.first.weight"), []
+    lacking = tuple(name for name in _OPTIONAL if not source.has(name))
     for shard in shards:
         name, is_for_time = shard.name, shard.name.startswith("time.") or "modulation." in shard.name
         if name in _TABLES:
@@ -82,7 +86,7 @@ def _convert(source: _Source, network: Transformer, shards: list[TensorShard], s
         elif is_for_time and not has_time:
             if name.endswith(".modulation.bias"):
                 shard.values[max(0, 2 * width - shard.row) :] = 1  # adaLN-zero's gates would silence every layer
-        elif not name.startswith(("rate_head.", "right_token.")) and (source.has_pins or name != "pins.weight"):
+        elif not name.startswith("rate_head.") and not name.endswith(lacking):
             old.append(shard)
     source.fill(old)
     if not has_time:  # all zero, the time embedding would get no gradient
@@ -92,7 +96,8 @@ def _convert(source: _Source, network: Transformer, shards: list[TensorShard], s
 
 
 def _fold_time(source: _Source, architecture: Architecture, shards: list[TensorShard]) -> None:
-    """Writes adaLN at one noise level into the norms and output matrices. RMSNorm has no bias for the shift."""
+    """Writes adaLN at one noise level into the norms and output matrices."""
+    assert architecture.has_norm_bias, "the shift would be lost"
     time = source.filled(TimeEmbedding(architecture.settings.time_width), "time.")(torch.tensor([FOLDED_NOISE]))
     for shard in shards:
         if not (match := _FOLDED.fullmatch(shard.name)):

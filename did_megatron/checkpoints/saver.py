@@ -1,5 +1,6 @@
 """Saves checkpoints in the background. Each rank writes the state that it owns, and no tensor travels."""
 
+import math
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
 
 _POLL_SECONDS = 0.02
+_CLOSING_SECONDS = 3  # less than a launcher gives the ranks that remain
 _Buffers = dict[str, list[TensorShard]]  # on the host, for each kind of state
 
 
@@ -53,6 +55,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._started = self._stall = 0.0
+        self._deadline = math.inf  # for the other ranks' reports
         self._on_save, self._unannounced = on_save, list[int]()
 
     def start(self, info: CheckpointInfo) -> None:
@@ -79,6 +82,11 @@ class Saver:
     def join(self) -> None:
         if self._thread:
             self._thread.join()
+
+    def close(self) -> None:
+        """Lets a save under way finish, or removes its files if another rank has failed. It needs no other rank."""
+        self._deadline = time.monotonic() + _CLOSING_SECONDS
+        self.join()
 
     @property
     def has_news(self) -> bool:
@@ -114,6 +122,9 @@ class Saver:
             )
         except BaseException as error:
             self._failure = error
+        finally:
+            if self._world.is_main:
+                remove_leftovers(self._run_dir)
 
     def _write_own_files(self, partial: Path, buffers: _Buffers) -> _Report:
         report = _Report()
@@ -121,32 +132,32 @@ class Saver:
             partial.mkdir(parents=True, exist_ok=True)
             for kind, shards in buffers.items():
                 report.files[kind] = write_shards(partial / f"{kind}-{self._world.rank:04d}.safetensors", shards)
-        except OSError as error:
-            report.problem = describe(error).encode(errors="backslashreplace").decode()
+        except Exception as error:  # whatever it is, the first rank is waiting for a report
+            problem = describe(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+            report.problem = problem.encode(errors="backslashreplace").decode()
         return report
 
     def _receive(self, key: str) -> _Report:
         store = self._world.store
         while not store.check([key]):  # a blocking wait would hold the store against the other threads
+            if time.monotonic() > self._deadline:
+                return _Report(problem="another rank has failed")
             time.sleep(_POLL_SECONDS)
         report = _Report.model_validate_json(store.get(key))
         store.delete_key(key)
         return report
 
     def _commit(self, info: CheckpointInfo, partial: Path, final: Path, reports: list[_Report]) -> None:
-        try:
-            tensors: dict[str, list[StoredFile]] = {}
-            for report in reports:
-                if report.problem:
-                    raise OSError(report.problem)
-                for kind, stored in report.files.items():
-                    tensors.setdefault(kind, []).append(stored)
-            self._tokenizer.store_in(partial)
-            info.model_copy(update={"tensors": tensors}).write(partial)
-            publish(partial, final)
-            seconds = time.monotonic() - self._started
-            self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
-            self._unannounced.append(info.progress.step)
-            prune(self._run_dir, info)
-        finally:
-            remove_leftovers(self._run_dir)
+        tensors: dict[str, list[StoredFile]] = {}
+        for report in reports:
+            if report.problem:
+                raise OSError(report.problem)
+            for kind, stored in report.files.items():
+                tensors.setdefault(kind, []).append(stored)
+        self._tokenizer.store_in(partial)
+        info.model_copy(update={"tensors": tensors}).write(partial)
+        publish(partial, final)
+        seconds = time.monotonic() - self._started
+        self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
+        self._unannounced.append(info.progress.step)
+        prune(self._run_dir, info)

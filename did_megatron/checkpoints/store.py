@@ -50,6 +50,19 @@ class Phase(BaseModel):
     per_step: Amount  # on average
 
 
+class Skipped(BaseModel):
+    """The examples that a range of `data.skip_steps` took, by their positions in the stream."""
+
+    first_step: int
+    last_step: int
+    start: int
+    end: int  # the first that it did not take
+
+    @property
+    def steps(self) -> range:
+        return range(self.first_step, self.last_step + 1)
+
+
 class Health(BaseModel):
     """What decides whether a step is skipped, and whether the run goes on."""
 
@@ -76,6 +89,9 @@ class CheckpointInfo(Index):
     stages: list[Phase] = Field(default_factory=list)
     sources: list[Bookmark] = Field(default_factory=list)
     kept: list[int] = Field(default_factory=list)  # the steps that earlier recipes of the run kept for good
+    # Version 2 may lack these.
+    skipped: list[Skipped] = Field(default_factory=list)  # only the ranges whose steps had other batches than these
+    plugins: dict[str, dict[str, str]] = Field(default_factory=dict)  # for each outside class, its modules' digests
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -154,8 +170,12 @@ def prune(run_dir: Path, newest: CheckpointInfo) -> None:
             folder.rename(partial_name(folder, "old"))
 
 
+def leftovers(run_dir: Path) -> list[Path]:
+    return list((run_dir / "checkpoints").glob(PARTIAL_PATTERN))
+
+
 def remove_leftovers(run_dir: Path) -> None:
-    for leftover in (run_dir / "checkpoints").glob(PARTIAL_PATTERN):
+    for leftover in leftovers(run_dir):
         shutil.rmtree(leftover, ignore_errors=True)
 
 

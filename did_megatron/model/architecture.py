@@ -43,6 +43,10 @@ class Architecture:
         return -(-self.input_vocab_size // (64 * tp)) * 64 * tp
 
     @property
+    def has_norm_bias(self) -> bool:
+        return self.settings.style == "gpt" or bool(self.settings.norm_bias)
+
+    @property
     def attention_width(self) -> int:
         """The size of a token's queries, over all heads."""
         return self.settings.heads * self.settings.head_size
@@ -66,7 +70,7 @@ class Architecture:
     def parameters(self) -> int:
         settings, spec = self.settings, self.spec
         width, time, gpt = settings.width, settings.time_width, settings.style == "gpt"
-        norm = 2 * width if gpt else width
+        norm = 2 * width if self.has_norm_bias else width
         biases = (settings.inner_width + width if gpt else 0) + (6 * width if spec.time_input else 0)
         biases += {"none": 0, "qkv": self.qkv_width, "all": self.qkv_width + width}[settings.attention_bias]
         norms = 2 * norm + 2 * settings.head_size * settings.qk_norm

@@ -42,13 +42,14 @@ class Embedding(nn.Embedding):
 
 
 class Norm(nn.Module):
-    """LayerNorm in the GPT style, and RMSNorm in the Llama style."""
+    """LayerNorm in the GPT style, and RMSNorm in the Llama style, where a bias is optional."""
 
     def __init__(self, architecture: Architecture, kernels: Kernels) -> None:
         super().__init__()
         width = architecture.settings.width
         self.weight = nn.Parameter(torch.zeros(width))
-        self.bias = nn.Parameter(torch.zeros(width)) if architecture.settings.style == "gpt" else None
+        self.bias = nn.Parameter(torch.zeros(width)) if architecture.has_norm_bias else None
+        self.is_rms = architecture.settings.style == "llama"
         self.kernels, self.eps = kernels, architecture.settings.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,12 +58,15 @@ class Norm(nn.Module):
             # Apex's modules quietly fall back to torch when compiled; its functions do not.
             from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
 
-            if self.bias is None:
-                return fused_rms_norm_affine(x, self.weight, shape, self.eps)
+            if self.is_rms:
+                return self._shifted(fused_rms_norm_affine(x, self.weight, shape, self.eps))
             return fused_layer_norm_affine(x, self.weight, self.bias, shape, self.eps)
-        if self.bias is None:
-            return F.rms_norm(x, shape, self.weight, self.eps)
+        if self.is_rms or self.bias is None:
+            return self._shifted(F.rms_norm(x, shape, self.weight, self.eps))
         if not torch.is_grad_enabled():
             return F.layer_norm(x, shape, self.weight, self.bias, self.eps)
         # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
         return F.layer_norm(x.float(), shape, self.weight.float(), self.bias.float(), self.eps).to(x.dtype)
+
+    def _shifted(self, x: Tensor) -> Tensor:
+        return x if self.bias is None else x + self.bias

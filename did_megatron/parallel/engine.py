@@ -150,6 +150,10 @@ class Engine:
         if self._buckets:
             self._buckets.finish_gather()
 
+    def close(self) -> None:
+        """Removes DeepSpeed's hooks. They tie the model into cycles that Python's collector cannot see."""
+        self._engine.destroy()
+
     def _make_buckets(self, recipe: Recipe, like: Tensor) -> Buckets:
         ranks = self._layout.data
         assert ranks is not None

@@ -38,6 +38,12 @@ def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeo
     return DataGroups(data, tuple(levels))
 
 
+def forget_groups() -> None:
+    """Lets go of the process groups of a world that has ended. Each has threads and sockets of its own."""
+    parallel_state.destroy_model_parallel()
+    _make_groups.cache_clear()
+
+
 @dataclass(frozen=True)
 class Layout:
     """This rank's share of the data and of the model."""

@@ -14,13 +14,18 @@ _TICK_SECONDS = 0.25
 # All ranks time out together. Each stays a moment, or its death would hide the stack of the one at fault.
 _LINGER_SECONDS = 2.0
 _BACKSTOP_SECONDS = 5.0
+_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 
 
 class Watchdog:
-    """A thread that ends the process if no progress is noted for too long."""
+    """A thread that ends the process if no progress is noted for too long. Time in a debugger does not count.
 
-    def __init__(self, rank: int, seconds: float) -> None:
-        self._rank, self._seconds = rank, seconds
+    A process that is not the run's own, such as a notebook's, only gets a warning.
+    """
+
+    def __init__(self, rank: int, seconds: float, owns_process: bool = True) -> None:
+        self._rank, self._seconds, self._owns_process = rank, seconds, owns_process
+        self._watched = threading.get_ident()
         self._limit = max(seconds, STARTUP_SECONDS)
         self._idle = 0.0
         self._stopped = threading.Event()
@@ -45,24 +50,44 @@ class Watchdog:
 
     def _watch(self) -> None:
         # Ticks are counted, not the clock, so that a process that was suspended goes on.
-        while self._idle < self._limit:
+        self._wind_backstop()
+        was_overdue = False
+        while not self._stopped.wait(_TICK_SECONDS):
             self._wind_backstop()
-            if self._stopped.wait(_TICK_SECONDS):
-                faulthandler.cancel_dump_traceback_later()
-                return
-            self._idle += _TICK_SECONDS
-        os.write(2, self._report().encode(errors="backslashreplace"))
+            self._idle += 0 if self._is_in_debugger() else _TICK_SECONDS
+            is_overdue = self._idle >= self._limit
+            if is_overdue and not was_overdue:
+                self._sound_alarm()
+            was_overdue = is_overdue
+        if self._owns_process:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _sound_alarm(self) -> None:
+        problem = f"no progress for {self._limit:g} seconds (parallel.timeout)"
+        if not self._owns_process:
+            print(self._report(f"warning: {problem}"), end="", file=sys.stderr)
+            return
+        os.write(2, self._report(f"error: {problem}, so the job ends").encode(errors="backslashreplace"))
         time.sleep(_LINGER_SECONDS)
         os._exit(HUNG_STATUS)
 
+    def _is_in_debugger(self) -> bool:
+        frame = sys._current_frames().get(self._watched)
+        while frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in _DEBUGGERS:
+            frame = frame.f_back
+        return frame is not None
+
     def _wind_backstop(self) -> None:
+        if not self._owns_process:
+            return
         # Our thread cannot run during a hang that holds the GIL, and faulthandler's can. That one does go by
         # the clock, so on a terminal, where Ctrl-Z is likelier than such a hang, it only prints.
-        faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=not os.isatty(2), file=2)
+        # So it does under an editor's debugger, which stops our thread too.
+        ends = not os.isatty(2) and not self._is_in_debugger()
+        faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=ends, file=2)
 
-    def _report(self) -> str:
-        frames = sys._current_frames()
-        lines = [f"error: no progress for {self._limit:g} seconds (parallel.timeout), so the job ends"]
+    def _report(self, heading: str) -> str:
+        frames, lines = sys._current_frames(), [heading]
         for thread in threading.enumerate():
             if thread is not self._thread and thread.ident in frames:
                 stack = "".join(traceback.format_stack(frames[thread.ident]))

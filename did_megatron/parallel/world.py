@@ -142,7 +142,7 @@ class World:
 
 
 @contextlib.contextmanager
-def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterator[World]:
+def joined_world(ranks: Rendezvous, device_name: str, timeout: float, owns_process: bool = True) -> Iterator[World]:
     choose_device(device_name, ranks.local_size - 1)  # so that all ranks of a node with too few GPUs refuse
     device = choose_device(device_name, ranks.local_rank)
     os.environ["LOCAL_RANK"] = str(ranks.local_rank)  # DeepSpeed reads it
@@ -152,7 +152,7 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float) -> Iterato
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    watchdog = Watchdog(ranks.rank, timeout)
+    watchdog = Watchdog(ranks.rank, timeout, owns_process)
     try:
         dist.init_process_group(
             backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=collective_timeout(timeout)

@@ -11,6 +11,7 @@ from did_megatron.errors import InputError
 from did_megatron.recipes.constraints import check_layout
 from did_megatron.recipes.keys import explain, from_text, known_key, split_override, takes_list
 from did_megatron.recipes.migrations import todays_name
+from did_megatron.recipes.places import check_local
 from did_megatron.recipes.plugins import (
     PLUGIN_KINDS,
     is_outside,
@@ -20,7 +21,7 @@ from did_megatron.recipes.plugins import (
     settings_for,
     untrusted,
 )
-from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, Recipe
+from did_megatron.recipes.schema import ALTERNATIVES, KEYS, NULLS, ORIGIN_KEYS, Recipe
 from did_megatron.recipes.yaml_files import SHIPPED, YamlValue, find_yaml, read_yaml
 
 
@@ -57,6 +58,7 @@ def read_recipe(name: str, overrides: Sequence[str] = (), defaults: dict[str, st
     for key, value in map(split_override, overrides):
         values |= _clearing_alternatives({recipe_key(key): value}, "")
         own[todays_name(key)] = ""
+    values |= cleared_origins({todays_name(key): value for key, value in map(split_override, overrides)})
     return RecipeText(path, values, own)
 
 
@@ -71,6 +73,9 @@ def check_trust(text: RecipeText, typed: Sequence[str], trust: bool) -> None:
 def build_recipe(text: RecipeText) -> Recipe:
     """Types a recipe that has passed `check_trust`, which imports its plug-ins."""
     recipe = _without_plugins(text.values)
+    # Not in the schema, which also types the recipes that runs have stored.
+    check_local("run.dir", recipe.run.dir)
+    check_local("data.cache_dir", recipe.data.cache_dir)
     recipe = recipe.trusted() if outside_names(recipe) else recipe
     keys = keys_of(recipe)
     # A shipped recipe's keys for another plug-in, such as AdamW's betas, are dropped. The user's own are refused.
@@ -127,6 +132,15 @@ def recipe_key(key: str, more: dict[str, FieldInfo] | None = None, place: str = 
     return known_key(key, default_keys() | (more or {}), place)
 
 
+def cleared_origins(layer: dict[str, str]) -> dict[str, str]:
+    """A null for the origin that a file or a command would inherit, if it names the other.
+
+    A branch's own recipe may hold both, as a record of where its source came from.
+    """
+    given = [key for key in ORIGIN_KEYS if layer.get(key, "").lower() not in NULLS]
+    return {key: "null" for key in ORIGIN_KEYS if given and key not in given}
+
+
 def _clearing_alternatives(values: dict[str, str], place: str) -> dict[str, str]:
     for group in ALTERNATIVES:
         given = [key for key in group if values.get(key, "").lower() not in NULLS]
@@ -166,7 +180,7 @@ def read_keys(
         may_be_list = takes_list(keys[key]) if key in keys else key not in others
         values[key] = ",".join(value.texts(key)) if may_be_list else value.text(key)
         places[key] = value.place
-    return FileKeys(_clearing_alternatives(values, f"{path}: "), places)
+    return FileKeys(_clearing_alternatives(values, f"{path}: ") | cleared_origins(values), places)
 
 
 def _leaves(entries: Iterable[tuple[str, YamlValue]], sections: set[str]) -> Iterator[tuple[str, YamlValue]]:

@@ -32,6 +32,7 @@ ADDED: dict[str, Any] = {
     "model.short_conv": False,
     "kernels.products": "auto",
     "kernels.fp8": False,
+    "model.norm_bias": None,
 }
 
 Sections = dict[str, dict[str, Any]]

@@ -31,6 +31,7 @@ ALTERNATIVES = (
     ("train.batch_size", "train.batch_tokens"),
     ("optimizer.warmup_steps", "optimizer.warmup_fraction"),
 )
+ORIGIN_KEYS = ("run.init_from", "run.branch_from")
 
 
 def key(default: Any, description: str, **limits: Any) -> Any:
@@ -60,20 +61,23 @@ class PluginSection(Section):
 
 
 class RunSettings(Section):
-    dir: str = key(..., "Folder for checkpoints and logs. If not given, `runs/` and the recipe's name.", min_length=1)
+    dir: str = key(
+        ..., "A local folder for checkpoints and logs. If not given, `runs/` and the recipe's name.", min_length=1
+    )
     seed: int = key(0, "Decides the initial weights, the data order and the noise.", ge=0)
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
     init_from: str | None = key(
         None,
         "A run folder, checkpoint, export or [transformers model](converting.md), here or on the Hub, whose weights "
         "(their EMA, if it has one) start this run. It brings the model's shape, and may have another objective. "
-        "The optimizer, the schedule and the data start afresh.",
+        "The optimizer, the schedule and the data start afresh. It clears an inherited `branch_from`.",
         min_length=1,
     )
     branch_from: str | None = key(
         None,
         "A checkpoint, or a run folder for its newest, from which this run goes on: "
-        "with its shape, raw and EMA weights, optimizer, step and place in the data.",
+        "with its shape, raw and EMA weights, optimizer, step and place in the data. "
+        "It clears an inherited `init_from`.",
         min_length=1,
     )
     check_memory: bool = key(True, "Refuse a run that by estimate needs over 1.5 times the memory that there is.")
@@ -105,7 +109,8 @@ class DataSettings(Section):
     )
     skip_steps: Annotated[tuple[str, ...], FROM_COMMAS] = key(
         (),
-        "Steps whose batches are passed over, as in `1200-1300,5000`. Those steps train on the data that follows.",
+        "Steps whose examples are [passed over](training.md#roll-back), as in `1200-1300,5000`. "
+        "The run trains on the data that follows them.",
         max_length=1000,
     )
     retries: int = key(10, "Further tries of a failed download. The pauses double from 0.25 s to 60 s.", ge=0, le=1000)
@@ -118,7 +123,7 @@ class DataSettings(Section):
     @property
     def skips(self) -> list[range]:
         ends = (text.split("-") for text in self.skip_steps)
-        return [range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends]
+        return list(dict.fromkeys(range(int(numbers[0]), int(numbers[-1]) + 1) for numbers in ends))
 
     @model_validator(mode="after")
     def _skips_parse(self) -> Self:
@@ -157,6 +162,11 @@ class ModelSettings(Section):
     )
     qk_norm: bool = key(False, "RMSNorm on each head's query and key, before RoPE.")
     norm_eps: float = key(1e-5, "The epsilon of every norm.", gt=0)
+    norm_bias: bool | None = key(
+        None,
+        "In the `llama` style, a bias after each RMSNorm of the residual stream. If null, only after a "
+        "[conversion](converting.md#from-another-objective) that needs it for adaLN's shift.",
+    )
     tanh_gelu: bool = key(False, "In the `gpt` style, GELU's tanh approximation, as in GPT-2.")
     tied_embeddings: bool = key(False, "Whether the token head is the embedding's matrix.")
     rope_base: float = key(10_000.0, "The base of RoPE's frequencies.", gt=1)
@@ -212,6 +222,8 @@ class ModelSettings(Section):
             )
         if self.tanh_gelu and self.style != "gpt":
             raise InputError(f"model.tanh_gelu needs model.style=gpt, as {self.style} has no GELU")
+        if self.norm_bias is not None and self.style != "llama":
+            raise InputError(f"model.norm_bias needs model.style=llama, as {self.style}'s norms always have a bias")
         return self
 
 

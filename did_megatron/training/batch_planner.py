@@ -5,14 +5,14 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from did_megatron.checkpoints.store import Progress
+from did_megatron.checkpoints.store import Progress, Skipped
 from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.model.transformer import Transformer
@@ -23,8 +23,8 @@ from did_megatron.parallel.load_balancing import balance, count_teams, filler_fo
 from did_megatron.recipes.schema import Recipe
 from did_megatron.seeds import derive_seed
 from did_megatron.threads import side_thread
+from did_megatron.training.batches import Batches
 from did_megatron.training.corruption import corrupt_share
-from did_megatron.training.schedule import ramp_share
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class StepPlan:
     """One step's data, ready for the network."""
 
     step: int
-    position: int  # in the data stream
+    position: int  # of its first example in the data stream
+    end: int  # the position after its last. Skipped examples may lie between the two
     sequences: int  # this and the next two are of the global batch
     clean_tokens: int
     free_tokens: int
@@ -48,10 +49,17 @@ class BatchPlanner:
     """Plans steps: a rank corrupts its team's share of the global batch, and computes the targets of its own."""
 
     def __init__(
-        self, recipe: Recipe, objective: Objective, network: Transformer, layout: Layout, device: torch.device
+        self,
+        recipe: Recipe,
+        objective: Objective,
+        network: Transformer,
+        layout: Layout,
+        device: torch.device,
+        skipped: Sequence[Skipped] = (),
     ) -> None:
         self._recipe, self._objective, self._network = recipe, objective, network
-        self._layout, self._device, self._skips = layout, device, recipe.data.skips
+        self._layout, self._device, self._skipped = layout, device, skipped
+        self._skips = [skip for skip in recipe.data.skips if all(skip != one.steps for one in skipped)]
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending = deque[Future[StepPlan]]()
         self._start_next: Iterator[Future[StepPlan]] = iter(())
@@ -97,12 +105,12 @@ class BatchPlanner:
     def _plan_each(self, stream: Stream, steps: range, position: int) -> Iterator[StepPlan]:
         for step in steps:
             plan = self.plan(stream, step, position)
-            position = plan.position + plan.sequences
+            position = plan.end
             yield plan
 
     def plan(self, stream: Stream, step: int, position: int) -> StepPlan:
         layout, architecture = self._layout, self._network.architecture
-        position, bodies = self._examples(stream, step, position)
+        position, bodies, end = self._examples(stream, step, position)
         clean_tokens = sum(len(body.tokens) + 1 for body in bodies)
         teams = count_teams(self._recipe, self._objective, clean_tokens, layout.dp_size)
         team, place = divmod(layout.dp_rank, layout.dp_size // teams)
@@ -115,15 +123,15 @@ class BatchPlanner:
         load = float(architecture.layer_flops(kept).sum())
         flops = load + architecture.head_flops(sum(batch.head_rows for batch in batches))
         work = load, int(kept.sum()) * layout.reports, flops * layout.reports
-        return StepPlan(step, position, len(bodies), clean_tokens, free, corrupted, batches, *work)
+        return StepPlan(step, position, end, len(bodies), clean_tokens, free, corrupted, batches, *work)
 
-    def _examples(self, stream: Stream, step: int, position: int) -> tuple[int, list[Body]]:
-        """A step's examples, and their position once the skipped batches have been passed over."""
-        train = self._recipe.train
-        size = max(1, round((train.batch_size or train.batch_tokens or 0) * ramp_share(train, step)))
-        for _ in range(sum(len(skip) for skip in self._skips if skip.start == step)):
-            position += size if train.batch_size else len(stream.bodies_for(position, size))
-        return position, (stream.bodies if train.batch_size else stream.bodies_for)(position, size)
+    def _examples(self, stream: Stream, step: int, position: int) -> tuple[int, list[Body], int]:
+        """A step's examples, between their first position and their end, once skipped batches are passed over."""
+        train, batches = self._recipe.train, Batches(stream, self._skipped)
+        for skipped in itertools.chain(*(skip for skip in self._skips if skip.start == step)):
+            position = batches.end_of(train, skipped, position)
+        position, _ = batches.next_stretch(position)
+        return position, *batches.take(train, step, position)
 
     @contextlib.contextmanager
     def _off_the_main_stream(self) -> Iterator[None]:

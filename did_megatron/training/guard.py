@@ -29,7 +29,7 @@ class GradientGuard:
         health, limit, norm = self.health, self.norm_limit(plan.step), update.grad_norm
         health.skipped_steps += not update.applied
         health.bad_streak = health.bad_streak + 1 if math.isnan(norm) else 0
-        batch = f"examples {plan.position:,} to {plan.position + plan.sequences - 1:,} of the stream"
+        batch = f"examples {plan.position:,} to {plan.end - 1:,} of the stream"
         if health.bad_streak >= self._recipe.train.max_bad_steps:
             raise InputError(
                 f"the loss or gradient was not finite in steps {plan.step - health.bad_streak + 1} to {plan.step} "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from did_megatron.checkpoints.store import Amount
+from did_megatron.checkpoints.store import Amount, Skipped
 from did_megatron.console import say
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.remote import Access
@@ -27,6 +27,7 @@ class Inputs:
     valid: Stream | None
     objective: Objective
     schedule: Schedule
+    skipped: tuple[Skipped, ...] = ()  # the ranges of `data.skip_steps` whose steps had other batches
 
     @classmethod
     def open(cls, recipe: Recipe) -> "Inputs":
@@ -35,7 +36,8 @@ class Inputs:
         train = open_stream(recipe, "data.train", recipe.data.train)
         valid = open_stream(recipe, "data.valid", recipe.data.valid) if recipe.data.valid else None
         ours = train.tokenizer.info
-        if valid and not ours.same_as(theirs := valid.tokenizer.info):
+        if valid and not train.tokenizer.same_as(valid.tokenizer):
+            theirs = valid.tokenizer.info
             raise InputError(
                 f"data.valid was prepared with the tokenizer {theirs.name}, and data.train with {ours.name}"
             )

@@ -29,8 +29,8 @@ class Meter:
 
     def count(self, plan: StepPlan) -> None:
         self._progress.step = plan.step
-        self._progress.skipped_sequences = plan.position - self._progress.sequences
         self._progress.sequences += plan.sequences
+        self._progress.skipped_sequences = plan.end - self._progress.sequences
         self._progress.clean_tokens += plan.clean_tokens
         self._kept_tokens += plan.kept_tokens
         self._own_flops += plan.flops

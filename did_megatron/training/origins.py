@@ -14,13 +14,13 @@ from did_megatron.errors import InputError, Say
 from did_megatron.objectives import objective_class, objective_for
 from did_megatron.recipes.keys import as_text, from_text
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
+from did_megatron.recipes.places import check_local
 from did_megatron.recipes.plugins import is_outside, keys_of
-from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.recipes.schema import KEYS, ORIGIN_KEYS, Recipe
 from did_megatron.training.run_folder import home_of
 
 # What decides which tensors a model has and what they compute, besides its objective and its tokenizer.
 SHAPE_KEYS = (*(key for key in KEYS if key.startswith("model.") and key != "model.dropout"), "data.mode")
-ORIGIN_KEYS = ("run.init_from", "run.branch_from")
 NO_DATA = "\0"  # as `data.train`: assume a vocabulary, and sequences of the full length
 
 
@@ -51,7 +51,10 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
     if text.values.get("data.train") == NO_DATA:
         text = text._replace(values=text.values | {"data.assumed_vocab_size": str(source.model.tokenizer.vocab_size)})
     is_same = text.values.get("objective.name", KEYS["objective.name"].default) == source.recipe.objective.name
-    free = source.free_keys | ({"data.mode"} & text.own.keys() if source.may_convert and not is_same else set())
+    free = set(source.free_keys)
+    if source.may_convert and not is_same:
+        free |= {"data.mode"} & text.own.keys()
+        free |= set() if source.recipe.model.norm_bias else {"model.norm_bias"}
     text = _with_values_of(source, [key for key in SHAPE_KEYS if key not in free], text, KEYS)
     recipe = build_recipe(text)
     kind = objective_class(recipe)
@@ -61,7 +64,8 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         )
     settings = kind.settings_after_conversion(recipe, _predicts_next(source.recipe)) if source.may_convert else {}
     unset = {leaf: value for leaf, value in settings.items() if dict(recipe.objective)[leaf] is None}
-    return recipe.changed({f"objective.{leaf}": value for leaf, value in unset.items()})
+    recipe = recipe.changed({f"objective.{leaf}": value for leaf, value in unset.items()})
+    return _with_room_for_the_shift(recipe, source) if source.may_convert else recipe
 
 
 def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] | None = None) -> RecipeText:
@@ -73,6 +77,7 @@ def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] 
 
 
 def find_branch_point(name: str) -> Checkpoint:
+    check_local("run.branch_from", name)
     path = Path(name).expanduser()
     if (folder := checkpoint_meant_by(path)) is None:
         found = "is not a checkpoint, or a run folder with one" if path.exists() else "does not exist"
@@ -81,6 +86,7 @@ def find_branch_point(name: str) -> Checkpoint:
 
 
 def find_initial_weights(name: str, fetches_files: bool = True) -> Weights:
+    check_local("run.init_from", name)
     try:
         return find_weights(name, fetches_files=fetches_files)
     except InputError as error:
@@ -141,6 +147,18 @@ def _with_values_of(
             f"{source.label} do not fit: {'; '.join(problems)}. Leave the shape unset, and they bring their own"
         )
     return text._replace(values=text.values | {key: as_text(value) for key, value in theirs.items()})
+
+
+def _with_room_for_the_shift(recipe: Recipe, source: _ShapeSource) -> Recipe:
+    """Gives RMSNorm a bias if the source's adaLN is to be folded into it."""
+    theirs, ours = source.recipe, objective_for(recipe, 1, 0).architecture
+    # Outside code that the user did not name cannot be asked. A bias that is not needed starts at zero.
+    may_have_time = is_outside(theirs.objective.name) or objective_for(theirs, 1, 0).backbone().time_input
+    if ours.has_norm_bias or ours.spec.time_input or not may_have_time:
+        return recipe
+    if recipe.model.norm_bias is False:
+        raise InputError(f"{source.label} do not fit: model.norm_bias=false leaves no place for their adaLN's shift")
+    return recipe.changed({"model.norm_bias": True})
 
 
 def _predicts_next(source: Recipe) -> bool:

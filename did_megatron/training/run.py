@@ -26,6 +26,7 @@ from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.constraints import describe_layout, host_bytes
+from did_megatron.recipes.plugin_code import plugin_digests
 from did_megatron.recipes.plugins import CALLBACK, plugin_classes, settings_for
 from did_megatron.recipes.schema import Recipe
 from did_megatron.signals import StopRequest
@@ -97,6 +98,8 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             valid = held_out_sets(inputs)
         layout = Layout.start(recipe.parallel, world)
         engine = _engine(start, kernels, layout, world)
+        if world.size == 1:  # closing waits for the device, which after another rank's failure may never end
+            stack.callback(engine.close)
         peaks, peak = _peak(start, kernels, world)
 
         log = RunLog(folder / LOG_FILE if world.is_main else None, quiet)
@@ -130,8 +133,10 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             health=saved.health if saved else Health(),
             stages=inputs.schedule.stages,
             kept=[step for step in kept if step <= start.step],
+            skipped=list(inputs.skipped),
+            plugins=plugin_digests(recipe),
         )
-        planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], layout, world.device)
+        planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], layout, world.device, inputs.skipped)
         saver = Saver(folder, tokenizer, engine.state, world, log.say, callbacks.on_save)
         guard, meter = GradientGuard(recipe, info.health, log.say), Meter(info.progress, world, peak)
         stragglers = Stragglers(world.share(socket.gethostname()), recipe.parallel, world.device, log.say)
@@ -142,7 +147,11 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             saver.join()
             engine.finish_transfers()
             raise
+        finally:
+            saver.close()
         engine.finish_transfers()
+        if world.size > 1:
+            engine.close()
 
 
 def _callbacks(recipe: Recipe, log: RunLog) -> Callbacks:
@@ -232,6 +241,8 @@ def _record(start: Start, world: World, peaks: dict[str, float]) -> str:
         steps=inputs.steps,
         commit=commit(),
         peak_flops=peaks,
+        stages=inputs.schedule.stages,
+        skipped=list(inputs.skipped),
     )
     return record_start(inputs.folder, inputs.recipe, facts, run_id)
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from did_megatron.checkpoints.store import newest_readable
+from did_megatron.checkpoints.store import Phase, Skipped, leftovers, newest_readable, remove_leftovers
 from did_megatron.data_pipeline.files import exclusive, replace_text
 from did_megatron.data_pipeline.tokenizer import TokenizerInfo
+from did_megatron.errors import InputError
+from did_megatron.recipes.places import looks_like_url
 from did_megatron.recipes.schema import Recipe
 
 RECIPE_FILE, LOG_FILE, METRICS_FILE = "resolved-recipe.yaml", "train.log", "metrics.jsonl"
@@ -31,11 +33,21 @@ class Facts(BaseModel):
     steps: int | None = None
     commit: str | None = None
     peak_flops: dict[str, float] = Field(default_factory=dict)  # by kind of rank
+    # As in a checkpoint, but known from the start on. The second release wrote neither.
+    stages: list[Phase] = Field(default_factory=list)
+    skipped: list[Skipped] = Field(default_factory=list)
 
 
 def sole_writer(run_dir: Path) -> contextlib.AbstractContextManager[None]:
     run_dir.mkdir(parents=True, exist_ok=True)
     return exclusive(run_dir, f"another job is training in {run_dir}: stop it, or choose another run.dir")
+
+
+def tidy_after_ranks(run_dir: Path) -> None:
+    """Removes what ranks that were killed in a save left behind, unless another job has the folder."""
+    if leftovers(run_dir):
+        with contextlib.suppress(InputError), sole_writer(run_dir):
+            remove_leftovers(run_dir)
 
 
 def record_start(run_dir: Path, recipe: Recipe, facts: Facts, resumed_id: str | None) -> str:
@@ -70,6 +82,8 @@ def home_of(recipe_file: Path, run_dir: str) -> str:
         folder = folder.parent
     elif not (folder / _RUN_ID_FILE).is_file() or run_dir != _recorded_dir(folder):
         return run_dir
+    if looks_like_url(run_dir):  # released versions took it for a relative path
+        return str(folder.absolute())
     return run_dir if stated.resolve() == folder.resolve() else str(folder)
 
 

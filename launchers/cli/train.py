@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from did_megatron.launchers.cli.options import (
     add_recipe,
@@ -19,16 +20,16 @@ def run(arguments: Namespace) -> int:
         from did_megatron.recipes.constraints import check_processes, check_ranks
         from did_megatron.recipes.plugins import trust_flag
         from did_megatron.training.origins import resolve_recipe
+        from did_megatron.training.run_folder import tidy_after_ranks
 
         recipe = resolve_recipe(arguments.recipe, arguments.overrides, trust=arguments.trust)
         check_ranks(recipe, processes := recipe.parallel.processes, "parallel.processes")
         check_processes(recipe)
         if processes > 1:
-            return run_local_ranks(
-                processes,
-                ["did_megatron.train", *trust_flag(recipe), arguments.recipe, *arguments.overrides],
-                Node.only(),
-            )
+            command = ["did_megatron.train", *trust_flag(recipe), arguments.recipe, *arguments.overrides]
+            status = run_local_ranks(processes, command, Node.only())
+            tidy_after_ranks(Path(recipe.run.dir).expanduser())
+            return status
 
     from did_megatron.train import run_rank
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError, field_validator, model_validator
 from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.recipes.keys import explain, known_key, split_override
+from did_megatron.recipes.places import check_local
 from did_megatron.recipes.schema import NULLS, Section, key
 from did_megatron.recipes.yaml_files import find_yaml, read_yaml
 
@@ -78,6 +79,7 @@ class Cluster(Section):
                 raise InputError(f"cluster.sbatch: {name!r} is not the long name of an option, such as mem-per-cpu")
             if name in _RESERVED_OPTIONS:
                 raise InputError(f"cluster.sbatch.{name} is set by `did submit`, from the profile's other keys")
+        check_local("cluster.sbatch.chdir", self.sbatch.get("chdir"))
         named = {"partition": self.partition, "account": self.account, "qos": self.qos}
         for name, value in (named | {f"sbatch.{name}": value for name, value in self.sbatch.items()}).items():
             if value and ("\\" in value or not value.isprintable()):

@@ -44,7 +44,7 @@ def evaluation_scripts(job: EvalJob, runs: list[Inputs], cluster: Cluster, dry_r
     request, files = job.request, dict[Path, str]()
     for inputs in runs:
         recipe = inputs.recipe
-        request.open_data(recipe, inputs.train.tokenizer.info, say)
+        request.open_data(recipe, inputs.train.tokenizer, say)
         words = [
             f"--processes={recipe.parallel.processes}",
             f"--device={recipe.run.device}",

@@ -20,6 +20,7 @@ from did_megatron.launchers.slurm.jobs import refuse_if_queued
 from did_megatron.recipes.constraints import check_ranks
 from did_megatron.recipes.keys import as_text, split_override
 from did_megatron.recipes.loading import recipe_key
+from did_megatron.recipes.places import check_local
 from did_megatron.recipes.plugins import keys_of, trust_flag
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs
@@ -43,7 +44,9 @@ def submit(
     trust: bool,
 ) -> None:
     points = _sweep_points(sweeps)
-    folder = Path(read_in_place(name, overrides).values["run.dir"]).expanduser().absolute()
+    run_dir = read_in_place(name, overrides).values["run.dir"]
+    check_local("run.dir", run_dir)  # before it is made absolute
+    folder = Path(run_dir).expanduser().absolute()
     own = ([*point, f"run.dir={folder / subfolder}"] if sweeps else [] for subfolder, point in points.items())
     recipes = [fitted_to(cluster, resolve_recipe(name, [*overrides, *keys], trust=trust)) for keys in own]
     starts = []

@@ -28,6 +28,7 @@ _LEARNING_KEYS = (
     "train.ema_decay",
     "data.skip_steps",
     "data.new_mix",
+    "kernels.fp8",
 )
 
 
@@ -63,16 +64,19 @@ def members_of(study: Study) -> Iterator[Member]:
             seed = recipe.run.seed + repeat
             folder = run_folder(recipe.run.dir, name, seed)
             start = expected_start(Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed})))
-            _refuse_changes(start.inputs.recipe, folder)
+            _refuse_changes(start, folder)
             requests = _requests(study.settings, start.inputs.recipe)
             yield Member(start, [one for one in requests if not (_has_report(one, start.inputs) and start.is_complete)])
 
 
-def _refuse_changes(recipe: Recipe, folder: Path) -> None:
+def _refuse_changes(start: Start, folder: Path) -> None:
     """Refuses changes that `did train` would allow, as old results would pass for those of the new settings."""
     if checkpoint_folders(folder) and (folder / RECIPE_FILE).is_file():
-        changes = changed_keys(load_resolved_recipe(folder / RECIPE_FILE), recipe)
-        if problems := [text for key, text in changes.items() if key.startswith(_LEARNING_KEYS)]:
+        changes = changed_keys(load_resolved_recipe(folder / RECIPE_FILE), start.inputs.recipe)
+        problems = [text for key, text in changes.items() if key.startswith(_LEARNING_KEYS)]
+        if not problems and start.rate_jumps:
+            problems.append("its learning rate followed the schedule of another length")
+        if problems:
             raise InputError(
                 f"{folder} was trained otherwise: {'; '.join(problems)}. Rename the run, or change run.dir"
             )
@@ -107,7 +111,7 @@ def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
 def _has_report(request: EvalRequest, inputs: Inputs) -> bool:
     recipe = inputs.recipe
     try:
-        examples = request.open_data(recipe, inputs.train.tokenizer.info, say)
+        examples = request.open_data(recipe, inputs.train.tokenizer, say)
     except InputError as error:
         raise InputError(f"data.valid: {error}") from None
     name = request.report_name("ema" if recipe.train.ema_decay else "raw", examples)

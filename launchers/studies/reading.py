@@ -14,7 +14,15 @@ from did_megatron.evaluation import DEFAULT_JUDGE
 from did_megatron.launchers.slurm.submit import MAX_SWEEP
 from did_megatron.objectives import objective_class
 from did_megatron.recipes.keys import explain, split_override
-from did_megatron.recipes.loading import FileKeys, RecipeText, check_trust, read_keys, read_recipe, recipe_key
+from did_megatron.recipes.loading import (
+    FileKeys,
+    RecipeText,
+    check_trust,
+    cleared_origins,
+    read_keys,
+    read_recipe,
+    recipe_key,
+)
 from did_megatron.recipes.schema import FROM_COMMAS, NULLS, Recipe, Section, key
 from did_megatron.recipes.yaml_files import find_yaml, read_yaml
 from did_megatron.training.origins import with_origins_shape
@@ -69,6 +77,7 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
     path = find_yaml(name, "study", "studies")
     shared, runs = _read(path)
     typed = [(recipe_key(key, STUDY_KEYS), value) for key, value in map(split_override, overrides)]
+    typed += cleared_origins(dict(typed)).items()
     own = {key.removeprefix(PREFIX): value for key, value in [*shared.values.items(), *typed] if key in STUDY_KEYS}
     try:
         settings = StudySettings.model_validate(own)

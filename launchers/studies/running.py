@@ -28,7 +28,7 @@ from did_megatron.launchers.studies.reading import load_study
 from did_megatron.recipes.constraints import check_ranks
 from did_megatron.recipes.plugins import trust_flag
 from did_megatron.signals import stop_requests
-from did_megatron.training.run_folder import sole_writer
+from did_megatron.training.run_folder import sole_writer, tidy_after_ranks
 
 PAGE = "comparison.html"
 _RECIPE_FILE, _OUTPUT_FILE = "study-recipe.yaml", "study.log"
@@ -138,6 +138,7 @@ def _work(waiting: Iterator[Member], variables: dict[str, str], failures: list[i
                 process = start(command, variables, output)
             yield process
             if status := process.returncode:
+                tidy_after_ranks(member.folder)
                 failures.append(status_after(-status) if status < 0 else status)
                 last = log.read_text(errors="replace").splitlines()[-1:] if quiet else []
                 say(": ".join([f"error: {stage} {member.folder} failed with status {failures[-1]}", *last]))

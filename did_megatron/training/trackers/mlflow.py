@@ -77,6 +77,7 @@ class Mlflow(Callback):
     def _work(self) -> None:
         with self._store.lock():
             self._send_until_closed()
+            self._tried(self._store.close, "keeps its database open")
 
     def _send_until_closed(self) -> None:
         """Sends metrics and then files, whose store may fail without holding up the metrics or the status."""

@@ -78,6 +78,10 @@ class Store:
         tags = {"did_run_id": name, "did_run_dir": str(self.run_dir)}
         return client, client.create_run(experiment_id, None, tags, self.run_dir.name)
 
+    def close(self) -> None:
+        if not self.server:
+            _forget(self.uri)
+
     def _record_name(self) -> str:
         own = self.run_dir / _COPY_FILE
         return (
@@ -175,8 +179,26 @@ def _create_store(path: Path) -> None:
     """Creates a database under another name at first, as MLflow never opens one that it was killed in making."""
     from mlflow import MlflowClient
 
-    for leftover in path.parent.glob(f".{path.name}.*"):
-        leftover.unlink()
+    _remove_unfinished(path)
     unfinished = partial_name(path, os.urandom(4).hex())
-    MlflowClient(_sqlite_uri(unfinished)).search_experiments()
-    unfinished.rename(path)
+    try:
+        MlflowClient(_sqlite_uri(unfinished)).search_experiments()
+        unfinished.rename(path)
+    finally:
+        _forget(_sqlite_uri(unfinished))
+        _remove_unfinished(path)
+
+
+def _remove_unfinished(store: Path) -> None:
+    for leftover in store.parent.glob(f".{store.name}.*"):  # with SQLite's journals
+        leftover.unlink()
+
+
+def _forget(uri: str) -> None:
+    """Closes a database. MLflow has no call for that, and would keep each one open for the life of the process."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+
+    if engine := SqlAlchemyStore._engine_map.pop(uri, None):
+        engine.dispose()
+        TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
