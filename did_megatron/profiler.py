@@ -13,13 +13,14 @@ from torch.autograd import DeviceType
 from torch.profiler import profile
 
 _POINTWISE = "pointwise and copies"
+_CPU_KERNELS = ("aten::", "mkldnn::", "c10d::", "_c10d_functional::")
 # The first match counts. A compiled pointwise kernel is named after its neighbours too, so it comes first.
 _KINDS = (
     (_POINTWISE, r"^triton_(poi|red|per)"),
     ("communication", r"nccl|c10d"),
     ("attention", r"attention|flash|fmha"),
     ("optimizer", r"adam|lerp"),
-    ("products", r"^aten::(add|b)?mm_?$|gemm|nvjet|cutlass|xmma|^triton_tem"),
+    ("products", r"^aten::(add|b)?mm_?$|mkldnn.*(linear|convolution)|scaled_mm|gemm|nvjet|cutlass|xmma|^triton_tem"),
 )
 
 
@@ -49,7 +50,7 @@ class Profile:
         """The seconds spent in each kernel, the slowest first."""
         microseconds: Counter[str] = Counter()
         for event in self.trace.events():
-            if self.device.type == "cpu" and event.name.startswith(("aten::", "c10d::", "_c10d_functional::")):
+            if self.device.type == "cpu" and event.name.startswith(_CPU_KERNELS):
                 microseconds[event.name] += event.self_cpu_time_total
             elif event.device_type == DeviceType.CUDA and not event.is_user_annotation:
                 microseconds[event.name] += event.device_time_total

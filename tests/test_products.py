@@ -73,9 +73,10 @@ def test_a_models_gradients_reach_their_sums_with_no_copy_in_autograd(kernel, ro
     assert_near(found, {name: first[name] + second[name] for name in first}, 1e-4)
 
 
-def test_a_cpu_without_bf16_multiplies_in_fp32_and_gets_the_same_gradients(monkeypatch):
+@pytest.mark.parametrize("kernel", ["fused", "torch"])
+def test_a_cpu_without_bf16_multiplies_in_fp32_and_gets_the_same_gradients(kernel, monkeypatch):
     recipe = small_recipe(QWEN)
-    network, corrupted = random_network(recipe, 70, Kernels(products="fused")).bfloat16(), random_corrupted(recipe, 70)
+    network, corrupted = random_network(recipe, 70, Kernels(products=kernel)).bfloat16(), random_corrupted(recipe, 70)
     gradients, types = {}, {}
     for has_bf16 in (True, False):
         monkeypatch.setattr(products, "cpu_has_bf16", lambda has_bf16=has_bf16: has_bf16)

@@ -3,8 +3,10 @@ import json
 import re
 
 import pytest
+import torch
 
-from did_megatron.profiler import kind_of
+from did_megatron.ops.linear import linear
+from did_megatron.profiler import kind_of, profiling
 from did_megatron.recipes.loading import load_recipe
 from helpers import assert_identical_runs, train
 
@@ -40,3 +42,12 @@ def test_a_trace_that_cannot_be_saved_does_not_stop_the_run(data, tmp_path):
 )
 def test_kinds_of_kernel(kernel, kind):
     assert kind_of(kernel) == kind
+
+
+@pytest.mark.parametrize("rows", [512, 1024])
+def test_all_three_products_of_onednn_count_as_products(rows):
+    x, weight = torch.ones(rows, 512, requires_grad=True), torch.ones(1024, 512, requires_grad=True)
+    with profiling(x.device) as profile:
+        linear(x, weight, None, "onednn").backward(torch.ones(rows, 1024))
+    calls = [event.name for event in profile.trace.events() if event.name in profile.kernels()]
+    assert sum(kind_of(name) == "products" for name in calls) == 3

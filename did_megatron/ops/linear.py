@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.ops.gradient_sums import has_sum, sum_of
@@ -12,12 +11,10 @@ from did_megatron.ops.products import add_weight_gradient, product
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
     """[rows, inputs] to [rows, outputs]. If the weight has a `GradientSum`, its gradient is added there."""
-    if kernel == "torch":
-        return F.linear(x, weight, bias)
-    if torch.is_grad_enabled():
+    if kernel != "torch" and torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias, kernel, has_sum(weight))
-    # Compiled sampling is short of time to launch kernels, and an operator in Python would add to it.
-    return product(x, weight, bias, "torch" if torch.compiler.is_compiling() else kernel)
+    # Compiled, this is plain PyTorch. Sampling is short of time to launch kernels, and an operator would add to it.
+    return product(x, weight, bias, kernel)
 
 
 def _gradients(gradient: Tensor, x: Tensor, weight: Tensor, kernel: str, is_summed: bool) -> list[Tensor]:

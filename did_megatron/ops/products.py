@@ -1,6 +1,7 @@
-"""Matrix products, on the library that is quickest for their device, type and size. They record no gradient.
+"""Matrix products, on the library that is quickest for their device, type and size.
 
-`kernel` is a value of `kernels.products`. With `torch`, each is the plain PyTorch expression.
+`kernel` is a value of `kernels.products`. With `torch`, each is the plain PyTorch expression, and only then
+does it record a gradient.
 """
 
 import functools
@@ -30,7 +31,7 @@ def widened(x: Tensor) -> Tensor:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
     """`x @ weight.T + bias`, from [rows, inputs] to [rows, outputs]."""
-    if kernel == "torch":
+    if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     dtype = x.dtype
     x, weight = widened(x), widened(weight)
@@ -42,7 +43,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tens
 
 def add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, kernel: str, overwrite: bool) -> None:
     """Adds `gradient.T @ x` to `total` [outputs, inputs], which may have a wider type, or overwrites it."""
-    if kernel != "torch":
+    if not torch.compiler.is_compiling():
         gradient, x = widened(gradient), widened(x)
     beta = 0 if overwrite else 1  # at 0, even a NaN in `total` is ignored
     put = Tensor.copy_ if overwrite else Tensor.add_
