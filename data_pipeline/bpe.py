@@ -9,9 +9,8 @@ import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 from tqdm import tqdm
 
-from did_megatron.data_pipeline.chat import parse_messages
-from did_megatron.data_pipeline.contents import Content
-from did_megatron.data_pipeline.documents import Document, Documents, describe_skip, skipped_warning, value_of
+from did_megatron.data_pipeline.contents import Content, messages_of
+from did_megatron.data_pipeline.documents import Document, Documents, describe_skip, skipped_warning
 from did_megatron.data_pipeline.files import refuse_occupied, replace_text
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sources import Source, listed
@@ -51,13 +50,13 @@ def fit_bpe(
 ) -> Fitted:
     if size not in _SIZES:
         raise InputError(f"--vocab-size must be from {_SIZES[0]}, for the bytes and a separator, to {_SIZES[-1]:,}")
-    if content == "ids":
+    if content in ("ids", "labelled ids"):
         raise InputError(f"field {options.fields[0]!r} holds token ids, and a tokenizer is fitted to text")
     refuse_occupied(out)
     out.mkdir(parents=True, exist_ok=True)
 
     def messages_in(record: dict[str, Any]) -> list[Document]:
-        return [tuple(message.content for message in parse_messages(value_of(record, options.fields[0], options)))]
+        return [tuple(message.content for message in messages_of(record, options))]
 
     documents = Documents(sources, options, skips_bad_records, parse=messages_in if content == "chat" else None)
     fitted, sample = Fitted(), list[str]()

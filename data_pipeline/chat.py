@@ -1,16 +1,18 @@
-"""Conversations as token ids, through a Jinja chat template as in transformers."""
+"""Conversations as token ids, through a chat template as in transformers."""
 
 import functools
-import json
 import re
 import secrets
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from did_megatron.data_pipeline import readers
+from did_megatron.data_pipeline.chat_templates import ChatTemplate
 from did_megatron.data_pipeline.readers import BadRecord, checked_string, over_the_limit
-from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer, common_start
 from did_megatron.errors import InputError, first_line
 
 MAX_MESSAGES = 1000
@@ -21,12 +23,14 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
 )
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
 }
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_IN_SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
+_WEIGHTS = {None: True, 0: False, 1: True, "0": False, "1": True, "0.0": False, "1.0": True}
 
 
 class Message(NamedTuple):
@@ -35,6 +39,7 @@ class Message(NamedTuple):
     role: str  # system, user or assistant
     content: str
     is_learned: bool = True
+    fields: Mapping[str, Any] = {}  # all that it came with, for the template to read
 
 
 def parse_messages(value: Any) -> list[Message]:
@@ -56,7 +61,15 @@ def _message(item: Any, what: str) -> Message:
         raise BadRecord(f"{what} has the role {str(role)[:40]!r}, which is not one of {', '.join(_ROLES)}")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(checked_string(part.get("text"), f"a part of {what}") for part in content)
-    return Message(_ROLES[role.lower()], checked_string(content, f"the content of {what}"), item.get("weight") != 0)
+    role, weight = _ROLES[role.lower()], item.get("weight")
+    if role == "assistant" and (isinstance(weight, list | dict) or weight not in _WEIGHTS):
+        raise BadRecord(f"{what} has the weight {str(weight)[:40]!r}, and a turn's weight must be 0 or 1")
+    fields = {key: value for key, value in item.items() if value is not None}
+    if reasons := [fields[key] for key in REASONING_FIELDS if key in fields]:  # under both names, as in transformers
+        fields = {"thinking": reasons[0]} | fields | {"reasoning_content": reasons[0]}
+    return Message(
+        role, checked_string(content, f"the content of {what}"), role == "assistant" and _WEIGHTS[weight], fields
+    )
 
 
 class ChatFormat:
@@ -66,51 +79,63 @@ class ChatFormat:
         self._tokenizer, backend = tokenizer, tokenizer.standalone_backend()
         ends = {"bos_token": tokenizer.info.bos, "eos_token": tokenizer.info.separator}
         self._names = {name: backend.id_to_token(index) for name, index in ends.items()}
-        self._template = _compiled(tokenizer.info.chat_template or DEFAULT_TEMPLATE)
+        source = tokenizer.info.chat_template or DEFAULT_TEMPLATE
+        self._template, self._reads_sharegpt = ChatTemplate(source), "content" not in source
         self._special = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
         self._ids = {token.content: index for index, token in self._special.items()}
         self._marker = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))))
-        # A special token gets an alias that no text holds. The backend splits at it just as it would at the token.
+        # In rendered text, the template's special tokens have aliases that no message can hold.
         self._secret = f"@{secrets.token_hex(12)}"
         self._aliased = re.compile(rf"{self._secret}\[(\d+)\]")
         self._hidden = re.compile(rf"{self._secret}\((\d+)\)")  # a message's, while the template runs
+        self._mark = f"answer{self._secret[1:]}"  # stands for an answer, to find where the template puts it
         self._encoder, self._real_ids = tokenizer.with_aliases({self._alias(index): index for index in self._special})
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The ids that an answer follows, without a leading BOS."""
-        return self._encode([self._render(messages, True)])[0]
+        """The ids that an answer follows. They start with a BOS only if the template writes one."""
+        return self._real_ids[self._encoder.encode([self._render(messages, True, {})]).tokens].tolist()
 
-    def turns(self, messages: Sequence[Message]) -> list[tuple[str, str]]:
-        """For each assistant turn, all that comes before it and the turn itself, as text for `encode_turns`."""
-        learned = [
-            index for index, message in enumerate(messages) if message.role == "assistant" and message.is_learned
-        ]
-        if not learned:
-            raise BadRecord("the conversation has no assistant turn to learn")
+    def turns(self, messages: Sequence[Message], variables: dict[str, Any]) -> list[tuple[str, str]]:
+        """For each turn to learn, the prompt that would ask for it and the turn itself, as text for `encode_turns`."""
         turns, room = [], readers.MAX_DOCUMENT_CHARACTERS
-        for index in learned:
-            prompt, whole = self._render(messages[:index], True), self._render(messages[: index + 1], False)
+        for index in (index for index, one in enumerate(messages) if one.role == "assistant" and one.is_learned):
+            prompt = self._render(messages[:index], True, variables)
+            whole = self._render(messages[: index + 1], False, variables)
             if (room := room - len(whole)) < 0:
                 raise over_the_limit(", where each assistant turn counts with all before it")
-            if not whole.startswith(prompt):
-                raise BadRecord(f"the chat template's prompt for message {index + 1} is not how it starts that turn")
-            turns.append((prompt, whole[len(prompt) :]))
+            if whole.startswith(prompt):
+                turns.append((prompt, whole[len(prompt) :]))
+                continue
+            # The template opens a thinking tag when it asks, or moves an earlier message once it is answered.
+            head = self._render([*messages[:index], Message("assistant", self._mark)], False, variables)
+            head = head.partition(self._mark)[0].removesuffix(self._frame[0])
+            turn = whole[common_start(list(head), list(whole)) :]
+            written = (turn[:size] for size in range(64, 1, -1) if prompt.endswith(turn[:size]))
+            turns.append((prompt, turn.removeprefix(next(written, ""))))
+        if not turns:
+            raise BadRecord("the conversation has no assistant turn to learn")
         return turns
 
-    def encode_turns(self, turns: Sequence[tuple[str, ...]]) -> list[tuple[list[int], int]]:
-        """Each turn's ids, and how many are its prompt's. A token that spans the boundary is learned."""
-        prompts, wholes = self._encode([prompt for prompt, _ in turns]), self._encode(list(map("".join, turns)))
-        return [(whole, _common_start(prompt, whole)) for prompt, whole in zip(prompts, wholes, strict=True)]
+    def encode_turns(self, turns: Sequence[Sequence[str]]) -> tuple[Sequences, np.ndarray]:
+        """Each turn's ids without a leading BOS, and how many are its prompt's."""
+        wholes, given = self._encoder.encode_pairs(turns)
+        rows = [self._real_ids[wholes[index]] for index in range(len(turns))]
+        has_bos = [row[:1].tolist() == [self._tokenizer.info.bos] for row in rows]
+        return Sequences.of(row[bos:] for row, bos in zip(rows, has_bos, strict=True)), (given - has_bos).clip(0)
 
     def plain(self, text: str) -> str:
         """Rendered text as transformers would show it."""
         return self._aliased.sub(self._spelling, text)
 
+    def without_markers(self, text: str) -> str:
+        return self._aliased.sub("", text)
+
     def answer_in(self, tokens: list[int]) -> tuple[str, bool]:
-        """The message in the tokens that follow a prompt, and whether they reach the token that ends a turn."""
+        """The message in the tokens that follow a prompt, and whether they reach a token that ends a turn."""
         before, after, end = self._frame
-        text = self._tokenizer.decode(tokens[: tokens.index(end)] if end in tokens else tokens)
-        return "" if before.startswith(text) else text.removeprefix(before).removesuffix(after), end in tokens
+        cuts = [tokens.index(token) for token in (end, *self._tokenizer.info.stops) if token in tokens]
+        text, before = self._tokenizer.decode(tokens[: min(cuts, default=None)]), self.without_markers(before)
+        return "" if before.startswith(text) else text.removeprefix(before).removesuffix(after), bool(cuts)
 
     @property
     def ending(self) -> str:
@@ -120,11 +145,13 @@ class ChatFormat:
     @functools.cached_property
     def _frame(self) -> tuple[str, str, int | None]:
         """The text that the template puts before and after an answer, and the special token that follows, if any."""
-        mark = f"answer{self._secret[1:]}"
-        ((_, turn),) = self.turns([Message("user", "?"), Message("assistant", mark)])
-        before, _, after = turn.partition(mark)
+        asked = Message("user", f"question{self._secret[1:]}")
+        prompt = self._render([asked], True, {})
+        head, mark, after = self._render([asked, Message("assistant", self._mark)], False, {}).partition(self._mark)
+        if not mark or asked.content not in prompt:
+            raise InputError("the chat template does not print the text of a message, from `content` or from `value`")
         after, *rest = self._aliased.split(after)
-        return self._aliased.sub("", before), after, int(rest[0]) if rest else None
+        return head[len(prompt) :] if head.startswith(prompt) else "", after, int(rest[0]) if rest else None
 
     def _alias(self, index: int) -> str:
         return f"{self._secret}[{index}]"
@@ -132,49 +159,28 @@ class ChatFormat:
     def _spelling(self, match: re.Match[str]) -> str:
         return self._special[int(match[1])].content
 
-    def _render(self, messages: Sequence[Message], asks_for_answer: bool) -> str:
-        def hide(match: re.Match[str]) -> str:
-            return f"{self._secret}({self._ids[match[0]]})"
+    def _hide(self, value: Any) -> Any:
+        """A user's value, with every special token that is spelled out in it hidden."""
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return self._marker.sub(lambda match: f"{self._secret}({self._ids[match[0]]})", value)
+        return list(map(self._hide, value)) if isinstance(value, list) else value
 
-        turns = [{"role": role, "content": self._marker.sub(hide, content)} for role, content, _ in messages]
-        pieces, room = [], 8 * readers.MAX_DOCUMENT_CHARACTERS
+    def _as_shown(self, message: Message) -> dict[str, Any]:
+        shown = {**message.fields, "role": message.role, "content": message.content}
+        if self._reads_sharegpt:
+            shown |= {"from": _IN_SHAREGPT[message.role], "value": message.content}
+        return shown
+
+    def _render(self, messages: Sequence[Message], asks_for_answer: bool, variables: dict[str, Any]) -> str:
         try:
-            for piece in self._template.generate(messages=turns, add_generation_prompt=asks_for_answer, **self._names):
-                pieces.append(piece)
-                if (room := room - len(piece)) < 0:
-                    raise over_the_limit()
+            given = self._hide(variables | {"messages": list(map(self._as_shown, messages))})
+            text = self._template.render(given | self._names | {"add_generation_prompt": asks_for_answer})
+            text.encode()  # a field may hold half of a character
+        except InputError:
+            raise
         except Exception as error:  # a template can raise anything
             raise BadRecord(f"the chat template refuses the conversation: {first_line(error)}") from None
-        text = self._marker.sub(lambda match: self._alias(self._ids[match[0]]), "".join(pieces))
+        text = self._marker.sub(lambda match: self._alias(self._ids[match[0]]), text)
         return self._hidden.sub(self._spelling, text)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        encoded = self._encoder.encode(texts)
-        rows = (self._real_ids[encoded[index]].tolist() for index in range(len(texts)))
-        return [row[row[:1] == [self._tokenizer.info.bos] :] for row in rows]
-
-
-def _common_start(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
-def _compiled(source: str) -> Any:
-    """A template in Jinja's sandbox, with the settings and helpers that transformers gives one."""
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def raise_exception(message: str) -> None:
-        raise TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    helpers = {"raise_exception": raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
-    # transformers' tag marks the turns to learn, and renders what it holds.
-    source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
-    try:
-        return sandbox.from_string(source, helpers | {"tools": None, "documents": None})
-    except (TemplateError, RecursionError, SyntaxError) as error:
-        raise InputError(f"the tokenizer's chat template is not valid Jinja: {first_line(error)}") from None

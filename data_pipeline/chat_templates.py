@@ -1,49 +1,83 @@
-"""Finds the chat template that transformers saves beside a tokenizer."""
+"""Runs a chat template as transformers does, in Jinja's sandbox, with limits on its time and its output."""
 
 import json
-from pathlib import Path
+import re
+import time
+from collections.abc import Sized
+from datetime import datetime
 from typing import Any
 
-from did_megatron.errors import InputError, OutageError, first_line
+from jinja2 import TemplateError, nodes, pass_context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-TEMPLATE_FILE, CONFIG_FILE = "chat_template.jinja", "tokenizer_config.json"
-_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+from did_megatron.errors import InputError, first_line
 
-
-def chat_template_of(name: str) -> str | None:
-    """The template beside a tokenizer.json, in a folder or on the Hub. It sets the special tokens that it uses."""
-    config, file = (file_beside(name, file) for file in (CONFIG_FILE, TEMPLATE_FILE))
-    try:
-        settings: Any = json.loads(config.read_bytes()) if config else {}
-        template = file.read_text(encoding="utf-8-sig") if file else settings.get("chat_template")
-        if isinstance(template, list):
-            template = {one["name"]: one["template"] for one in template}.get("default")
-        if not template:
-            return None
-        tokens = {key: settings[key] for key in _TOKENS if key in template and settings.get(key)}
-        spelled = {key: token["content"] if isinstance(token, dict) else token for key, token in tokens.items()}
-        lines = (f"{{% set {key} = {json.dumps(text, ensure_ascii=False)} +%}}" for key, text in spelled.items())
-        return "".join(lines) + template
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise InputError(f"the {CONFIG_FILE} or {TEMPLATE_FILE} of {name} is damaged: {first_line(error)}") from None
+MAX_SECONDS = 2  # of one core, for one conversation
+MAX_CHARACTERS = 2**25
+# transformers' tag marks the turns to learn, and renders what it holds.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def file_beside(name: str, file: str) -> Path | None:
-    """A file in the folder or the Hub repository that a tokenizer's name means, if there is one."""
-    if (path := Path(name).expanduser()).exists():
-        path = (path if path.is_dir() else path.parent) / file
-        return path if path.is_file() else None
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
 
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import HfHubHTTPError
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Sizes a repeat or a power before it is computed."""
+        for value, times in ((left, right), (right, left)):
+            if isinstance(times, int) and (operator == "**" or isinstance(value, Sized)):
+                _limited(context, range(times * (len(value) if isinstance(value, Sized) else 2**10)))
+        return super().call_binop(context, operator, left, right)
 
-    repo, _, revision = name.partition("@")
-    if cached := try_to_load_from_cache(repo, file, revision=revision or None):
-        return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
-    try:
-        return Path(hf_hub_download(repo, file, revision=revision or None))
-    except Exception as error:  # the client's errors share no base class
-        # A mirror's 404 lacks the Hub's own header, and the client then reports it as the cause of another error.
-        if any(isinstance(one, HfHubHTTPError) and one.response.status_code == 404 for one in (error, error.__cause__)):
-            return None
-        raise OutageError(f"the Hub did not say whether {name} has a {file}: {first_line(error)}") from None
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        _limited(context, max((*arguments, *options.values()), key=_size, default=None))
+        return super().call(context, function, *arguments, **options)
+
+
+class ChatTemplate:
+    """A compiled template. Passing a limit raises InputError, and its own refusals raise anything else."""
+
+    def __init__(self, source: str) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox.filters |= {"tojson": _to_json, "limited": _limited}
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+        try:
+            tree = sandbox.parse(source)
+            # Only loops, assignments and calls can make a template run long or grow a value.
+            for node in list(tree.find_all((nodes.For, nodes.Assign))):
+                part = "iter" if isinstance(node, nodes.For) else "node"
+                setattr(node, part, nodes.Filter(getattr(node, part), "limited", [], [], None, None, lineno=1))
+            tree.set_environment(sandbox)
+            self._template = sandbox.from_string(tree, {"tools": None, "documents": None})
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise InputError(f"the tokenizer's chat template is not valid Jinja: {first_line(error)}") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        variables = variables | {"_deadline": time.thread_time() + MAX_SECONDS}
+        pieces, size = [], 0
+        for piece in self._template.generate(variables):
+            pieces.append(piece)
+            if (size := size + len(piece)) > MAX_CHARACTERS:
+                _limited(variables, range(size))
+        return "".join(pieces)
+
+
+@pass_context
+def _limited(context: Any, value: Any) -> Any:
+    if time.thread_time() > context["_deadline"]:
+        raise InputError(f"the chat template ran past its limit of {MAX_SECONDS} s for a conversation")
+    if _size(value) > MAX_CHARACTERS:
+        raise InputError(f"the chat template wrote past its limit of {MAX_CHARACTERS:,} characters")
+    return value
+
+
+def _size(value: Any) -> int:
+    return value.bit_length() * 2**8 if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> None:
+    raise TemplateError(message)

@@ -15,7 +15,7 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
     import pyarrow
     import pyarrow.parquet
 
-    fields, first_row = list(dict.fromkeys(options.fields)) or None, 1
+    first_row = 1
     try:
         if source.format == "parquet":
             table = pyarrow.parquet.ParquetFile(
@@ -24,16 +24,14 @@ def read_columnar(file: IO[bytes], source: Source, options: ReadOptions) -> Reco
             start, stop, _ = source.share or (0, None, 0)
             first_row += sum(table.metadata.row_group(group).num_rows for group in range(start))
             groups = range(table.num_row_groups)[start:stop]
-            schema, batches = table.schema_arrow, table.iter_batches(_ARROW_ROWS, groups, fields, use_threads=False)
+            paths = _paths_in(table.schema_arrow, source, options)
+            batches = table.iter_batches(_ARROW_ROWS, groups, list(paths), use_threads=False)
         else:
             is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
             table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file)
-            schema, batches = (
-                table.schema,
-                table if is_stream else map(table.get_batch, range(table.num_record_batches)),
-            )
-        paths = _paths_in(schema, source, options)
+            paths = _paths_in(table.schema, source, options)
+            batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
         yield from enumerate((row for batch in batches for row in _rows_of(batch, paths)), first_row)
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise damaged(source, error) from None
@@ -60,7 +58,8 @@ def _paths_in(schema: Any, source: Source, options: ReadOptions) -> dict[str, li
         return {column.name: pyarrow.types.is_struct(column.type) and layout(column.type) for column in columns}
 
     columns = layout(schema)
-    paths = {field: path_to(field, columns) for field in options.fields or columns}
+    paths = {field: path_to(field, columns) for field in (*options.fields, *options.optional) or columns}
+    paths = {field: path for field, path in paths.items() if path or field not in options.optional}
     for field, path in paths.items():
         if not path:
             raise InputError(f"{source.name}: {missing_field(field, list(names_in(columns)), options)}")

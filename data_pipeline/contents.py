@@ -1,38 +1,24 @@
 """What records hold: text, conversations or token ids. Each kind is checked and encoded in its own way."""
 
-import dataclasses
 import itertools
-from collections.abc import Sequence
+import json
+from collections import Counter
 from typing import Any, Literal
 
 import numpy as np
 
-from did_megatron.data_pipeline.chat import ChatFormat, parse_messages
-from did_megatron.data_pipeline.documents import Document, first_values, texts_of, value_of
-from did_megatron.data_pipeline.readers import BadRecord, ReadOptions
+from did_megatron.data_pipeline import readers
+from did_megatron.data_pipeline.chat import ChatFormat, Message, parse_messages
+from did_megatron.data_pipeline.documents import Document, texts_of, value_of
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, over_the_limit
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.shards import Block
-from did_megatron.data_pipeline.sources import Source
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 
-Content = Literal["text", "chat", "ids"]
-_USUAL_FIELDS = ("text", "messages", "conversations", "input_ids", "tokens")
-
-
-def find_content(sources: Sequence[Source], options: ReadOptions, may_choose: bool) -> tuple[Content, ReadOptions]:
-    """Tells from the first records what all hold and, with `may_choose`, which of the usual fields holds it."""
-    for fields in [(field,) for field in _USUAL_FIELDS] if may_choose else [options.fields]:
-        chosen, found = dataclasses.replace(options, fields=fields), None
-        for value in first_values(sources, chosen):
-            if isinstance(value, str) and fields == options.fields:
-                return "text", options
-            if isinstance(value, list) and value:
-                found = found or value
-        if found and isinstance(found[0], dict) and len(fields) == 1:
-            return "chat", chosen
-        if found and isinstance(found[0], int):
-            return "ids", chosen
-    return "text", options
+Content = Literal["text", "chat", "ids", "labelled ids"]
+BESIDE_MESSAGES = ("system", "system_prompt", "tools", "documents", "chat_template_kwargs")
+BESIDE_IDS = ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")
+_IGNORED_LABEL = -100
 
 
 class TextContent:
@@ -44,23 +30,23 @@ class TextContent:
     def documents(self, record: dict[str, Any]) -> list[Document]:
         return texts_of(record, self._options)
 
-    def encode(self, batch: list[Document]) -> tuple[Block, int]:
-        """The documents' ids, and their bytes as text."""
-        texts = [text for document in batch for text in document]
-        return self._block(self._tokenizer.encode(texts)), sum(len(text.encode()) for text in texts)
-
-    def identity(self, document: Document) -> bytes:
-        """What decides whether a record is held out, given its first document."""
-        return document[0].encode()
-
-    def _block(self, parts: Sequences) -> Block:
+    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
+        """The documents' ids, with counts of their `bytes` as text and of their `unknown` tokens."""
         if len(self._options.fields) == 1:
-            return Block(parts, None)
-        return Block(Sequences(parts.tokens, parts.offsets[::2]), parts.lengths[::2])
+            block = Block(self._tokenizer.encode([text for (text,) in batch]), None)
+        else:
+            block = Block(*self._tokenizer.encode_pairs(batch))
+        text = "".join(itertools.chain(*batch))
+        return self._counted(block, text, len(text.encode()))
 
-    def _as_stored(self, rows: list[Any]) -> Sequences:
-        joined = Sequences.of(rows)
-        return Sequences(joined.tokens.astype(self._tokenizer.dtype), joined.offsets)
+    def identity(self, documents: list[Document]) -> bytes:
+        """What decides whether a record is held out."""
+        return documents[0][0].encode()
+
+    def _counted(self, block: Block, text: str, size: int) -> tuple[Block, Counter[str]]:
+        ids = Sequences(block.documents.tokens.astype(self._tokenizer.dtype), block.documents.offsets)
+        unknown = self._tokenizer.count_unknown(ids.tokens, text)
+        return Block(ids, block.prompt_lengths), Counter(bytes=size, unknown=unknown)
 
 
 class ChatContent(TextContent):
@@ -71,33 +57,43 @@ class ChatContent(TextContent):
         self._format = ChatFormat(tokenizer)
 
     def documents(self, record: dict[str, Any]) -> list[Document]:
-        return list(self._format.turns(parse_messages(value_of(record, self._options.fields[0], self._options))))
+        try:  # tables hold these as JSON in a string
+            given = {key: record[key] for key in BESIDE_MESSAGES[2:] if record.get(key)}
+            variables = {key: json.loads(one) if isinstance(one, str) else one for key, one in given.items()}
+            variables |= variables.pop("chat_template_kwargs", {})
+        except (ValueError, TypeError, RecursionError):
+            raise BadRecord(f"one of the fields {', '.join(given)} is not the JSON that a template reads") from None
+        return list(self._format.turns(messages_of(record, self._options), variables))
 
-    def encode(self, batch: list[Document]) -> tuple[Block, int]:
-        rows, prompt_lengths = zip(*self._format.encode_turns(batch), strict=True)
-        size = sum(len(self._format.plain(text).encode()) for text in itertools.chain(*batch))
-        return Block(self._as_stored(list(rows)), np.array(prompt_lengths)), size
+    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
+        text = "".join(itertools.chain(*batch))
+        size = len(self._format.plain(text).encode())
+        return self._counted(Block(*self._format.encode_turns(batch)), self._format.without_markers(text), size)
 
-    def identity(self, document: Document) -> bytes:
-        return self._format.plain(document[0]).encode()
+    def identity(self, documents: list[Document]) -> bytes:
+        return self._format.plain("".join(documents[-1])).encode()
 
 
 class IdContent(TextContent):
-    """Token ids. Shards hold no BOS at a document's start and no separator at its end, so those are dropped."""
+    """Token ids. Shards hold no padding, no BOS at a document's start and no separator at its end."""
 
     def documents(self, record: dict[str, Any]) -> list[Document]:
-        info, parts = self._tokenizer.info, [self._ids(record, field) for field in self._options.fields]
-        parts[0] = parts[0][parts[0][:1] == [info.bos] :]
-        parts[-1] = parts[-1][: -1 if parts[-1][-1:] == [info.separator] else None]
-        return [tuple(np.array(part, self._tokenizer.dtype) for part in parts)]
+        parts = [self._ids(record, field) for field in self._options.fields]
+        if len(parts) > 1:
+            return [self._trimmed(np.concatenate(parts[:-1]), parts[-1])]
+        ids, spans = learned_spans(record, parts[0])
+        if is_partly_learned(spans):
+            raise BadRecord("its labels leave out a prompt, and those of the first records did not: put it first")
+        return [self._trimmed(ids[: spans[0][1]])]
 
-    def encode(self, batch: list[Document]) -> tuple[Block, int]:
-        return self._block(self._as_stored(list(itertools.chain(*batch)))), 0
+    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
+        prompt_lengths = np.array([len(document[0]) for document in batch]) if len(batch[0]) > 1 else None
+        return self._counted(Block(Sequences.of(map(np.concatenate, batch)), prompt_lengths), "", 0)
 
-    def identity(self, document: Document) -> bytes:
-        return document[0].tobytes()
+    def identity(self, documents: list[Document]) -> bytes:
+        return documents[0][0].tobytes()
 
-    def _ids(self, record: dict[str, Any], field: str) -> list[int]:
+    def _ids(self, record: dict[str, Any], field: str) -> np.ndarray:
         ids, info = value_of(record, field, self._options), self._tokenizer.info
         if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
             raise BadRecord(f"field {field!r} must be a list of token ids, as in the first records")
@@ -106,7 +102,66 @@ class IdContent(TextContent):
                 f"field {field!r} has ids from {min(ids)} to {max(ids)}, and the tokenizer {info.name} has 0 to "
                 f"{info.vocab_size - 1}: name the one that made them with --tokenizer"
             )
-        return ids
+        return np.array(ids, self._tokenizer.dtype)
+
+    def _trimmed(self, *given: np.ndarray) -> Document:
+        info = self._tokenizer.info
+        # A padding id that is also the separator may rightly stand between a prompt and its response.
+        inner = {info.pad} - {info.bos, info.separator}
+        parts = [_stripped(part, inner, inner) for part in given]
+        parts[0] = _stripped(parts[0], {info.pad, info.bos}, set())
+        parts[-1] = _stripped(parts[-1], set(), {info.pad, info.separator})
+        return tuple(parts)
 
 
-CONTENTS = {"text": TextContent, "chat": ChatContent, "ids": IdContent}
+class LabelledIdContent(IdContent):
+    """Token ids with labels. Each stretch that is learned is a response to all that came before it."""
+
+    def documents(self, record: dict[str, Any]) -> list[Document]:
+        ids, spans = learned_spans(record, self._ids(record, self._options.fields[0]))
+        if sum(stop for _, stop in spans) > readers.MAX_DOCUMENT_CHARACTERS:
+            raise over_the_limit(", where each stretch of labels counts with all before it")
+        return [self._trimmed(ids[:start], ids[start:stop]) for start, stop in spans]
+
+    def identity(self, documents: list[Document]) -> bytes:
+        return np.concatenate(documents[-1]).tobytes()
+
+
+CONTENTS = {"text": TextContent, "chat": ChatContent, "ids": IdContent, "labelled ids": LabelledIdContent}
+
+
+def messages_of(record: dict[str, Any], options: ReadOptions) -> list[Message]:
+    """A record's conversation, with any system message beside it. Of several fields, only the last is learned."""
+    *given, last = (parse_messages(value_of(record, field, options)) for field in options.fields)
+    messages = [message._replace(is_learned=False) for message in itertools.chain(*given)] + last
+    # As in LLaMA-Factory, a system message among the turns comes before the field.
+    if (system := record.get("system") or record.get("system_prompt")) and messages[0].role != "system":
+        messages.insert(0, Message("system", checked_string(system, "the system message")))
+    return messages
+
+
+def learned_spans(record: dict[str, Any], ids: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+    """A row's ids without those that its attention mask hides, and the start and stop of each stretch to learn."""
+    masks = {}
+    for field in (field for field in BESIDE_IDS if isinstance(record.get(field), list)):
+        if len(values := record[field]) != len(ids) or not set(map(type, values)) <= {int, bool, float}:
+            raise BadRecord(f"field {field!r} must have a number for each of the {len(ids):,} token ids")
+        masks[field] = np.array(values) != (_IGNORED_LABEL if field == "labels" else 0)
+    is_real = masks.pop("attention_mask", np.ones(len(ids), bool))
+    if "labels" in masks and (is_real & masks["labels"] & (np.array(record["labels"]) != ids)).any():
+        raise BadRecord(f"each of its labels must be the token id at that place, not shifted, or {_IGNORED_LABEL}")
+    is_learned = np.logical_and.reduce([is_real, *masks.values()])[is_real]
+    if masks and not is_learned.any():
+        raise BadRecord(f"its {' and '.join(masks)} leave no token to learn")
+    spans = np.flatnonzero(np.diff(is_learned, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return ids[is_real], spans or [[0, 0]]
+
+
+def is_partly_learned(spans: list[list[int]]) -> bool:
+    return spans[-1][0] > 1  # transformers never learns a row's first token, whatever its label
+
+
+def _stripped(ids: np.ndarray, at_start: set[Any], at_end: set[Any]) -> np.ndarray:
+    start = next((place for place, token in enumerate(ids) if token not in at_start), len(ids))
+    stop = next((len(ids) - place for place, token in enumerate(ids[::-1]) if token not in at_end), 0)
+    return ids[start:stop]

@@ -3,16 +3,16 @@
 import codecs
 import contextlib
 import dataclasses
-import gzip
 import io
 import itertools
+import lzma
 import re
 import zlib
 from pathlib import Path
 
 from did_megatron.data_pipeline.columnar import row_group_sizes
 from did_megatron.data_pipeline.documents import open_source
-from did_megatron.data_pipeline.readers import DECOMPRESSORS, zstd
+from did_megatron.data_pipeline.readers import DECOMPRESSORS, ReadOptions, is_json_array, zstd
 from did_megatron.data_pipeline.sources import FileShare, Source
 
 HUGE = 4  # parts' worth of bytes, from which a file is divided
@@ -22,19 +22,20 @@ DIVISIBLE = (
 # Each share of a compressed file decompresses all that precedes it, so their number bounds the wasted work.
 _MOST_COMPRESSED_SHARES = 32
 _SAMPLE_BYTES = 2**22
+_FAULTS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)  # a sample's end, or the reader's to report
 # In these, the byte 0x0a is always a line's end, and decoding can start after it.
 _ENCODINGS = re.compile(r"utf-8|ascii|iso8859-\d+|cp125\d")
 
 _Starts = dict[int, int]  # each share's start, and about how many of the stored bytes lie before it
 
 
-def divide(source: Source, part_size: int, encoding: str) -> list[Source]:
+def divide(source: Source, part_size: int, options: ReadOptions) -> list[Source]:
     """The file once for each of its shares, or as it is if it stays whole."""
     count, starts = source.size // part_size, _Starts()
     if count >= HUGE:
         has_lines = source.format == "jsonl" or (source.format, source.text_unit) == ("text", "line")
-        if has_lines and _ENCODINGS.fullmatch(codecs.lookup(encoding).name):
-            starts = _in_lines(source, count)
+        if has_lines and _ENCODINGS.fullmatch(codecs.lookup(options.encoding).name):
+            starts = {} if _is_array(source, options) else _in_lines(source, count)
         elif source.format == "parquet" and not source.compression:
             starts = _in_row_groups(source, count)
     if len(starts) < 2:
@@ -42,6 +43,12 @@ def divide(source: Source, part_size: int, encoding: str) -> list[Source]:
     sizes = [after - before for before, after in itertools.pairwise([*starts.values(), source.size])]
     shares = map(FileShare, starts, [*list(starts)[1:], None], sizes)
     return [dataclasses.replace(source, share=share) for share in shares]
+
+
+def _is_array(source: Source, options: ReadOptions) -> bool:
+    with open_source(source) as file, contextlib.suppress(*_FAULTS):
+        return source.format == "jsonl" and is_json_array(DECOMPRESSORS[source.compression](file), options)
+    return False
 
 
 def _in_lines(source: Source, count: int) -> _Starts:
@@ -58,8 +65,7 @@ def _estimated_length(source: Source) -> int:
     """The file's size once decompressed, judged by its start. A poor estimate only makes the shares uneven."""
     with open_source(source) as file:
         sample, length = file.read(_SAMPLE_BYTES), 0
-    faults = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)  # the sample's end, or the reader's to report
-    with contextlib.suppress(*faults), DECOMPRESSORS[source.compression](io.BytesIO(sample)) as content:
+    with contextlib.suppress(*_FAULTS), DECOMPRESSORS[source.compression](io.BytesIO(sample)) as content:
         while chunk := content.read1(2**16):
             length += len(chunk)
     return length * source.size // min(source.size, _SAMPLE_BYTES)

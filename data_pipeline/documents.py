@@ -25,20 +25,19 @@ from did_megatron.data_pipeline.readers import (
     damaged,
     missing_field,
     place_of,
-    read_jsonl,
-    read_table,
+    read_json,
     read_text,
     wrong_encoding,
     zstd,
 )
-from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
+from did_megatron.data_pipeline.sources import Source
+from did_megatron.data_pipeline.tables import read_table
 from did_megatron.data_pipeline.tars import read_webdataset
 from did_megatron.errors import InputError, OutageError
 
 SHOWN_SKIPS = 3
-_PEEKED = 100  # records
 _READERS: dict[str, Callable[[IO[bytes], Source, ReadOptions], Records]] = {
-    "jsonl": read_jsonl,
+    "jsonl": read_json,
     "csv": read_table,
     "tsv": read_table,
     "parquet": read_columnar,
@@ -140,31 +139,18 @@ def value_of(record: dict[str, Any], field: str, options: ReadOptions) -> Any:
 
 
 def texts_of(record: dict[str, Any], options: ReadOptions) -> list[Document]:
+    """A text, or a prompt and its response. The parts of a prompt have a blank line between them."""
+
     def text_of(field: str) -> str:
+        if field in options.optional and (not path_to(field, record) or value_of(record, field, options) is None):
+            return ""
         if (text := value_of(record, field, options)) and isinstance(text, dict):
             inner = [f"{field}.{name}" for name in names_in(text)]
             raise BadRecord(f"field {field!r} must be a string, and is an object; {choices(field, inner, options)}")
         return checked_string(text, f"field {field!r}")
 
-    return [tuple(map(text_of, options.fields))]
-
-
-def first_values(sources: Sequence[Source], options: ReadOptions) -> Iterator[Any]:
-    """The first field's values in the first records, where files can hold lists. Faults are left for later."""
-
-    def records() -> Records:
-        for source in itertools.takewhile(lambda source: source.format in ("jsonl", "parquet", "arrow"), sources):
-            with open_source(source) as file:
-                yield from read_records(file, source, options)
-
-    try:
-        for _, record in itertools.islice(records(), _PEEKED):
-            if isinstance(record, dict) and path_to(options.fields[0], record):
-                yield value_of(record, options.fields[0], options)
-    except OutageError:
-        raise
-    except InputError:
-        return
+    *parts, last = map(text_of, options.fields)
+    return [("\n\n".join(filter(None, parts)), last) if parts else (last,)]
 
 
 def describe_skip(skip: Skip, source: Source, lines_before: int) -> str:
@@ -191,19 +177,6 @@ def read_records(
         if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
             raise OutageError(f"{source.name} could not be read: {error.strerror}") from None
         raise damaged(source, error) from None
-
-
-def json_rows(path: Path) -> list[dict[str, Any]]:
-    """Reads all the records of a small JSON Lines file."""
-    (source,), rows = find_sources([str(path)], FindOptions("jsonl"), print), []
-    with open_source(source) as file:
-        for place, record in read_records(file, source, ReadOptions(has_flags=False)):
-            if isinstance(record, BadRecord):
-                raise InputError(f"{place_of(source, place)}: {record}")
-            rows.append(record)
-    if not rows:
-        raise InputError(f"{path} is empty")
-    return rows
 
 
 def open_source(source: Source, while_waiting: Callable[[], None] = lambda: None) -> IO[bytes]:

@@ -58,7 +58,8 @@ def cut(block: Block, cutting: Cutting, separator: int) -> Group:
     starts, ends = offsets[:-1], offsets[1:]
     if block.prompt_lengths is not None:
         padding = np.full(room, separator, tokens.dtype) if cutting.mode == "fixed" else None
-        return Group(tokens, starts, np.minimum(ends, starts + room), np.minimum(block.prompt_lengths, room), padding)
+        kept = _keeps_a_response(block, room)
+        return Group(tokens, starts[kept], np.minimum(ends, starts + room)[kept], block.prompt_lengths[kept], padding)
     if cutting.mode == "fixed":
         tokens = np.insert(tokens, ends, separator)
         starts = np.arange(cutting.windows_in(len(tokens))) * room
@@ -69,6 +70,10 @@ def cut(block: Block, cutting: Cutting, separator: int) -> Group:
         starts = starts[document] + (np.arange(len(document)) - offsets_of(pieces)[document]) * room
         ends = ends[document]
     return Group(tokens, starts, np.minimum(ends, starts + room))
+
+
+def _keeps_a_response(pairs: Block, room: int) -> np.ndarray:
+    return (pairs.documents.lengths <= room) | (np.asarray(pairs.prompt_lengths) < room)
 
 
 class Examples:
@@ -89,6 +94,10 @@ class Examples:
         self._refuse_long_recount()
         self.counts = np.array([self._count(group) for group in self._groups], dtype=np.int64)
         self.size = int(self.counts.sum())
+        if self.size == 0 and self._has_prompts:
+            raise InputError(
+                f"no response is left in {dataset.location}: every prompt fills data.seq_len={cutting.seq_len}"
+            )
         if self.size == 0:
             raise InputError(
                 f"{dataset.location} has {dataset.manifest.tokens:,} tokens, too few for one window of "
@@ -104,13 +113,16 @@ class Examples:
             return manifest.tokens + manifest.documents if whole else self.size * room
         if self._cutting.long_documents == "split":
             return manifest.tokens
-        return sum(min(length, room) * count for length, count in manifest.lengths.items())
+        left_out = manifest.documents - self.size
+        return sum(min(length, room) * count for length, count in manifest.lengths.items()) - left_out * room
 
     def __str__(self) -> str:
         manifest = self.dataset.manifest
         long = sum(count for length, count in manifest.lengths.items() if length > self._cutting.room)
         if self._has_prompts:
-            detail = f"prompts and responses, of which {long:,} are truncated"
+            left_out = manifest.documents - self.size
+            detail = f"prompts and responses, of which {long - left_out:,} are truncated"
+            detail += f"; {left_out:,} more are left out, as no response is left after their prompt" * bool(left_out)
         elif self._cutting.mode == "fixed":
             detail = f"{manifest.tokens + manifest.documents - self.tokens:,} tokens fill no window"
         elif self._cutting.long_documents == "split":
@@ -129,6 +141,9 @@ class Examples:
         return sum(shard.documents + self._splits(shard) for shard in group)
 
     def _splits(self, shard: Shard) -> int:
+        """How many more examples a shard has than documents. Pairs that are left out make it negative."""
+        if self._has_prompts and shard.longest_document > self._cutting.room:
+            return -int((~_keeps_a_response(self.dataset.read(shard), self._cutting.room)).sum())
         if self._needs_recount(shard):
             return count_splits(self.dataset.read(shard).documents.lengths, self._cutting.seq_len)
         return shard.splits[self._cutting.room.bit_length() - 1] if self._is_split(shard) else 0

@@ -69,7 +69,8 @@ def replace_text(path: Path, text: str) -> None:
 
 def replace_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with naming(path):
+    with naming(path), contextlib.ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
         partial.write_bytes(content)
         flush(partial)
         partial.replace(path)

@@ -26,7 +26,6 @@ from did_megatron.errors import InputError
 TRAIN, VALID = "", "valid"  # each split's folder in the output
 _BLOCKS_PER_SHARD = 32  # of bytes; a tokenizer that joins characters makes more
 _SHARD_TOKENS = range(64, 2**26 + 1)
-_READERS = 1  # goes up when the readers find documents that they once passed over
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,12 @@ class Settings:
     valid_fraction: float = 0.0
     shard_tokens: int = 2**24
     skips_bad_records: bool = False
-    content: Content = dataclasses.field(default="text", repr=False)  # the repr is in the key of unfinished work
+    content: Content = "text"
+    allows_unknown: bool = False
 
     @property
     def has_prompts(self) -> bool:
-        return self.content == "chat" or len(self.read.fields) > 1
+        return self.content in ("chat", "labelled ids") or len(self.read.fields) > 1
 
     def __post_init__(self) -> None:
         if not 0 <= self.valid_fraction < 1:
@@ -54,12 +54,12 @@ class Written(BaseModel):
     """A split's finished shards."""
 
     shards: list[Shard] = Field(default_factory=list)
-    text_bytes: int = 0
+    counts: Counter[str] = Field(default_factory=Counter)  # those of `TextContent.encode`
     lengths: Counter[int] = Field(default_factory=Counter)
 
     def add(self, other: "Written") -> None:
         self.shards += other.shards
-        self.text_bytes += other.text_bytes
+        self.counts.update(other.counts)
         self.lengths.update(other.lengths)
 
 
@@ -67,7 +67,6 @@ class PartRecord(BaseModel):
     """A part's saved progress, from which it resumes."""
 
     key: str
-    readers: int = 0
     finished: bool = False
     skipped: int = 0
     first_skips: list[Skip] = Field(default_factory=list)
@@ -78,7 +77,7 @@ class PartRecord(BaseModel):
 class _Encoded(NamedTuple):
     split: str
     block: Block
-    text_bytes: int
+    counts: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,9 @@ class Part:
     def record(self) -> PartRecord:
         """What earlier attempts have done, if they read the same files in the same way and their shards are there."""
         # Skipping changes nothing before the first bad record, so turning it on keeps the work done.
-        settings = dataclasses.replace(self.settings, skips_bad_records=False)
+        settings = dataclasses.replace(self.settings, skips_bad_records=False, allows_unknown=False)
         sources = [dataclasses.replace(source, name="") for source in self.sources]
-        shares = [source.share for source in sources if source.share]
-        content = [] if settings.content == "text" else [settings.content, self.tokenizer.info.chat_template]
-        identity = (Manifest.VERSION, settings, self.tokenizer.info, sources, *shares, *content)
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()
+        key = hashlib.sha256(repr((Manifest.VERSION, settings, self.tokenizer.info, sources)).encode()).hexdigest()
         try:
             record = PartRecord.model_validate(json.loads(self._record_file.read_bytes()))
             for split, written in record.splits.items():
@@ -112,8 +108,6 @@ class Part:
         except (FileNotFoundError, ValidationError, ValueError):
             return PartRecord(key=key)
         usable = record.key == key and (self.settings.skips_bad_records or not record.skipped)
-        if record.readers != _READERS and not record.finished:  # its place is a count of documents, which may shift
-            usable &= not record.skipped and all(source.format != "webdataset" for source in self.sources)
         return record if usable else PartRecord(key=key)
 
     def run(self, threads: int, report: Callable[[int, int], None]) -> None:
@@ -121,7 +115,6 @@ class Part:
         record = self.record()
         tokens = sum(shard.tokens for written in record.splits.values() for shard in written.shards)
         if not record.finished:
-            record.readers = _READERS
             self._save(record)  # before any shard of another attempt is overwritten
 
             def report_progress() -> None:
@@ -173,7 +166,7 @@ class Part:
         weights, fraction = Counter[str](), self.settings.valid_fraction
 
         def with_split(own: list[Document]) -> Iterator[tuple[str, Document]]:
-            is_held_out = fraction and _stable_draw(content.identity(own[0])) < fraction
+            is_held_out = fraction and _stable_draw(content.identity(own)) < fraction
             return ((VALID if is_held_out else TRAIN, document) for document in own)
 
         for split, document in itertools.chain.from_iterable(map(with_split, documents.by_record())):
@@ -195,7 +188,7 @@ class Part:
         lengths = np.concatenate([block.documents.lengths for block in blocks]).clip(max=LONGEST_COUNTED)
         values, counts = np.unique(lengths, return_counts=True)
         histogram = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-        return Written(shards=[shard], text_bytes=sum(encoded.text_bytes for encoded in held), lengths=histogram)
+        return Written(shards=[shard], counts=sum((one.counts for one in held), Counter()), lengths=histogram)
 
 
 def _encode_in_order(

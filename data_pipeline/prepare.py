@@ -1,7 +1,6 @@
 """`did prepare`: divides the input into parts, and gathers their shards into a folder that appears whole."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
@@ -9,14 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
 
 from did_megatron.data_pipeline.dividing import HUGE, divide
 from did_megatron.data_pipeline.documents import SHOWN_SKIPS, describe_skip, skipped_warning
 from did_megatron.data_pipeline.files import exclusive, flush, publish, refuse_occupied, replace_text
 from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, Settings, Written
-from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.shards import Manifest
-from did_megatron.data_pipeline.sources import FileShare, Source, listed
+from did_megatron.data_pipeline.sources import Source, listed
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.data_pipeline.workers import run_parts
 from did_megatron.errors import InputError, Say
@@ -24,6 +25,13 @@ from did_megatron.errors import InputError, Say
 # Bytes of input in a part, for each token of a shard. Every part ends in one short shard.
 _PART_SIZE = 16
 _FROZEN_FILE = "preparation.json"
+
+
+class _Frozen(NamedTuple):
+    sources: list[Source]
+    settings: Settings
+    tokenizer: TokenizerInfo
+    out: str
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,7 @@ class Preparation:
     def _divided(self) -> list[Source]:
         if not self.divides:
             return self.sources
-        encoding = self.settings.read.encoding
-        return [piece for source in self.sources for piece in divide(source, self._part_size, encoding)]
+        return [piece for source in self.sources for piece in divide(source, self._part_size, self.settings.read)]
 
     def huge_whole_files(self) -> list[str]:
         return [source.name for source in self._divided if not source.share and source.size >= HUGE * self._part_size]
@@ -120,11 +127,23 @@ class Preparation:
             raise InputError(
                 f"--valid-fraction {self.settings.valid_fraction:g} takes {side} of {documents:,} documents"
             )
+        self._check_unknown(list(splits.values()), say)
 
         manifests = {self.out / split: self._describe(split, splits, skipped) for split in splits}
         publish(self.work / "data", self.out.resolve())
         shutil.rmtree(self.work, ignore_errors=True)
         return manifests
+
+    def _check_unknown(self, splits: list[Written], say: Say) -> None:
+        unknown = sum(written.counts["unknown"] for written in splits)
+        tokens = sum(shard.tokens for written in splits for shard in written.shards)
+        found = f"{unknown:,} of {tokens:,} tokens are unknown to the tokenizer {self.tokenizer.info.name}"
+        if unknown > min(tokens / 2, 10 + tokens / 100) and not self.settings.allows_unknown:
+            if len(splits[0].shards) == 1:  # too little work to keep
+                shutil.rmtree(self.work / "data")
+            raise InputError(f"{found}: choose another, fit one with `did tokenizer`, or add --allow-unknown")
+        if unknown:
+            say(f"warning: {found}, so their text is lost")
 
     def _describe(self, split: str, splits: dict[str, Written], skipped: int) -> Manifest:
         folder, written = self.work / "data" / split, splits[split]
@@ -138,7 +157,8 @@ class Preparation:
             is_chat=self.settings.content == "chat",
             documents=written.lengths.total(),
             tokens=sum(shard.tokens for shard in written.shards),
-            text_bytes=written.text_bytes,
+            text_bytes=written.counts["bytes"],
+            unknown_tokens=written.counts["unknown"],
             skipped_records=skipped,
             lengths=dict(sorted(written.lengths.items())),
             shards=written.shards,
@@ -152,24 +172,11 @@ class Preparation:
     def freeze_in(self, folder: Path) -> None:
         """Saves the preparation and its tokenizer in `folder`, for jobs that run later and with no network."""
         self.tokenizer.store_in(folder)
-        content = {
-            "sources": [vars(source) for source in self._divided],
-            "settings": dataclasses.asdict(self.settings),
-            "tokenizer": self.tokenizer.info.model_dump(),
-            "out": str(self.out.absolute()),
-        }
-        replace_text(folder / _FROZEN_FILE, json.dumps(content))
+        frozen = _Frozen(self._divided, self.settings, self.tokenizer.info, str(self.out.absolute()))
+        replace_text(folder / _FROZEN_FILE, json.dumps(TypeAdapter(_Frozen).dump_python(frozen)))
 
     @classmethod
     def frozen_in(cls, folder: Path) -> "Preparation":
         content = json.loads((folder / _FROZEN_FILE).read_bytes())
-        read = content["settings"].pop("read")
-        for source in content["sources"]:
-            source["share"] = FileShare(*source["share"]) if source.get("share") else None
-        return cls(
-            [Source(**source) for source in content["sources"]],
-            Settings(ReadOptions(**read | {"fields": tuple(read["fields"])}), **content["settings"]),
-            Tokenizer.stored_in(folder, TokenizerInfo(**content["tokenizer"])),
-            Path(content["out"]),
-            divides=False,
-        )
+        sources, settings, info, out = TypeAdapter(_Frozen).validate_python(content)
+        return cls(sources, settings, Tokenizer.stored_in(folder, info), Path(out), divides=False)

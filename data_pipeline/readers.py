@@ -1,13 +1,13 @@
-"""Reads JSON Lines, plain text and tables as numbered records, and holds what all the readers share."""
+"""Reads JSON and plain text as numbered records, and holds what all the readers share."""
 
 import bz2
 import contextlib
-import csv
 import gzip
 import io
 import itertools
 import json
 import lzma
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,17 +22,21 @@ else:
     from backports import zstd
 
 MAX_DOCUMENT_CHARACTERS = 2**24
+_CHUNK = 2**16
+_DECODER = json.JSONDecoder()
+_AFTER_ITEM = re.compile(r"\s*(?:(\])|,\s*)")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """Which fields to read from each record, and how to decode and parse the files."""
 
-    fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and the response's; with none, all are read
+    fields: tuple[str, ...] = ("text",)  # the text's, or the prompt's and then the response's; with none, all are read
     encoding: str = "utf-8"
     delimiter: str | None = None
     quotes: bool = True
     has_flags: bool = True  # whether the command that reads can be told otherwise, as `did prepare` can
+    optional: tuple[str, ...] = ()  # fields that are read where a record has them
 
     def __post_init__(self) -> None:
         try:
@@ -61,7 +65,7 @@ def missing_field(field: str, present: list[str], options: ReadOptions) -> str:
 
 
 def choices(field: str, present: list[str], options: ReadOptions) -> str:
-    flag = "text" if len(options.fields) == 1 else "prompt" if field == options.fields[0] else "response"
+    flag = "text" if len(options.fields) == 1 else "response" if field == options.fields[-1] else "prompt"
     names = str(present[:50])[:2000]
     return f"choose one of {names} with --{flag}-field" if options.has_flags else f"it has {names}"
 
@@ -92,12 +96,18 @@ def wrong_encoding(options: ReadOptions, reason: object) -> BadRecord:
     return BadRecord(f"not {options.encoding} text ({reason}): {advice}")
 
 
-def _as_text(file: IO[bytes], options: ReadOptions) -> IO[str]:
-    # A bad byte is kept for `_fault_in`, so that it spoils one record and not the file.
-    return io.TextIOWrapper(file, options.encoding, errors="surrogateescape")
+@contextlib.contextmanager
+def _as_text(file: IO[bytes], options: ReadOptions) -> Iterator[IO[str]]:
+    # A bad byte is kept for `fault_in`, so that it spoils one record and not the file.
+    text = io.TextIOWrapper(file, options.encoding, errors="surrogateescape")
+    try:
+        yield text
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the file, which may be read again
 
 
-def _fault_in(text: str, options: ReadOptions, advice: str = "") -> BadRecord | None:
+def fault_in(text: str, options: ReadOptions, advice: str = "") -> BadRecord | None:
     if "\0" in text:
         return wrong_encoding(options, "it holds NUL characters, as UTF-16 does")
     if len(text) > MAX_DOCUMENT_CHARACTERS:
@@ -112,10 +122,10 @@ def _fault_in(text: str, options: ReadOptions, advice: str = "") -> BadRecord | 
 def whole_text(file: IO[bytes], options: ReadOptions) -> str | BadRecord:
     with _as_text(file, options) as text:
         whole = text.read(MAX_DOCUMENT_CHARACTERS + 2).removeprefix("\ufeff")
-    return _fault_in(whole, options) or whole
+    return fault_in(whole, options) or whole
 
 
-def _lines(file: IO[bytes], options: ReadOptions) -> Iterator[tuple[int, str]]:
+def numbered_lines(file: IO[bytes], options: ReadOptions) -> Iterator[tuple[int, str]]:
     """Yields a file's numbered lines. One that is over the limit is cut just past it."""
     with _as_text(file, options) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 2), ""), 1):
@@ -125,18 +135,61 @@ def _lines(file: IO[bytes], options: ReadOptions) -> Iterator[tuple[int, str]]:
                 line = text.readline(MAX_DOCUMENT_CHARACTERS)
 
 
-def _is_blank(line: str) -> bool:
+def is_blank(line: str) -> bool:
     return not line or (line.isspace() and len(line) <= MAX_DOCUMENT_CHARACTERS)
 
 
-def read_jsonl(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
-    for number, line in _lines(file, options):
-        if not _is_blank(line):
+def read_json(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    """Reads an object from each line, or else the objects of an array."""
+    if not source.share and is_json_array(file, options):
+        yield from _array_items(file, source, options)
+        return
+    for number, line in numbered_lines(file, options):
+        if not is_blank(line):
             yield number, json_object(line.removesuffix("\n"), options)
 
 
+def is_json_array(file: IO[bytes], options: ReadOptions) -> bool:
+    start = file.read(_CHUNK).decode(options.encoding, "ignore")
+    file.seek(0)
+    return bool(re.match(r"\ufeff?\s*\[\s*[{\]]", start))
+
+
+def _array_items(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    """Holds little more than one item at a time. Each is numbered by the line on which it starts."""
+    with _as_text(file, options) as text:
+        held, start, line = text.read(_CHUNK).removeprefix("\ufeff"), 0, 1
+        pattern = re.compile(r"\s*(?:\[\s*(\])|\[\s*)")
+        while True:
+            between = pattern.match(held, start)
+            first = between.end() if between else start
+            number = line + held.count("\n", start, first)
+            try:
+                if not between:
+                    raise json.JSONDecodeError("a comma or the closing bracket is missing", held, start)
+                end = first if between[1] else _DECODER.raw_decode(held, first)[1]
+                problem = None
+            except (ValueError, RecursionError) as error:
+                end, problem = len(held), getattr(error, "msg", error)
+            if end == len(held):  # what looks whole or broken may only be cut off
+                if len(held) - start > MAX_DOCUMENT_CHARACTERS:
+                    problem = f"{problem}, or it is {over_the_limit()}"
+                elif more := text.read(max(_CHUNK, len(held) - start)):
+                    held, start = held[start:] + more, 0
+                    continue
+            if problem:
+                fault = fault_in(held[first : first + _CHUNK], options) or f"the JSON array is broken here ({problem})"
+                raise InputError(f"{place_of(source, number)}: {fault}")
+            if between and between[1]:
+                break
+            yield number, json_object(held[first:end], options)
+            line, start, pattern = number + held.count("\n", first, end), end, _AFTER_ITEM
+        if (held[end:] + text.read(_CHUNK)).strip():
+            raise InputError(f"{place_of(source, number)}: more text follows the end of the JSON array")
+
+
 def json_object(text: str, options: ReadOptions) -> Record:
-    if fault := _fault_in(text, options):
+    if fault := fault_in(text, options):
         return fault
     try:
         record = json.loads(text)
@@ -151,95 +204,22 @@ def json_object(text: str, options: ReadOptions) -> Record:
 def read_text(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
     if len(options.fields) > 1:
         raise InputError(f"{source.name} is plain text, which has no prompt and response fields")
-    lines, unit = _lines(file, options), source.text_unit
+    lines, unit = numbered_lines(file, options), source.text_unit
     runs: Iterator[Iterator[tuple[int, str]]] = iter([lines])
     if unit == "line":
         runs = (iter([line]) for line in lines)
     elif unit == "paragraph":
-        runs = (run for _, run in itertools.groupby(lines, key=lambda line: _is_blank(line[1])))
+        runs = (run for _, run in itertools.groupby(lines, key=lambda line: is_blank(line[1])))
     advice = "" if unit == "line" else "; --text-unit line or paragraph makes smaller documents"
     for run in runs:
         text, number = io.StringIO(), 1
         for number, line in run:  # noqa: B007
             text.write(line)
-            if text.tell() > MAX_DOCUMENT_CHARACTERS + 1 or _fault_in(line.removesuffix("\n"), options):
+            if text.tell() > MAX_DOCUMENT_CHARACTERS + 1 or fault_in(line.removesuffix("\n"), options):
                 break
         document = text.getvalue() if unit == "file" else text.getvalue().removesuffix("\n")
-        if not _is_blank(document):
-            yield number, _fault_in(document, options, advice) or {options.fields[0]: document}
-
-
-def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
-    """Yields the rows of a CSV or TSV file as records. Every cell stays text."""
-    numbered = itertools.dropwhile(lambda line: _is_blank(line[1]), _lines(file, options))
-    if not (first := next(numbered, None)):
-        return
-    start, held = first[0], []  # the row's first line, and its lines so far
-
-    def lines() -> Iterator[str]:
-        for number, line in itertools.chain([first], numbered):
-            if len(line) > MAX_DOCUMENT_CHARACTERS:
-                raise InputError(f"{place_of(source, number)}: {over_the_limit()}")
-            held.append(line)
-            yield line
-
-    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
-    delimiter = options.delimiter or ("\t" if source.format == "tsv" and "\t" in first[1] else _delimiter_of(first[1]))
-    header: list[str] = []
-    named = 0  # its cells, without the empty ones at its end
-    quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
-    try:
-        for row in csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True):
-            fault = _fault_in("".join(held), options)
-            if not header:
-                if fault:
-                    raise InputError(f"{place_of(source, start)}: {fault}")
-                header = _header([name.strip() for name in row], options)
-                _check_columns(header, f"{place_of(source, start)}, which must be the header", options)
-                named = max(
-                    (place for place, name in enumerate(header, 1) if name or name in options.fields), default=0
-                )
-            elif _is_blank(held[0]) or (len(row) > 1 and not any(row)):
-                pass  # a spreadsheet's empty row
-            else:
-                if len(row) != len(header) and len(row) >= named and not "".join(row[named:]).strip():
-                    del row[named:], header[named:]  # in this file, delimiters at the end of a line make no columns
-                yield start, fault or _row(row, header, delimiter)
-            start += len(held)
-            held.clear()
-    except csv.Error as error:
-        raise InputError(
-            f"{place_of(source, start)}: the row is broken ({error}). If quotes in this file are text, add --no-quotes"
-        ) from None
-
-
-def _row(cells: list[str], header: list[str], delimiter: str) -> Record:
-    if len(cells) == len(header):
-        return dict(zip(header, cells, strict=True))
-    cause = "a cell that holds one" if len(cells) > len(header) else "some are missing, or a cell with a line break"
-    counts = f"{len(cells)} cells, where the header has {len(header)} that are split at {delimiter!r}"
-    return BadRecord(f"{counts}; {cause} needs quotes. See --delimiter")
-
-
-def _delimiter_of(header: str) -> str:
-    """Guesses a table's delimiter from its header alone, since the prose under it is full of commas."""
-    with contextlib.suppress(csv.Error):
-        return csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
-    return "\0"  # one column
-
-
-def _header(names: list[str], options: ReadOptions) -> list[str]:
-    """The column names, with any that differs from a missing field only in case (`Text`, `text`) renamed to it."""
-    absent = {field.lower(): field for field in options.fields if field not in names}
-    return [name if name in options.fields else absent.get(name.lower(), name) for name in names]
-
-
-def _check_columns(columns: list[str], place: str, options: ReadOptions) -> None:
-    for field in options.fields or filter(None, columns):
-        if field not in columns:
-            raise InputError(f"{place}: {missing_field(field, columns, options)}")
-        if columns.count(field) > 1:
-            raise InputError(f"{place}: {columns.count(field)} columns are called {field!r}")
+        if not is_blank(document):
+            yield number, fault_in(document, options, advice) or {options.fields[0]: document}
 
 
 DECOMPRESSORS: dict[str | None, Callable[[Any], Any]] = {

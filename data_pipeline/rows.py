@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from did_megatron.data_pipeline.documents import open_source, read_records, value_of
 from did_megatron.data_pipeline.fields import path_to
 from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, missing_field, place_of
-from did_megatron.data_pipeline.sources import FindOptions, find_sources
+from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
 from did_megatron.errors import InputError, Say
 
 MAX_ROWS = 10**6
@@ -47,10 +47,17 @@ class Row(NamedTuple):
         return renamed | results
 
 
-def read_rows(file: str, field: str, say: Say) -> Sequence[Row]:
+def sources_of_rows(name: str, say: Say, format: str | None = None) -> list[Source]:
+    if not format and (path := Path(name).expanduser()).is_file() and not path.suffix:
+        with path.open("rb") as file:
+            format = "jsonl" if file.read(2) == b'{"' else "text"
+    return find_sources([name], FindOptions(format, "line"), say)
+
+
+def read_rows(file: str, field: str, say: Say, format: str | None = None) -> Sequence[Row]:
     """Reads any format that `did prepare` does. A line of plain text, or a tar's sample, has only `field`."""
     rows = []
-    for source in find_sources([file], FindOptions("text" if Path(file).suffix == "" else None, "line"), say):
+    for source in sources_of_rows(file, say, format):
         options = ReadOptions((field,) if source.format in ("text", "webdataset") else (), has_flags=False)
         with open_source(source) as opened:
             for place, record in read_records(opened, source, options):

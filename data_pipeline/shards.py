@@ -41,6 +41,7 @@ class Manifest(Index):
     tokens: NonNegativeInt
     text_bytes: NonNegativeInt
     skipped_records: NonNegativeInt
+    unknown_tokens: NonNegativeInt = Field(default=0, exclude_if=lambda count: not count)
     lengths: dict[int, int]  # documents by length; longer ones count as LONGEST_COUNTED
     shards: list[Shard]
 

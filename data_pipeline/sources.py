@@ -6,7 +6,7 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ class Source:
     text_unit: str
     size: int
     modified: int
-    share: FileShare | None = field(default=None, repr=False)  # saved parts are keyed by a whole file's repr
+    share: FileShare | None = None
 
     @property
     def size_to_read(self) -> int:

@@ -38,12 +38,15 @@ class Stream:
         self.datasets = [Dataset(location, access) for location in locations]
         self.tokenizer = self.datasets[0].tokenizer
         for dataset in self.datasets:
-            if not self.tokenizer.info.same_as(dataset.tokenizer.info):
+            if not self.tokenizer.same_as(dataset.tokenizer):
                 raise InputError(
                     f"{dataset.location} was prepared with the tokenizer {dataset.tokenizer.info.name}, "
                     f"and {locations[0]} with {self.tokenizer.info.name}"
                 )
-        self.tokenizer = self.tokenizer.with_chat_template(_chat_template_of(self.datasets))
+        self.tokenizer = self.tokenizer.with_info(
+            chat_template=_chat_template_of(self.datasets),
+            joins_pairs=any(dataset.tokenizer.info.joins_pairs for dataset in self.datasets),
+        )
         self._seed, self._examples = seed, [Examples(dataset, cutting) for dataset in self.datasets]
         self._own = [
             Bookmark(fingerprint=dataset.fingerprint, number=number, pool_size=max(2, math.ceil(POOL_GROUPS * share)))

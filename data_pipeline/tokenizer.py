@@ -1,10 +1,10 @@
 """Encodes and decodes text. A tokenizer is stored with data and checkpoints, so later steps need no network."""
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from pydantic import BaseModel, Field
 from did_megatron.data_pipeline.files import StoredFile, naming
 from did_megatron.data_pipeline.lfs import refuse_pointer
 from did_megatron.data_pipeline.sequences import Sequences, offsets_of
-from did_megatron.errors import InputError, first_line
+from did_megatron.errors import InputError
 
 FILE = "tokenizer.json"
-# In order of preference. A tokenizer with no BOS starts with its separator, as GPT-2 does.
+# For a tokenizer.json that comes alone, and so declares no ends. In order of preference.
 _BOS_NAMES = ("<s>", "[CLS]", "<|begin_of_text|>", "<bos>", "<|startoftext|>")
 _SEPARATOR_NAMES = ("</s>", "[SEP]", "<|end_of_text|>", "<eos>", "<|endoftext|>")
 
@@ -30,11 +30,11 @@ class TokenizerInfo(BaseModel):
     bos: int
     separator: int
     file: StoredFile | None  # none for bytes
-    chat_template: str | None = Field(default=None, repr=False, exclude_if=lambda template: template is None)
-
-    def same_as(self, other: "TokenizerInfo") -> bool:
-        ignored: Any = {"name": True, "chat_template": True, "file": {"name"}}
-        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+    chat_template: str | None = Field(default=None, exclude_if=lambda template: template is None)
+    pad: int | None = Field(default=None, exclude_if=lambda pad: pad is None)
+    stops: tuple[int, ...] = Field(default=(), exclude_if=lambda stops: not stops)  # other ids that end a text
+    # Whether a prompt was encoded together with its response, which may then hold the prompt's last white space.
+    joins_pairs: bool = Field(default=False, exclude_if=lambda joins: not joins)
 
 
 class Tokenizer:
@@ -49,20 +49,29 @@ class Tokenizer:
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
-        """Loads `bytes`, a tokenizer.json or a folder with one, or a name on the Hugging Face Hub."""
+        """Loads `bytes`, or a tokenizer.json or its folder. No file beside it is read."""
         if name == "bytes":
             return cls(TokenizerInfo(name=name, vocab_size=257, bos=256, separator=256, file=None), None)
-        definition = _find_definition(name).read_bytes()
+        path = Path(name).expanduser()
+        return cls.of((path / FILE if path.is_dir() else path).read_bytes(), name)
+
+    @classmethod
+    def of(cls, definition: bytes, name: str, bos: int | None = None, separator: int | None = None) -> "Tokenizer":
+        """One with no separator gets a new id for it. One with no BOS starts with its separator, as GPT-2 does."""
         refuse_pointer(definition, f"--tokenizer {name}")
         backend = _parse(definition, name)
         size = max(backend.get_vocab().values(), default=-1) + 1
-        added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
-        # One that has no separator gets a new id for it.
-        separator = next((added[token] for token in _SEPARATOR_NAMES if token in added), size)
-        bos = next((added[token] for token in _BOS_NAMES if token in added), separator)
-        file = StoredFile(name=FILE, size=len(definition), sha256=hashlib.sha256(definition).hexdigest())
-        name = name.encode(errors="replace").decode()  # a path need not be UTF-8
-        info = TokenizerInfo(name=name, vocab_size=max(size, separator + 1), bos=bos, separator=separator, file=file)
+        if separator is None:
+            added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+            separator = next((added[token] for token in _SEPARATOR_NAMES if token in added), size)
+            bos = next((added[token] for token in _BOS_NAMES if token in added), None) if bos is None else bos
+        info = TokenizerInfo(
+            name=name.encode(errors="replace").decode(),  # a path need not be UTF-8
+            vocab_size=max(size, separator + 1),
+            bos=separator if bos is None else bos,
+            separator=separator,
+            file=StoredFile(name=FILE, size=len(definition), sha256=hashlib.sha256(definition).hexdigest()),
+        )
         return cls(info, definition)
 
     @classmethod
@@ -72,8 +81,8 @@ class Tokenizer:
         usual = info.file.model_copy(update={"name": FILE})  # an export has it under another name
         return cls(info.model_copy(update={"file": usual}), info.file.read_from(folder))
 
-    def with_chat_template(self, template: str | None) -> "Tokenizer":
-        return Tokenizer(self.info.model_copy(update={"chat_template": template}), self._definition)
+    def with_info(self, **changes: Any) -> "Tokenizer":
+        return Tokenizer(self.info.model_copy(update=changes), self._definition)
 
     def standalone_backend(self) -> Any:
         """A new `tokenizers.Tokenizer` with the same ids, even for bytes, whose BOS and separator are special."""
@@ -89,12 +98,9 @@ class Tokenizer:
 
         backend = self.standalone_backend()
         special = backend.get_added_tokens_decoder()
-        backend.add_tokens(
-            [
-                AddedToken(alias, lstrip=special[index].lstrip, rstrip=special[index].rstrip, normalized=False)
-                for alias, index in aliases.items()
-            ]
-        )
+        for alias, index in aliases.items():
+            habits = {key: getattr(special[index], key) for key in ("lstrip", "rstrip", "normalized")}
+            backend.add_tokens([AddedToken(alias, **habits)])
         own = list(map(backend.token_to_id, aliases))
         table = np.arange(max(self.info.vocab_size, max(own) + 1))
         table[own] = list(aliases.values())
@@ -111,16 +117,17 @@ class Tokenizer:
         return _parse(self._definition, self.info.name)
 
     @functools.cached_property
+    def _unknown(self) -> int | None:
+        model = json.loads(self._definition)["model"] if self._definition else {}
+        return self._backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    @functools.cached_property
     def _spellings(self) -> dict[int, list[int]]:
         """Each special token spelled in ordinary ones, except the unknown token, which text may rightly give."""
-        assert self._definition is not None
-        model, added = json.loads(self._definition)["model"], self._backend.get_added_tokens_decoder()
         return {
             index: [piece.id for character in token.content for piece in self._backend.model.tokenize(character)]
-            for index, token in added.items()
-            if (token.special or index in (self.info.bos, self.info.separator))
-            and index != model.get("unk_id")
-            and token.content != model.get("unk_token")
+            for index, token in self._backend.get_added_tokens_decoder().items()
+            if (token.special or index in (self.info.bos, self.info.separator)) and index != self._unknown
         }
 
     @property
@@ -137,7 +144,11 @@ class Tokenizer:
         """Whether each id means the same in both, however their files were saved."""
         if self._definition is None or other._definition is None:
             return self._definition == other._definition
-        return self.info.same_as(other.info) or self._backend.get_vocab() == other._backend.get_vocab()
+        return self._definition == other._definition or self._backend.get_vocab() == other._backend.get_vocab()
+
+    def same_as(self, other: "Tokenizer") -> bool:
+        ours, theirs = self.info, other.info
+        return (ours.bos, ours.separator) == (theirs.bos, theirs.separator) and self.has_ids_of(other)
 
     def encode(self, texts: list[str]) -> Sequences:
         """Each text's ids, with no BOS or separator, in the type that shards hold."""
@@ -156,6 +167,24 @@ class Tokenizer:
                 rows = [[plain for token in row for plain in self._spellings.get(token, [token])] for row in rows]
                 tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
         return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
+
+    def encode_pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[Sequences, np.ndarray]:
+        """The ids of each prompt and response as one text, and how many are the prompt's.
+
+        A token that spans the two is the response's.
+        """
+        prompts = self.encode([prompt for prompt, _ in pairs])
+        wholes = self.encode(list(map("".join, pairs)))
+        return wholes, np.array([common_start(prompts[row], wholes[row]) for row in range(len(pairs))])
+
+    def count_unknown(self, tokens: np.ndarray, text: str) -> int:
+        """The unknown tokens among a text's. A tokenizer that has none drops such characters, which then count."""
+        if self._unknown is not None:
+            return int((tokens == self._unknown).sum())
+        characters = [character for character in set(text) if not character.isspace()] if self._definition else []
+        encoded = self.encode(characters)
+        read_back = (self.decode(encoded[row].tolist()) for row in range(len(characters)))
+        return sum(text.count(one) for one, back in zip(characters, read_back, strict=True) if not back.strip())
 
     def encode_after_text(self, text: str) -> list[int]:
         """Encodes text as in the middle of a document, since some tokenizers add a space at the start of one."""
@@ -180,30 +209,10 @@ class Tokenizer:
         return repr(text) if text and "\ufffd" not in text else f"#{token}"
 
 
-def _find_definition(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if (path / FILE).is_file():
-        return path / FILE
-    if path.is_dir():
-        raise InputError(f"--tokenizer {name} has no {FILE}: save_pretrained in transformers writes one")
-    if path.suffix.lower() == ".json":
-        raise InputError(f"--tokenizer {name}: no such file")
-
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    from did_megatron.data_pipeline.hub import patiently
-
-    with contextlib.ExitStack() as stack:
-        try:
-            if not try_to_load_from_cache(name, FILE):  # a copy from before serves at once if the Hub is down
-                stack.enter_context(patiently())
-            return Path(hf_hub_download(name, FILE))
-        except Exception as error:  # the client's errors share no base class
-            raise InputError(
-                f"--tokenizer {name} is not `bytes` or a local {FILE}, and the Hub gave none: {first_line(error)}"
-            ) from None
+def common_start(first: Any, second: Any) -> int:
+    """How many ids two sequences share at their start."""
+    length = min(len(first), len(second))
+    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
 
 
 def _byte_backend() -> Any:

@@ -20,6 +20,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.readers import ReadOptions
@@ -300,9 +301,24 @@ def write_index(path, content):
     path.write_text(json.dumps(content | {"checksum": checksum}))
 
 
-def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_jsonl(path, texts):
+    return write_records(path, [{"text": text} for text in texts])
+
+
+def examples_in(folder):
+    """Each example's ids, and how many are its prompt's."""
+    dataset = Dataset(folder)
+    blocks = map(dataset.read, dataset.manifest.shards)
+    return [
+        (block.documents[index].tolist(), 0 if block.prompt_lengths is None else block.prompt_lengths[index])
+        for block in blocks
+        for index in range(len(block.documents))
+    ]
 
 
 def prepared(out, texts, tokenizer="bytes", **settings):

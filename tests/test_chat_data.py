@@ -1,22 +1,18 @@
 """Conversations and token ids in `did prepare`, against transformers' `apply_chat_template`."""
 
-import json
-
-import huggingface_hub
 import numpy as np
 import pyarrow.parquet
 import pytest
 import tokenizers
 
-from did_megatron.data_pipeline import readers
+from did_megatron.data_pipeline import chat_templates, readers
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import InputError
 from did_megatron.launchers.demo_text import sentences
-from helpers import contents, prepared
+from helpers import contents, examples_in, prepared, write_records
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = {
     "chatml": "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}",
@@ -34,22 +30,6 @@ CHATS = [
     chat("The café?", "It is here.", " and then ", "\n\nnone ☕"),
     chat("", "the value", "last", system="Be brief."),
 ]
-
-
-def write(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
-def examples_in(folder):
-    """Each example's ids, and how many are its prompt's."""
-    dataset = Dataset(folder)
-    blocks = map(dataset.read, dataset.manifest.shards)
-    return [
-        (block.documents[index].tolist(), 0 if block.prompt_lengths is None else block.prompt_lengths[index])
-        for block in blocks
-        for index in range(len(block.documents))
-    ]
 
 
 def save_tokenizer(folder, kind, template):
@@ -85,7 +65,9 @@ def assert_as_in_transformers(folder, theirs):
 @pytest.fixture
 def prepare(did, tmp_path):
     def run(records, *options, out="out", status=0):
-        return did("prepare", write(tmp_path / "in.jsonl", records), "--out", tmp_path / out, *options, status=status)
+        return did(
+            "prepare", write_records(tmp_path / "in.jsonl", records), "--out", tmp_path / out, *options, status=status
+        )
 
     return run
 
@@ -97,16 +79,6 @@ def test_each_turn_has_the_ids_of_transformers(prepare, tmp_path, kind, template
     said = prepare([{"messages": one} for one in CHATS], "--tokenizer", tmp_path / "tokenizer").err
     assert "the tokenizer's own chat template" in said
     assert_as_in_transformers(tmp_path / "out", theirs)
-
-
-def test_a_real_instruct_tokenizer(prepare, tmp_path):
-    import transformers
-
-    if not isinstance(cached := huggingface_hub.try_to_load_from_cache(SMOL, "tokenizer_config.json"), str):
-        pytest.skip(f"the tokenizer of {SMOL} is not in the Hugging Face cache")
-    folder = cached.rpartition("/")[0]
-    prepare([{"messages": one} for one in CHATS], "--tokenizer", folder)
-    assert_as_in_transformers(tmp_path / "out", transformers.AutoTokenizer.from_pretrained(folder))
 
 
 def test_markers_in_a_message_stay_text(prepare, tmp_path):
@@ -138,9 +110,10 @@ def test_every_spelling_gives_the_same_shards(prepare, did, tmp_path):
     )
 
 
-def test_a_turn_of_weight_0_is_only_given(prepare, tmp_path):
+@pytest.mark.parametrize("weight", [0, 0.0, "0", False])
+def test_a_turn_of_weight_0_is_only_given(prepare, tmp_path, weight):
     messages = chat("a", "wrong", "b", "right")
-    messages[1]["weight"] = 0
+    messages[1]["weight"] = weight
     prepare([{"messages": messages}])
     ((tokens, given),) = examples_in(tmp_path / "out")
     assert tokens[given:] == [*b"right", 256]
@@ -152,11 +125,12 @@ def test_a_text_field_still_wins(prepare, dumped, tmp_path):
 
 
 def test_a_conversation_is_held_out_whole_and_always_alike(prepare, tmp_path):
-    records = [{"messages": chat(f"{number:02d}", "a", "b", "c")} for number in range(40)]
+    records = [{"messages": chat("hi", "a", f"{number:02d}", "c")} for number in range(40)] * 2
     for out in ("out", "again"):
         prepare(records, "--valid-fraction", 0.3, "--shard-tokens", 256, out=out)
-    train, valid = ([bytes(tokens[5:7]) for tokens, _ in examples_in(tmp_path / name)] for name in ("out", "out/valid"))
-    assert len(train + valid) == 80 and not set(train) & set(valid)
+    train, valid = ([tuple(tokens) for tokens, _ in examples_in(tmp_path / name)] for name in ("out", "out/valid"))
+    assert len(train + valid) == 160 and 24 <= len(valid) <= 72
+    assert set(train) & set(valid) == {train[0]}  # the first turn, which all have
     assert contents(tmp_path / "out") == contents(tmp_path / "again")
 
 
@@ -169,6 +143,7 @@ def test_a_conversation_is_held_out_whole_and_always_alike(prepare, tmp_path):
         (chat("a", None), "the content of message 2 must be a string, and is null"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "calls a tool"),
         (chat([{"type": "image"}], "b"), "the content of message 1 must be a string"),
+        ([{"role": "assistant", "content": "", "weight": 0.5}], "must be 0 or 1"),
         (["hello"], "message 1 must be an object"),
         (chat(*"a" * 1002), "limit of 1,000 messages"),
         (chat(*"a" * 400), "each assistant turn counts with all before it"),
@@ -189,12 +164,97 @@ def test_a_bad_conversation_is_named_or_skipped(prepare, monkeypatch, record, me
         ("{{ messages.__class__.__mro__ }}", "is unsafe"),
         ("{{ messages.pop() }}", "is unsafe"),
         ("{% for %}", "is not valid Jinja"),
-        ("{{ messages[-1].content }}", "is not how it starts that turn"),
+        ("{% for m in messages %}{{ m.text }}{% endfor %}", "does not print the text of a message"),
+        (
+            "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% for c in r %}" + "{% endfor %}" * 3,
+            "limit of 0.2 s",
+        ),
+        (
+            "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            "limit of 0.2 s",
+        ),
+        ("{{ 'a' * 10**12 }}", "wrote past its limit"),
+        ("{{ 9 ** 9999999999 }}", "wrote past its limit"),
+        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "wrote past"),
+        ("{% set s = 'a' * 9999 %}{% for _ in range(99999) %}{{ s }}{% endfor %}", "wrote past its limit"),
     ],
 )
-def test_a_template_runs_in_a_sandbox(prepare, tmp_path, template, message):
+def test_a_template_runs_in_a_sandbox(prepare, tmp_path, monkeypatch, template, message):
+    monkeypatch.setattr(chat_templates, "MAX_SECONDS", 0.2 if "0.2" in message else 2)
     save_tokenizer(tmp_path / "tokenizer", "bytes", template)
     assert message in prepare([{"messages": CHATS[0]}], "--tokenizer", tmp_path / "tokenizer", status=2).err
+
+
+PLAIN = "[{{ m.role }}] {{ m.content }}"
+THINKING = "[{{ m.role }}] {% if m.reasoning_content %}<memo>{{ m.reasoning_content }}</memo>{% endif %}{{ m.content }}"
+LATE_SYSTEM = "{% if m.role == 'system' %}{% continue %}{% endif %}" + THINKING
+LATE_SYSTEM += "{% if loop.last and m.role == 'user' %} ({{ messages[0].content }}){% endif %}"
+ASKED, ANSWER = chat("Heat?", "230")
+REASONED = ANSWER | {"reasoning_content": "Hot."}
+SYSTEM = {"role": "system", "content": "Rule."}
+
+
+@pytest.mark.parametrize(
+    ("message", "opening", "record", "expected"),
+    [
+        (THINKING, "", {"messages": [ASKED, REASONED]}, "[user] Heat?;[assistant] |<memo>Hot.</memo>230;"),
+        (
+            THINKING,
+            "",
+            {"messages": [ASKED, ANSWER | {"thinking": "Hot."}]},
+            "[user] Heat?;[assistant] |<memo>Hot.</memo>230;",
+        ),
+        (THINKING, "<memo>", {"messages": [ASKED, REASONED]}, "[user] Heat?;[assistant] <memo>|Hot.</memo>230;"),
+        (THINKING, "<memo>", {"messages": [ASKED, ANSWER]}, "[user] Heat?;[assistant] <memo>|230;"),
+        (LATE_SYSTEM, "", {"messages": [SYSTEM, ASKED, ANSWER]}, "[user] Heat? (Rule.);[assistant] |230;"),
+        (
+            LATE_SYSTEM,
+            "<memo>",
+            {"messages": [SYSTEM, ASKED, REASONED]},
+            "[user] Heat? (Rule.);[assistant] <memo>|Hot.</memo>230;",
+        ),
+        (PLAIN, "", {"system": "Rule.", "messages": [ASKED, ANSWER]}, "[system] Rule.;[user] Heat?;[assistant] |230;"),
+        (
+            PLAIN + "{{ m.name }}",
+            "",
+            {"messages": [ASKED | {"name": "<s>"}, ANSWER | {"name": None}]},
+            "[user] Heat?<s>;[assistant] |230;",
+        ),
+        (
+            PLAIN + "{{ tools | tojson }}",
+            "",
+            {"tools": "[1]", "messages": [ASKED, ANSWER]},
+            "[user] Heat?[1];[assistant] |230[1];",
+        ),
+        (
+            PLAIN,
+            "",
+            {"prompt": [ASKED, ANSWER, ASKED], "completion": [ANSWER]},
+            "[user] Heat?;[assistant] 230;[user] Heat?;[assistant] |230;",
+        ),
+        (
+            "[{{ m['from'] | replace('gpt', 'assistant') }}] {{ m.value }}",
+            "",
+            {"messages": [ASKED, ANSWER]},
+            "[human] Heat?;[assistant] |230;",
+        ),
+    ],
+)
+def test_a_template_sees_every_field_and_may_ask_in_its_own_way(prepare, tmp_path, message, opening, record, expected):
+    """`expected` has a bar between the prompt, which is transformers' for generation, and the response."""
+    tokenizers.Tokenizer(tokenizers.models.BPE({chr(byte): byte for byte in range(128)}, [])).save(
+        str(tmp_path / "tokenizer.json")
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+    asking = "{% if add_generation_prompt %}[assistant] " + opening + "{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}" + message + ";{% endfor %}" + asking)
+    prepare([record], "--tokenizer", tmp_path)
+    ((tokens, given),) = examples_in(tmp_path / "out")
+    assert bytes([*tokens[:given], *b"|", *tokens[given:]]).decode() == expected
+
+
+def test_reasoning_that_a_template_leaves_out_is_named(prepare):
+    assert "does not print the answers' reasoning" in prepare([{"messages": [ASKED, REASONED]}]).err
 
 
 def test_a_template_goes_with_the_tokenizer_and_a_mix_has_one(prepare, tmp_path):

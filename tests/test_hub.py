@@ -22,14 +22,14 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
+from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.console import IN_JOB
 from did_megatron.data_pipeline import hub, workers
-from did_megatron.data_pipeline.chat_templates import chat_template_of
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.errors import OutageError
+from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers import preparing
 
 COMMIT = "c0" * 20
@@ -249,23 +249,25 @@ def test_a_worker_that_waits_can_be_stopped(server, tmp_path, kind):
 
 def test_a_tokenizer_is_waited_for_unless_it_is_here_already(server):
     server.files["tokenizer.json"] = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str().encode()
+    server.files["tokenizer_config.json"] = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'
     server.fault = lambda request: "503"
     with pytest.raises(OutageError, match="could not be reached"):
-        Tokenizer.named("some/name")
+        resolve_tokenizer("some/name")
     server.fault = lambda request: "429" if server.requests[request] % 2 else ""
-    info = Tokenizer.named("some/name").info
+    info = resolve_tokenizer("some/name").info
     server.fault, server.clock = lambda request: "503", 0
-    assert (Tokenizer.named("some/name").info, server.clock) == (info, 0)
+    assert (resolve_tokenizer("some/name").info, server.clock) == (info, 0)
 
 
-@pytest.mark.parametrize("fault", ["", "404"], ids=["hub", "mirror"])
-def test_a_missing_template_file_is_told_from_a_refusal(fault, server):
-    server.files["tokenizer_config.json"] = b'{"chat_template": "ours"}'
+def test_a_template_that_the_hub_refuses_is_not_taken_for_none(server):
+    server.files["tokenizer.json"] = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str().encode()
+    server.files["tokenizer_config.json"] = b"{}"
+    server.files["chat_template.jinja"] = b"ours"
     server.fault = lambda request: "403" if "jinja" in request else ""
-    with pytest.raises(OutageError, match="did not say"):
-        chat_template_of("some/name")
-    server.fault = lambda request: fault if "jinja" in request else ""
-    assert chat_template_of("some/name") == "ours"
+    with pytest.raises(InputError, match="the Hub gave none"):
+        resolve_tokenizer("some/name")
+    server.fault = lambda request: ""
+    assert resolve_tokenizer("some/name").info.chat_template == "ours"
 
 
 def test_an_array_task_asks_for_no_listing_and_is_requeued_after_an_outage(dumped, server, tmp_path, capsys):
@@ -291,5 +293,5 @@ def test_a_machine_with_no_network_is_told_soon(server, monkeypatch):
 
     monkeypatch.setattr(type(hub.get_session()), "send", unreachable)
     with pytest.raises(OutageError, match="could not be reached"):
-        Tokenizer.named("some/name")
+        resolve_tokenizer("some/name")
     assert server.clock <= 10

@@ -171,7 +171,7 @@ REFUSALS = [
         "sample 0: its files lie apart",
     ),
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not JSON"),
-    ("a.json", b'[{"text": "a"}]', "line 1: expected one JSON object"),
+    ("a.json", b'["a"]', "line 1: expected one JSON object"),
     ("a.jsonl", b'{"body": "a", "id": 1}', "choose one of ['body', 'id'] with --text-field"),
     ("a.jsonl --prompt-field q --response-field a", b'{"q": "a"}', "choose one of ['q'] with --response-field"),
     ("a.jsonl", b'{"text": null}', "must be a string, and is null"),

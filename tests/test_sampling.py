@@ -1,4 +1,3 @@
-import codecs
 import json
 import re
 import shutil
@@ -48,9 +47,9 @@ def test_lengths_and_prompts(steps, prompt):
     for sample in fixed + variable:
         assert sample.tokens[: len(prompt.encode())] == list(prompt.encode())
         assert max(sample.tokens, default=0) <= 256
-        written = bytes(token for token in sample.tokens if token != 256)
-        # The second leaves out a last character that is not whole.
-        assert sample.text in (written.decode(errors="replace"), codecs.utf_8_decode(written, "replace", False)[0])
+        written = bytes(token for token in sample.tokens if token != 256).decode(errors="replace")
+        broken = "\ufffd" * sample.met_cap  # characters that a cap cut in two are left out
+        assert sample.text.replace(broken, "") == written.replace(broken, "")
 
 
 def test_score_takes_lists():

@@ -113,5 +113,5 @@ def test_the_copies_lack_no_method_that_inference_calls():
     members = {name for copy in copied_modules().values() for name in copy.missing if "." in name}
     assert {name for name in members if not name.endswith(".Settings")} == {
         *("DeletionInsertion.n_ratios", "InferenceModel.of", "Objective.of", "Tokenizer.named", "Tokenizer.store_in"),
-        "Kernels.pack_multiple",
+        *("Kernels.pack_multiple", "Tokenizer.of"),
     }

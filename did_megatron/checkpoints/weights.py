@@ -1,6 +1,5 @@
 """Finds a model's weights: a run's, a checkpoint's, an export's or a transformers model's, here or on the Hub."""
 
-import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
@@ -12,10 +11,9 @@ from pydantic import Field
 
 from did_megatron.checkpoints.huggingface.family import Family
 from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, family_of, stored_tensors
+from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
-from did_megatron.data_pipeline.chat_templates import chat_template_of
 from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
-from did_megatron.data_pipeline.tokenizer import FILE as TOKENIZER_FILE
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.grids import Grid
@@ -45,6 +43,7 @@ class ExportInfo(Index):
     progress: Progress
     weights: Kind
     tensors: list[StoredFile]
+    source_adds_bos: bool | None = Field(default=None, exclude_if=lambda adds: adds is None)
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -62,10 +61,15 @@ class Weights:
     kind: Kind
     files: list[StoredFile]
     run_id: str | None = None
+    # Whether a transformers model reads a BOS before a text. None for one that we trained, which always does.
+    source_adds_bos: bool | None = None
 
     @property
     def run_dir(self) -> Path | None:
         return run_dir_of(self.folder) if self.run_id else None
+
+    def open_tokenizer(self) -> Tokenizer:
+        return Tokenizer.stored_in(self.folder, self.tokenizer)
 
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks the files against their checksums, or one rank's share of them."""
@@ -80,6 +84,10 @@ class PretrainedWeights(Weights):
     name: str
     family: Family
     tensors: list[StoredTensor]
+    resolved_tokenizer: Tokenizer
+
+    def open_tokenizer(self) -> Tokenizer:
+        return self.resolved_tokenizer
 
 
 def find_weights(
@@ -126,26 +134,34 @@ def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weight
     """Reads the config first, so that another kind of model is refused before its weights are downloaded."""
     config = fetch(ExportInfo.FILE)
     if family := family_of(config.read_bytes(), name):
-        return _pretrained(name, family, fetch, fetches_files)
+        return _pretrained(name, config.parent, family, fetch, fetches_files)
     info = ExportInfo.parse(config.read_bytes(), f"{name}/{ExportInfo.FILE}")
     for stored in filter(None, [*info.tensors, info.tokenizer.file] if fetches_files else []):
         fetch(stored.name)
     data = {"mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
     recipe = _recipe_for_inference(info.model, info.objective, data, info.precision)
     recipe = recipe.changed({"eval.sample_grid": info.sample_grid})
-    return Weights(config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
+    weights = Weights(config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
+    return replace(weights, source_adds_bos=info.source_adds_bos)
 
 
-def _pretrained(name: str, family: Family, fetch: Fetch, fetches_files: bool) -> PretrainedWeights:
-    definition = fetch(TOKENIZER_FILE)
-    tokenizer = Tokenizer.named(str(definition)).info.model_copy(update={"name": name})
-    with contextlib.suppress(InputError):  # whatever then needs a template says that it takes the default
-        tokenizer.chat_template = chat_template_of(name) if fetches_files else None
+def _pretrained(name: str, folder: Path, family: Family, fetch: Fetch, fetches_files: bool) -> PretrainedWeights:
+    tensors = stored_tensors(family, fetch, name) if fetches_files else []
+    tokenizer = resolve_tokenizer(name)
     seq_len = max(2, min(family.longest(), family.window() or MAX_SEQ_LEN, MAX_SEQ_LEN))
     recipe = _recipe_for_inference(family.settings(), ObjectiveSettings(name="causal"), {"seq_len": seq_len}, "fp32")
-    tensors = stored_tensors(family, fetch, name) if fetches_files else []
     return PretrainedWeights(
-        definition.parent, recipe, tokenizer, Progress(), "raw", [], name=name, family=family, tensors=tensors
+        folder=folder,
+        recipe=recipe,
+        tokenizer=tokenizer.info,
+        progress=Progress(),
+        kind="raw",
+        files=[],
+        source_adds_bos=tokenizer.adds_bos,
+        name=name,
+        family=family,
+        tensors=tensors,
+        resolved_tokenizer=tokenizer,
     )
 
 

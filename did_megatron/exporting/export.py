@@ -16,7 +16,6 @@ from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.tensors import write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
-from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.exporting.model_card import write_card
 from did_megatron.exporting.remote_code import ENTRY_NAME, write_remote_code
@@ -48,7 +47,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
         raise InputError(f"{out} is in use: --out takes a new or empty folder")
     if not shard_gb > 0:
         raise InputError(f"--shard-gb must be above 0, not {shard_gb:g}")
-    recipe, tokenizer = weights.recipe, Tokenizer.stored_in(weights.folder, weights.tokenizer)
+    recipe, tokenizer = weights.recipe, weights.open_tokenizer()
     objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
     network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])
@@ -66,7 +65,10 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
             long_documents=recipe.data.long_documents,
             precision=recipe.train.precision,
             sample_grid=recipe.eval.sample_grid,
-            tokenizer=write_tokenizer_files(tokenizer, recipe.data.seq_len, partial),
+            tokenizer=write_tokenizer_files(
+                tokenizer, recipe.data.seq_len, weights.source_adds_bos is not False, partial
+            ),
+            source_adds_bos=weights.source_adds_bos,
             progress=weights.progress,
             weights=weights.kind,
             tensors=_write_weights(tensors, shard_gb * 1e9, partial),

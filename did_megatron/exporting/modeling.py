@@ -53,7 +53,7 @@ class DidModel(PreTrainedModel):
         super().__init__(config)
         # Namespaces stand for our typed settings, which need pydantic.
         resolved = config.resolved
-        ids: Any = SimpleNamespace(**config.tokenizer)
+        ids: Any = SimpleNamespace(**{"stops": ()} | config.tokenizer)
         settings: Any = SimpleNamespace(**resolved["model"])
         architecture = Architecture(settings, ids.vocab_size, config.seq_len, BackboneSpec(**resolved["backbone"]))
         self.network = Transformer(architecture, Kernels())
@@ -115,8 +115,8 @@ class DidModel(PreTrainedModel):
         if input_ids is None:
             input_ids = torch.tensor([[self._ids.bos]], device=self.device)
         rows = zip(input_ids, self._mask(input_ids, attention_mask), strict=True)
-        prompts = [self._without_bos(row[is_real].tolist()) for row, is_real in rows]
-        written = self._fill([[prompt, []] for prompt in prompts], options)
+        prompts = [self._template([row[is_real].tolist(), []]) for row, is_real in rows]
+        written = self._fill(prompts, options)
         new = [tokens[len(prompt) :] for prompt, tokens in zip(prompts, written, strict=True)]
         return torch.cat([input_ids, self._padded(new, self._ids.separator).to(input_ids)], 1)
 
@@ -127,8 +127,8 @@ class DidModel(PreTrainedModel):
         """
         templates = []
         for row, marks, is_real in zip(input_ids, blanks, self._mask(input_ids, attention_mask), strict=True):
-            first, *others = row[is_real].tensor_split((marks[is_real].nonzero().squeeze(1) + 1).tolist())
-            templates.append([self._without_bos(first.tolist()), *(piece.tolist() for piece in others)])
+            pieces = row[is_real].tensor_split((marks[is_real].nonzero().squeeze(1) + 1).tolist())
+            templates.append(self._template([piece.tolist() for piece in pieces]))
         return self._padded([[self._ids.bos, *row] for row in self._fill(templates, options)], self._ids.separator)
 
     def encode_templates(self, tokenizer: Any, templates: str | list[str], blank: str = BLANK) -> dict[str, Tensor]:
@@ -145,21 +145,23 @@ class DidModel(PreTrainedModel):
             "blanks": self._padded(blanks, 0).bool(),
         }
 
-    def _fill(self, pieces: list[list[list[int]]], options: dict[str, Any]) -> list[list[int]]:
+    def _fill(self, templates: list[Template], options: dict[str, Any]) -> list[list[int]]:
         if self._objective is None:
             raise InputError(f"sampling needs did-megatron and the objective {self.config.objective['name']}")
-        model = InferenceModel(self.network, self._objective, Tokenizer(self._ids, None), self.config.sample_grid)
+        adds_bos = getattr(self.config, "source_adds_bos", None)
+        tokenizer = Tokenizer(self._ids, None)
+        model = InferenceModel(self.network, self._objective, tokenizer, self.config.sample_grid, adds_bos)
         if (seed := options.pop("seed", None)) is None:
             seed = int(torch.randint(2**62, ()))
         if "max_new_tokens" in options:
             options["max_tokens"] = options.pop("max_new_tokens")
-        templates = [Template([""] * len(tokens), tokens) for tokens in pieces]
         model.check_fits(max(map(len, templates)), "the longest input")
         texts = model.write(templates, model.sampler_settings(**options), seed)
-        return [text.tokens[1:] for text in texts]
+        return [text.tokens[model.reads_bos(template) :] for template, text in zip(templates, texts, strict=True)]
 
-    def _without_bos(self, tokens: list[int]) -> list[int]:
-        return tokens[tokens[:1] == [self._ids.bos] :]
+    def _template(self, pieces: list[list[int]]) -> Template:
+        had_bos = pieces[0][:1] == [self._ids.bos]
+        return Template([""] * len(pieces), [pieces[0][had_bos:], *pieces[1:]], had_bos=had_bos)
 
     def _padded(self, rows: list[Any], filler: int) -> Tensor:
         longest = max(map(len, rows))

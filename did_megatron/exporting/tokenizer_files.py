@@ -5,22 +5,24 @@ from pathlib import Path
 
 from tokenizers.processors import TemplateProcessing
 
+from did_megatron.checkpoints.huggingface.tokenizer import CONFIG_FILE, TEMPLATE_FILE
 from did_megatron.data_pipeline.chat import DEFAULT_TEMPLATE
-from did_megatron.data_pipeline.chat_templates import CONFIG_FILE, TEMPLATE_FILE
 from did_megatron.data_pipeline.files import StoredFile
 from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer, TokenizerInfo
 from did_megatron.exporting.model_card import shareable
 
-_ORIGINAL = "data_tokenizer.json"  # byte for byte the data's, since prepared data is matched to a model by its hash
+_ORIGINAL = "data_tokenizer.json"  # byte for byte the data's, which the config's checksum covers
 
 
-def write_tokenizer_files(tokenizer: Tokenizer, seq_len: int, folder: Path) -> TokenizerInfo:
+def write_tokenizer_files(tokenizer: Tokenizer, seq_len: int, adds_bos: bool, folder: Path) -> TokenizerInfo:
     """Also stores the tokenizer as we read it, and returns its entry for the config."""
     tokenizer.store_in(folder)
     original = tokenizer.info.file and StoredFile.of((folder / FILE).rename(folder / _ORIGINAL))
     backend, info = tokenizer.standalone_backend(), tokenizer.info
     bos, separator = map(backend.id_to_token, (info.bos, info.separator))
-    backend.post_processor = TemplateProcessing(single=[bos, "$A"], special_tokens=[(bos, info.bos)])
+    backend.post_processor = TemplateProcessing(
+        single=[bos, "$A"] if adds_bos else ["$A"], special_tokens=[(bos, info.bos)]
+    )
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": bos,

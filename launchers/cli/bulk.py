@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from did_megatron.console import printable, say
-from did_megatron.data_pipeline.files import replace_text
+from did_megatron.data_pipeline.rows import sources_of_rows
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli.options import MAX_PROCESSES, open_model
 from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.outputs import JSON_LINES, PAGE, check_output, write_output
 
 if TYPE_CHECKING:
     from did_megatron.checkpoints.weights import Weights
@@ -33,7 +34,9 @@ class Worker(NamedTuple):
 
 
 def add_bulk_options(command: ArgumentParser) -> None:
-    command.add_argument("--out", type=Path, metavar="FILE", help="write JSON Lines there, once all is done")
+    command.add_argument(
+        "--out", type=Path, metavar="FILE", help="write JSON Lines there, once all is done; .gz and .zst compress"
+    )
     command.add_argument("--processes", type=int, default=1, metavar="N", help="that share the work, one for each GPU")
 
 
@@ -42,11 +45,11 @@ def run_workers(arguments: Namespace, source: str | None, seed: int, work: Calla
         raise InputError(f"--processes must be from 1 to {MAX_PROCESSES}")
     if arguments.processes > 1 and arguments.device not in ("auto", "cpu", "cuda"):
         raise InputError("with --processes, --device must be auto, cpu or cuda")
-    if out := arguments.out:
-        if (out.exists() and not out.is_file()) or not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
-            raise InputError(f"--out {out} must be a file in a folder that exists and can be written")
-        if source and out.exists() and Path(source).exists() and out.samefile(source):
-            raise InputError(f"--out {out} would replace the input")
+    inputs = [Path(one.location) for one in sources_of_rows(source, lambda _: None)] if source else []
+    if arguments.out:
+        check_output(arguments.out, "--out", JSON_LINES, inputs)
+    if page := getattr(arguments, "html", None):
+        check_output(page, "--html", PAGE, [*inputs, *filter(None, [arguments.out])])
     if arguments.processes > 1 and _IS_RANK not in os.environ:
         command = [str(__package__), *arguments.words]
         return run_local_ranks(arguments.processes, command, Node.only(), variables={_IS_RANK: "1"})
@@ -72,7 +75,7 @@ def run_workers(arguments: Namespace, source: str | None, seed: int, work: Calla
 def write_records(records: Iterable[dict[str, Any]], out: Path | None) -> None:
     lines = [json.dumps(record, default=str) + "\n" for record in records]
     if out:
-        replace_text(out.resolve(), "".join(lines))
+        write_output(out, "".join(lines))
         say(printable(f"wrote {len(lines):,} records to {out}"))
     else:
         print(*lines, sep="", end="", flush=True)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import signal
 import sys
 
@@ -57,6 +58,14 @@ def build_parser(chosen: str | None = None) -> argparse.ArgumentParser:
     return parser
 
 
+def _check_outputs_are_local(arguments: argparse.Namespace) -> None:
+    for name in ("out", "html"):
+        if path := getattr(arguments, name, None):
+            if re.match(r"\w[\w+.-]*:/", str(path)):  # a Path has already merged a URL's two slashes
+                raise InputError(f"--{name} must be a local path, and not a URL: write it here, and then upload it")
+            setattr(arguments, name, path.expanduser())
+
+
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     parser = build_parser(next((word for word in words if word in COMMANDS), None))
@@ -67,6 +76,7 @@ def main(argv: list[str] | None = None) -> int:
         arguments.overrides = [*arguments.overrides, *rest]
     arguments.words = words
     try:
+        _check_outputs_are_local(arguments)
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # as in `did inspect --dump | head`

@@ -59,7 +59,7 @@ def open_model(arguments: Namespace) -> "tuple[Weights, InferenceModel]":
 
 def add_sampling(command: ArgumentParser) -> None:
     add = command.add_argument_group("sampling").add_argument
-    add("--steps", type=int, metavar="K", help="(default: 128)")
+    add("--steps", type=int, metavar="K", help="(default: 128; for ILM, at least its length)")
     add("--grid", choices=GRIDS, help="spacing of the steps (default: the model's own)")
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")

@@ -1,15 +1,21 @@
 """`did prepare`: turns text into token shards."""
 
+import contextlib
 import dataclasses
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from did_megatron.console import say
+from did_megatron.data_pipeline.chat import DEFAULT_TEMPLATE, ChatFormat
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
+from did_megatron.launchers.cli.layouts import FirstRecords
 from did_megatron.launchers.cli.options import PROFILES
-from did_megatron.launchers.cli.reading import add_inputs, content_of, read_options, sources_of
+from did_megatron.launchers.cli.reading import add_inputs, names_no_field, read_options, sources_of
 from did_megatron.launchers.preparing import prepare_here, submit_preparation
 from did_megatron.launchers.tokenizers_by_name import find_tokenizer
 
@@ -25,6 +31,7 @@ def add_arguments(command: ArgumentParser) -> None:
         help="such as openai-community/gpt2, or a run, an export or prepared data (default: bytes)",
     )
     add("--valid-fraction", type=float, default=0.0, metavar="F", help="hold out this share of documents in DIR/valid")
+    add("--allow-unknown", action="store_true", help="accept data in which over 1%% of the tokens are unknown")
 
     add = command.add_argument_group("working").add_argument
     add("--workers", type=int, metavar="N", help="cores to use (default: all)")
@@ -43,10 +50,29 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"{overrides[0]} goes with --cluster")
     settings = Settings(read, arguments.valid_fraction, arguments.shard_tokens, arguments.skip_bad_records)
     sources = sources_of([word for word in words if word not in overrides], arguments)
-    content, read = content_of(sources, read, arguments)
-    settings = dataclasses.replace(settings, read=read, content=content)
-    preparation = Preparation(sources, settings, find_tokenizer(arguments.tokenizer, content == "chat"), arguments.out)
+    first = FirstRecords(sources, read)
+    content, read = first.content(names_no_field(arguments))
+    settings = dataclasses.replace(settings, read=read, content=content, allows_unknown=arguments.allow_unknown)
+    tokenizer = find_tokenizer(arguments.tokenizer)
+    if content == "chat":
+        tokenizer = _for_chat(tokenizer, first, read)
+    elif content == "text" and settings.has_prompts and tokenizer.info.file:
+        tokenizer = tokenizer.with_info(joins_pairs=True)
+    preparation = Preparation(sources, settings, tokenizer, arguments.out)
     if arguments.cluster:
         submit_preparation(preparation, arguments.cluster, overrides, arguments.workers)
     else:
         prepare_here(preparation, arguments.workers)
+
+
+def _for_chat(tokenizer: Tokenizer, first: FirstRecords, read: ReadOptions) -> Tokenizer:
+    """The tokenizer with a chat template, which is tried before any work is queued."""
+    whose = "the tokenizer's own" if tokenizer.info.chat_template else "the default"
+    say(f"reading conversations, with {whose} chat template")
+    template = tokenizer.info.chat_template or DEFAULT_TEMPLATE
+    if unprinted := first.unprinted_by(template, read):
+        say(f"warning: this template does not print {' or '.join(unprinted)}")
+    tokenizer = tokenizer.with_info(chat_template=template)
+    with contextlib.suppress(BadRecord):  # it may refuse the trial and accept the real conversations
+        ChatFormat(tokenizer).answer_in([])
+    return tokenizer

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 from did_megatron.console import say
-from did_megatron.data_pipeline.contents import Content, find_content
 from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sources import FORMATS, TEXT_UNITS, FindOptions, Source, find_sources
 from did_megatron.errors import InputError
@@ -18,10 +17,15 @@ def add_inputs(command: ArgumentParser) -> None:
     add(
         "--text-field",
         metavar="NAME",
-        help="the field or column to read; a.b for a nested one (default: text, or else messages, conversations, "
-        "input_ids or tokens)",
+        help="the field or column to read; a.b for a nested one (default: text, or else a well-known layout of "
+        "conversations, token ids or pairs, such as ShareGPT's or Alpaca's)",
     )
-    add("--prompt-field", metavar="NAME", help="with --response-field: read pairs for fine-tuning")
+    add(
+        "--prompt-field",
+        action="append",
+        metavar="NAME",
+        help="with --response-field: read pairs for fine-tuning. Give it again to join several fields into the prompt",
+    )
     add("--response-field", metavar="NAME")
     add("--text-unit", choices=TEXT_UNITS, help="a document of plain text (default: file; in an hf: dataset, line)")
     add("--format", choices=FORMATS, help="of all the files, whatever their names")
@@ -33,16 +37,15 @@ def add_inputs(command: ArgumentParser) -> None:
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
-    fields: tuple[str, ...] = (arguments.prompt_field, arguments.response_field)
-    if set(fields) == {None}:
-        fields = ("text" if arguments.text_field is None else arguments.text_field,)
-    elif None in fields or arguments.text_field is not None:
+    prompt, response, text = arguments.prompt_field, arguments.response_field, arguments.text_field
+    if (prompt is None) != (response is None) or (prompt and text is not None):
         raise InputError("--prompt-field and --response-field go together, and in place of --text-field")
+    fields = (*prompt, response) if prompt else ("text" if text is None else text,)
     return ReadOptions(fields, arguments.encoding, arguments.delimiter, not arguments.no_quotes)
 
 
-def content_of(sources: list[Source], options: ReadOptions, arguments: Namespace) -> tuple[Content, ReadOptions]:
-    return find_content(sources, options, may_choose=arguments.text_field is None and arguments.prompt_field is None)
+def names_no_field(arguments: Namespace) -> bool:
+    return arguments.text_field is None and arguments.prompt_field is None
 
 
 def sources_of(inputs: list[str], arguments: Namespace) -> list[Source]:

@@ -2,12 +2,17 @@
 
 import math
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from did_megatron.console import say
 from did_megatron.data_pipeline.rows import Row, read_rows
+from did_megatron.data_pipeline.tokenizer import common_start
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli.bulk import Worker, add_bulk_options, run_workers, write_records
 from did_megatron.launchers.cli.options import add_compile, add_device, add_model
+
+if TYPE_CHECKING:
+    from did_megatron.generation.inference import InferenceModel
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -30,7 +35,8 @@ def run(arguments: Namespace) -> int:
     def work(worker: Worker) -> None:
         from did_megatron.evaluation.reports import without_nans
 
-        model, pairs = worker.model, [worker.model.encode_pair(*pair) for pair in texts]
+        model = worker.model
+        pairs = [_encoded(model, row, *pair) for row, pair in zip(rows, texts, strict=True)]
         for row, (prompt, text) in zip(rows, pairs, strict=True):
             model.check_fits(len(prompt) + len(text), f"{row.place}: the text{' with its prompt' * bool(prompt)}")
         bounds = worker.parallel_map(
@@ -47,6 +53,21 @@ def run(arguments: Namespace) -> int:
     if arguments.draws < 1:
         raise InputError(f"--draws must be at least 1, not {arguments.draws}")
     return run_workers(arguments, arguments.file, arguments.seed, work)
+
+
+def _encoded(model: "InferenceModel", row: Row, prompt: str, text: str) -> tuple[list[int], list[int]]:
+    """The ids to score. A sample's text may encode to more ids than were drawn; if those do not fit, its own serve."""
+    given, ids = model.encode_pair(prompt, text)
+    own, known = row.fields.get("tokens"), range(model.tokenizer.info.vocab_size)
+    if len(given) + len(ids) <= model.room or not isinstance(own, list):
+        return given, ids
+    if not all(type(token) is int and token in known for token in own):
+        return given, ids
+    start = common_start(model.encode_pair(prompt, "")[0], own)
+    # The given text is compared as the tokenizer reads it back, since it may change case or spacing.
+    spelled = (model.tokenizer.decode(tokens) for tokens in (own, given + ids))
+    is_its_own = model.tokenizer.decode(own) == prompt + text or len({"".join(one.split()) for one in spelled}) == 1
+    return (own[:start], own[start:]) if is_its_own else (given, ids)
 
 
 def _prompt_and_text(row: Row, prompt_field: str | None, text_field: str | None) -> tuple[str, str]:

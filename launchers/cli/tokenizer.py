@@ -5,7 +5,8 @@ from pathlib import Path
 
 from did_megatron.console import printable, say
 from did_megatron.data_pipeline.bpe import fit_bpe
-from did_megatron.launchers.cli.reading import add_inputs, content_of, read_options, sources_of
+from did_megatron.launchers.cli.layouts import FirstRecords
+from did_megatron.launchers.cli.reading import add_inputs, names_no_field, read_options, sources_of
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -17,6 +18,6 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     options, sources = read_options(arguments), sources_of(arguments.inputs, arguments)
-    content, options = content_of(sources, options, arguments)
+    content, options = FirstRecords(sources, options).content(names_no_field(arguments))
     fitted = fit_bpe(sources, options, content, arguments.skip_bad_records, arguments.vocab_size, arguments.out, say)
     print(printable(f"{arguments.out}: {fitted}"))

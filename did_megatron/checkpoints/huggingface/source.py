@@ -86,8 +86,11 @@ def stored_tensors(family: Family, fetch: Fetch, name: str) -> list[StoredTensor
             found[short] = StoredTensor(path, key, rule)
     if family.tie_word_embeddings:
         del rules[HEAD]
-        if (head := found.pop(HEAD, None)) and not _start_alike(head, found.setdefault(family.EMBEDDING, head)):
-            raise InputError(f"{name} has tie_word_embeddings=true, and a {HEAD} that is not its embedding")
+        if (head := found.pop(HEAD, None)) and not _are_equal(head, found.setdefault(family.EMBEDDING, head)):
+            raise InputError(
+                f"{name} has tie_word_embeddings=true, and a {HEAD} that is not its embedding: "
+                "set it to false in config.json to use that head"
+            )
     if missing := [key for key in rules if key not in found]:
         raise DamagedError(f"{name} lacks {len(missing):,} of its tensors, such as {missing[0]}")
     return list(found.values())
@@ -119,9 +122,6 @@ def _header(path: Path) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         raise DamagedError(f"{path} is damaged: {error}") from None
 
 
-def _start_alike(*tensors: StoredTensor) -> bool:
-    rows = []
-    for tensor in tensors:
-        with safe_open(tensor.path, "pt") as file:
-            rows.append(file.get_slice(tensor.key)[:16].tolist())
-    return rows[0] == rows[1]
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    with safe_open(first.path, "pt") as one, safe_open(second.path, "pt") as other:
+        return bool(one.get_tensor(first.key).equal(other.get_tensor(second.key)))

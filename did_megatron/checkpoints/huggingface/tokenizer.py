@@ -1,0 +1,97 @@
+"""Asks transformers what a tokenizer's files mean: its ids, its ends, its chat template and its model's stops."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer
+from did_megatron.errors import InputError, first_line
+
+TEMPLATE_FILE = "chat_template.jinja"
+CONFIG_FILE = "tokenizer_config.json"
+_GENERATION_FILE = "generation_config.json"
+_MODEL_FILE = "config.json"
+_TOKENIZERS_OWN = (CONFIG_FILE, TEMPLATE_FILE, "special_tokens_map.json", "added_tokens.json")
+_DOWNLOADED = [*_TOKENIZERS_OWN, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
+
+
+def resolve_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
+    """The tokenizer of a folder, of a tokenizer.json with the files beside it, or of `OWNER/NAME[@REVISION]`."""
+    folder, path = folder or tokenizer_folder(name), Path(name).expanduser()
+    file = path if path.is_file() else folder / FILE
+    others = (*_TOKENIZERS_OWN, _MODEL_FILE) if file.name == FILE else _TOKENIZERS_OWN
+    if file.is_file() and not any((folder / other).exists() for other in others):
+        return Tokenizer.of(file.read_bytes(), name)
+    try:
+        theirs, stops = _their_tokenizer(name, folder), _stops_in(folder)
+    except Exception as error:  # their errors share no base class
+        raise InputError(f"transformers cannot read the tokenizer of {name}: {first_line(error)}") from None
+    # Where the vocabulary's files are missing, transformers makes a tokenizer of special tokens alone.
+    if not theirs.is_fast or not (file.is_file() or len(theirs) > len(theirs.added_tokens_decoder) + 1):
+        raise InputError(f"{name} has no {FILE}: save_pretrained in transformers writes one")
+    bos = _first(theirs.bos_token_id, theirs.cls_token_id)
+    added_stops = (token for token in stops if token in theirs.added_tokens_decoder)
+    separator = _first(theirs.eos_token_id, theirs.sep_token_id, *added_stops)
+    tokenizer = Tokenizer.of(theirs.backend_tokenizer.to_str().encode(), name, bos, separator)
+    return tokenizer.with_info(
+        chat_template=_template_of(theirs),
+        pad=theirs.pad_token_id,
+        stops=tuple(token for token in stops if token != tokenizer.info.separator),
+    )
+
+
+def tokenizer_folder(name: str) -> Path:
+    """The folder that holds a tokenizer's files. For a name on the Hub, they are downloaded."""
+    if (path := Path(name).expanduser()).exists():
+        return path if path.is_dir() else path.parent
+
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
+
+    from did_megatron.data_pipeline.hub import patiently
+
+    # transformers would take a file that did not arrive for one that does not exist.
+    repo, _, revision = name.partition("@")
+    with disable_progress_bars(), contextlib.ExitStack() as stack:
+        try:
+            if not all(try_to_load_from_cache(repo, file, revision=revision or None) for file in (FILE, CONFIG_FILE)):
+                stack.enter_context(patiently())  # a copy from before serves at once if the Hub is down
+            return Path(snapshot_download(repo, revision=revision or None, allow_patterns=_DOWNLOADED, max_workers=1))
+        except Exception as error:  # the client's errors share no base class
+            raise InputError(f"{name} is no tokenizer here, and the Hub gave none: {first_line(error)}") from None
+
+
+def _their_tokenizer(name: str, folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    if (path := Path(name).expanduser()).is_file():
+        return AutoTokenizer.from_pretrained(path.parent, tokenizer_file=str(path), **options)
+    if path.exists() or not (folder / _MODEL_FILE).is_file():
+        return AutoTokenizer.from_pretrained(folder, **options)
+    repo, _, revision = name.partition("@")  # it corrects some models' tokenizers by their names
+    return AutoTokenizer.from_pretrained(repo, revision=revision or None, **options)
+
+
+def _stops_in(folder: Path) -> list[int]:
+    """The ids at which transformers' `generate` ends a text."""
+    configs = [folder / file for file in (_GENERATION_FILE, _MODEL_FILE) if (folder / file).is_file()]
+    ends = json.loads(configs[0].read_bytes()).get("eos_token_id") if configs else None
+    return [] if ends is None else list(map(int, ends if isinstance(ends, list) else [ends]))
+
+
+def _template_of(theirs: Any) -> str | None:
+    """The chat template, after lines that set the special tokens which it reads."""
+    template = theirs.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    if not template:
+        return None
+    tokens = {"bos_token": ""} | theirs.special_tokens_map
+    used = {key: json.dumps(text, ensure_ascii=False) for key, text in tokens.items() if key in template}
+    return "".join(f"{{% set {key} = {text} +%}}" for key, text in used.items()) + template.removeprefix("\ufeff")
+
+
+def _first(*ids: int | None) -> int | None:
+    return next((token for token in ids if token is not None), None)
