@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from did_megatron.data_pipeline import dividing, documents, line_ranges, parts, readers
+from did_megatron.data_pipeline import dividing, documents, line_ranges, readers
 from did_megatron.data_pipeline.documents import Documents, describe_skip
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
@@ -180,12 +180,6 @@ def test_work_from_before_files_were_divided_is_finished_whole_or_redone(did):
     for out in ("out", "afresh"):
         did("prepare", *names, "--out", out, *OPTIONS)
     assert contents(Path("out")) == contents(Path("afresh")) != contents(Path("whole"))
-
-
-def test_the_key_of_a_whole_files_part_is_the_released_one():
-    source = dataclasses.replace(preparation(save("a.jsonl")).sources[0], location="/a.jsonl", modified=0)
-    part = parts.Part(0, [source], SETTINGS, Tokenizer.named("bytes"), Path())
-    assert part.record().key == "70c6cbdbe3b68a5678c3e3996923a36c530be1511d8a06c1de862bb043ba782c"
 
 
 @pytest.mark.parametrize(

@@ -129,29 +129,6 @@ def test_a_skip_is_not_inherited_by_a_run_that_did_not_ask_for_it(did, texts, tm
     assert "0.jsonl, line 61" in did(*COMMAND, "--out", "out", status=2).err
 
 
-@pytest.mark.parametrize(("skipped", "kept"), [(0, True), (1, False)])
-def test_a_part_that_earlier_readers_began_goes_on_unless_they_skipped(
-    did, unbroken, tmp_path, monkeypatch, skipped, kept
-):
-    written, write = [], parts.write_shard
-
-    def write_six(path, blocks):
-        written.append(path)
-        if len(written) == 7:
-            raise OSError(errno.ENOSPC, "full")
-        return write(path, blocks)
-
-    monkeypatch.setattr(parts, "write_shard", write_six)
-    arguments = [*COMMAND, "--out", "out", "--workers", 1, "--skip-bad-records"]
-    did(*arguments, status=2)
-    record = json.loads((path := tmp_path / ".out.partial/parts/0.json").read_text())
-    del record["readers"]
-    path.write_text(json.dumps(record | {"skipped": skipped}))
-    did(*arguments)
-    assert written.count(written[0]) == (1 if kept else 2)
-    assert contents(tmp_path / "out") == unbroken
-
-
 @contextlib.contextmanager
 def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -91,7 +91,8 @@ def _decoded(block: Block, index: int, tokenizer: Tokenizer) -> dict[str, str]:
     texts = {"text": tokenizer.decode(tokens)}
     if block.prompt_lengths is not None:
         cut = block.prompt_lengths[index]
-        texts |= {"prompt": tokenizer.decode(tokens[:cut]), "response": tokenizer.decode(tokens[cut:])}
+        texts["prompt"] = tokenizer.decode(tokens[:cut])
+        texts["response"] = tokenizer.decode_after(tokens[:cut], tokens[cut:])
     return texts
 
 

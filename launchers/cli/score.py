@@ -1,6 +1,7 @@
 """`did score`: how likely a model finds each text of a file."""
 
 import math
+import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -64,9 +65,9 @@ def _encoded(model: "InferenceModel", row: Row, prompt: str, text: str) -> tuple
     if not all(type(token) is int and token in known for token in own):
         return given, ids
     start = common_start(model.encode_pair(prompt, "")[0], own)
-    # The given text is compared as the tokenizer reads it back, since it may change case or spacing.
-    spelled = (model.tokenizer.decode(tokens) for tokens in (own, given + ids))
-    is_its_own = model.tokenizer.decode(own) == prompt + text or len({"".join(one.split()) for one in spelled}) == 1
+    # A sample's text has its prompt as typed, which the tokenizer may respell, and lacks any half of a character.
+    spelled = (model.tokenizer.decode(own), model.tokenizer.decode(given + ids))
+    is_its_own = len({re.sub(r"[\s\ufffd]", "", text) for text in spelled}) == 1
     return (own[:start], own[start:]) if is_its_own else (given, ids)
 
 
