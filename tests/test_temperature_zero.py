@@ -16,7 +16,8 @@ from did_megatron.model.transformer import Outputs
 from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.pinning import PinnedSequences
 from helpers import forked, objective_of, random_network, small_recipe
-from simulated_gpu import GPU, Machine
+from simulated_gpu.device import GPU
+from simulated_gpu.machine import Machine
 from test_baselines import perfect
 from test_true_score import LANGUAGES, LETTERS, Counting, Oracle, loaded, objective
 
@@ -34,7 +35,7 @@ def random_model(name, mode):
 def test_the_seed_does_not_matter(name, mode, options):
     model = Model(random_model(name, mode))
     samples = [one for seed in (0, 1) for one in model.generate(3, seed=seed, steps=6, temperature=0, **options)]
-    assert len({tuple(one.tokens) for one in samples}) == 1
+    assert len({(*one.tokens, *one.steps) for one in samples}) == 1
 
 
 @pytest.mark.parametrize("name", ["did", "masked", "ilm"])
@@ -98,6 +99,7 @@ def _count_waits():
     assert found == {(1, False), (2, True)}
 
 
+@pytest.mark.slow
 def test_a_cold_step_waits_once_and_once_more_to_hand_over_texts():
     result = forked(_count_waits)
     assert result.statuses == [0], result.stderr
