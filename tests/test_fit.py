@@ -81,7 +81,7 @@ class Pause(Callback):
 class Breakpoint(Callback):
     def on_log(self, step, metrics):
         if step == 2:
-            commands = io.StringIO("!time.sleep(1.5)\ncontinue\n")
+            commands = io.StringIO("!time.sleep(5)\ncontinue\n")
             pdb.Pdb(stdin=commands, stdout=io.StringIO(), nosigint=True).set_trace()
 
 
@@ -108,7 +108,7 @@ def test_neither_a_long_pause_nor_a_second_ctrl_c_ends_the_process(data, tmp_pat
 
 @pytest.mark.slow
 def test_a_breakpoint_is_no_hang_for_the_command_either(data, tmp_path):
-    train(tmp_path, data, {"train.callbacks": "test_fit:Breakpoint", "parallel.timeout": 1, "train.steps": 2})
+    train(tmp_path, data, {"train.callbacks": "test_fit:Breakpoint", "parallel.timeout": 4, "train.steps": 2})
 
 
 def _fit_on_two_ranks(folder, data, processes):
