@@ -26,7 +26,8 @@ every_kind = pytest.mark.parametrize(("name", "mode"), list(itertools.product(NA
 
 
 def random_model(name, mode):
-    recipe = small_recipe({"objective.name": name, "data.mode": mode})
+    rates = {"objective.prior_length": 60} if (name, mode) == ("did", "variable") else {}  # or it writes nothing
+    recipe = small_recipe({"objective.name": name, "data.mode": mode} | rates)
     return InferenceModel(random_network(recipe, 257).eval(), objective_of(recipe), Tokenizer.named("bytes"))
 
 
@@ -36,6 +37,7 @@ def test_the_seed_does_not_matter(name, mode, options):
     model = Model(random_model(name, mode))
     samples = [one for seed in (0, 1) for one in model.generate(3, seed=seed, steps=6, temperature=0, **options)]
     assert len({(*one.tokens, *one.steps) for one in samples}) == 1
+    assert samples[0].tokens or name == "ilm"  # whose random network is likelier to stop than to start
 
 
 @pytest.mark.parametrize("name", ["did", "masked", "ilm"])
