@@ -57,11 +57,11 @@ def _message(item: Any, what: str) -> Message:
     role, content = (item.get(key) for key in (("role", "content") if item.get("role") else ("from", "value")))
     if item.get("tool_calls") or item.get("function_call"):
         raise BadRecord(f"{what} calls a tool, and only text is supported")
-    if not isinstance(role, str) or role.lower() not in _ROLES:
+    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
         raise BadRecord(f"{what} has the role {str(role)[:40]!r}, which is not one of {', '.join(_ROLES)}")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(checked_string(part.get("text"), f"a part of {what}") for part in content)
-    role, weight = _ROLES[role.lower()], item.get("weight")
+    role, weight = _ROLES[role.strip().lower()], item.get("weight")
     if role == "assistant" and (isinstance(weight, list | dict) or weight not in _WEIGHTS):
         raise BadRecord(f"{what} has the weight {str(weight)[:40]!r}, and a turn's weight must be 0 or 1")
     fields = {key: value for key, value in item.items() if value is not None}

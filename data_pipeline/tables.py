@@ -22,6 +22,8 @@ def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> readers
     numbered = itertools.dropwhile(lambda line: is_blank(line[1]), readers.numbered_lines(file, options))
     if not (first := next(numbered, None)):
         return
+    if hint := re.fullmatch(r"sep=(.)\n", first[1]):  # Excel's
+        first = next(numbered, first)
     start, held = first[0], []  # the row's first line, and its lines so far
 
     def lines() -> Iterator[str]:
@@ -32,11 +34,13 @@ def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> readers
             yield line
 
     delimiter = options.delimiter or ("\t" if source.format == "tsv" and "\t" in first[1] else _delimiter_of(first[1]))
+    delimiter = hint[1] if hint and not options.delimiter else delimiter
+    is_spaced = delimiter not in "\t " and f"{delimiter} " in first[1]
     header: list[str] = []
     named = 0  # its cells, without the empty ones at its end
     quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
     try:
-        for row in csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True):
+        for row in csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True):
             fault = fault_in("".join(held), options)
             if not header:
                 if fault:
@@ -63,7 +67,8 @@ def read_table(file: IO[bytes], source: Source, options: ReadOptions) -> readers
 def _has_stray_quotes(file: IO[bytes], options: ReadOptions) -> bool:
     """Whether a TSV's quotes are text. A spreadsheet leaves a quote open only before a line that is no whole row."""
     lines = (line for _, line in readers.numbered_lines(file, options) if line.strip())
-    if not (tabs := next(lines, "").count("\t")):
+    header = next(lines, "")
+    if not (tabs := header.count("\t")) or header.startswith('"'):
         return False
     strays = partial_rows = 0
     for line in lines:

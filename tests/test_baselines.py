@@ -142,20 +142,6 @@ def test_a_masked_model_runs_once_for_each_step_in_which_a_sample_changes():
     assert model.network.sequences_seen == sum(len(set(sample.steps)) for sample in samples)
 
 
-@pytest.mark.parametrize(("mode", "texts"), [("fixed", ["aabb", "abab", "baaa", "bbbb"]), ("variable", ["baa", "bbb"])])
-def test_greedy_unmasking_finds_the_likeliest_text(mode, texts):
-    pairs = [(list(ids(text[0])), list(ids(text[1:]))) for text in texts]
-    assert perfect("masked", mode).are_greedy(pairs) == [True, False] * (len(texts) // 2)
-
-
-def test_greedy_ilm_takes_the_likeliest_gap_and_token_each_time():
-    y, texts = ids("^"), list(itertools.product((0, 1), repeat=3))
-    for _ in range(3):
-        gap, token = divmod(int(ilm_rows("variable", y)[:, :3].argmax()), 3)
-        y = (*y[: gap + 1], token, *y[gap + 1 :])
-    assert perfect("ilm", "variable").are_greedy([([], list(text)) for text in texts]) == [x == y[1:] for x in texts]
-
-
 def test_the_true_conditionals_minimise_ilms_loss():
     model, table = perfect("ilm", "variable"), {}
     model.network.rows_of = lambda mode, y: table.setdefault(y, ilm_rows(mode, y).clone().requires_grad_())
@@ -261,7 +247,6 @@ def test_tiny_learns_five_strings(name, share, tmp_path):
 def test_on_a_gpu_as_on_the_cpu(name, mode):
     cpu, gpu = random_model(name, mode), random_model(name, mode)
     gpu._inference.network.cuda()
-    pairs = [([1, 2], [token]) for token in range(257)]
-    assert gpu._inference.are_greedy(pairs) == cpu._inference.are_greedy(pairs)
+    assert gpu.generate(temperature=0, max_tokens=1)[0].tokens == cpu.generate(temperature=0, max_tokens=1)[0].tokens
     lengths = [sum(len(sample.tokens) for sample in model.generate(2000, steps=8, seed=0)) for model in (gpu, cpu)]
     assert lengths[0] == pytest.approx(lengths[1], rel=0.15)

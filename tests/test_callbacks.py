@@ -80,7 +80,7 @@ def test_a_run_that_diverges_ends_as_failed(data, tmp_path):
 def test_a_tracker_that_is_not_installed_is_refused_with_its_extra(name, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, f"did_megatron.training.trackers.{name}", raising=False)
-    with pytest.raises(InputError, match=rf"pip install 'did-megatron\[{name}\]'"):
+    with pytest.raises(InputError, match=rf"pip install '{name}"):
         load_recipe("tiny", ["data.train=x", f"train.callbacks={name}"])
 
 

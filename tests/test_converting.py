@@ -88,10 +88,8 @@ def test_a_masked_token_is_first_predicted_as_the_source_predicts_it(start_from,
     torch.testing.assert_close(network.embedding.weight[IDS], network.embedding.weight[:IDS].mean(0))
 
     model = InferenceModel(network, objective, start.inputs.train.tokenizer)
-    pairs = [(tokens[1:23].tolist(), [token]) for token in range(IDS)]
     with_bos = their_log_probs(causal_lm("llama").model, [0, *tokens[1:23].tolist()])[22]
-    assert np.flatnonzero(model.are_greedy(pairs)).tolist() == [with_bos.argmax().item()]
-    template = Template.of_tokens(pairs[0][0], model.tokenizer)
+    template = Template.of_tokens(tokens[1:23].tolist(), model.tokenizer)
     (sample,) = model.fill([template], SamplerSettings(temperature=0), 0)
     assert sample.tokens[-1] == with_bos.argmax().item()
 

@@ -247,3 +247,15 @@ def test_a_pair_whose_response_is_wholly_cut_is_left_out(tmp_path, mode):
     assert "1 are truncated; 2 more are left out" in str(stream)
     with pytest.raises(InputError, match="no response is left"):
         Stream(str(tmp_path / "out"), Cutting(mode, 2, "truncate"), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", 'id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
+        ("a.csv", "sep=;\nid;text\n1;a, b\n", ["a, b"]),
+        ("a.tsv", '"id"\t"text"\n"1"\t"a\nb\tc"\n', ["a\nb\tc"]),
+    ],
+)
+def test_a_header_shows_how_its_table_was_saved(documents_of, name, content, texts):
+    assert documents_of(name, content.encode()) == texts

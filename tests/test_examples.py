@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 
-import did_megatron
 from did_megatron import extend
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
@@ -121,7 +120,6 @@ def test_it_is_sampled_evaluated_exported_and_planned(one_rank, data, did, tmp_p
     report = evaluate(one_rank, "--trust", "--data", data, "--samples", 3, "--judge", "none").report
     assert report["nats_per_token"] == pytest.approx(metrics(one_rank)[-1]["valid_bound"], rel=0.5)
     assert report["samples"]["count"] == 3
-    assert len(did_megatron.load(one_rank, trust=True)._inference.are_greedy([([1], [2, 3]), ([], [4])])) == 2
 
     plan = json.loads(did("plan", one_rank / "resolved-recipe.yaml", "--trust", "--json").out)
     assert plan["parameters"] == sum(tensor.numel() for tensor in saved(one_rank, "weights").values())

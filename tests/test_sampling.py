@@ -373,8 +373,7 @@ def test_inference_on_a_gpu_follows_the_cpu(mode):
     cpu, gpu = random_model(mode), random_model(mode)
     gpu._inference.network.cuda()
     assert gpu.score("sat", prompt="The").log_prob == pytest.approx(cpu.score("sat", prompt="The").log_prob, rel=1e-3)
-    pairs = [([1, 2], [token]) for token in range(257)]
-    assert gpu._inference.are_greedy(pairs) == cpu._inference.are_greedy(pairs)
+    assert gpu.generate(temperature=0, max_tokens=1)[0].tokens == cpu.generate(temperature=0, max_tokens=1)[0].tokens
     lengths = [
         sum(len(sample.tokens) for sample in model.infill("a___b___", 500, steps=8, grid="adaptive", seed=0))
         for model in (gpu, cpu)

@@ -165,10 +165,15 @@ def test_a_planted_fault_is_found(fault, finding, data, tmp_path):
 
 def _write(network, objective, greedy, count_waits):
     """Sequences of mixed settings, of which one joins late, one is watched, and some lack room."""
-    sampler, texts, waits = Sampler(network, objective, greedy), {}, []
+    sampler, texts, waits = Sampler(network, objective), {}, []
     given = PinnedSequences.after_prompts(Sequences.of([[69], [69, 3, 4], [69, 5]]), np.array([0, 2, 1]))
-    steps = 20 if greedy or objective.writes_one_token_a_step else 5
-    sampler.add(given, np.array([20, 9, 5]), SamplerSettings(steps, "adaptive", top_p=0.9), range(3))
+    steps = 20 if objective.writes_one_token_a_step else 5
+    sampler.add(
+        given,
+        np.array([20, 9, 5]),
+        SamplerSettings(steps, "adaptive", temperature=0 if greedy else 1, top_p=0.9),
+        range(3),
+    )
     while sampler:
         if len(waits) == 2:
             sampler.add(given.select([1]), np.array([12]), SamplerSettings(steps, natural_repeats=True), [7])

@@ -15,9 +15,7 @@ from did_megatron.generation.sampler import Sampler, sample
 from did_megatron.model.transformer import Outputs
 from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.pinning import PinnedSequences
-from helpers import forked, objective_of, random_network, small_recipe
-from simulated_gpu.device import GPU
-from simulated_gpu.machine import Machine
+from helpers import objective_of, random_network, small_recipe
 from test_baselines import perfect
 from test_true_score import LANGUAGES, LETTERS, Counting, Oracle, loaded, objective
 
@@ -85,23 +83,3 @@ def test_a_baseline_writes_a_text_of_the_median_length(name, length):
     recipe = small_recipe({"objective.name": name})
     model = Model(InferenceModel(Unsure(recipe), objective_of(recipe, 3), LETTERS))
     assert {len(one.tokens) for one in model.generate(4, temperature=0)} == {length}
-
-
-def _count_waits():
-    models = [random_model(name, "variable") for name in ("did", "masked", "ilm")]
-    machine, given, found = Machine(), PinnedSequences.after_prompts(Sequences.of([[256], [256]])), set()
-    for model in models:
-        sampler = Sampler(model.network.to(GPU), model.objective)
-        for temperature in (0, 1):
-            sampler.add(given, np.array([20, 3]), SamplerSettings(5, "adaptive", temperature), range(2))
-        while sampler:
-            machine.waits()
-            news = sampler.step()
-            found.add((len(machine.waits()), bool(news)))
-    assert found == {(1, False), (2, True)}
-
-
-@pytest.mark.slow
-def test_a_cold_step_waits_once_and_once_more_to_hand_over_texts():
-    result = forked(_count_waits)
-    assert result.statuses == [0], result.stderr

@@ -165,14 +165,6 @@ def test_a_score_is_the_log_probability_of_the_text_and_its_end():
         assert (score.tokens, score.stderr < 0.1) == (len(text), True)
 
 
-def test_greedy_decoding_finds_the_likeliest_text():
-    pairs = [
-        (list(ids(prompt)), list(ids(text)))
-        for prompt, text in (("a", "abb"), ("a", "bab"), ("b", "aaa"), ("b", "bbb"))
-    ]
-    assert loaded("fixed").are_greedy(pairs) == [True, False, True, False]
-
-
 def test_times_are_stratified_over_the_batch_and_pinned_tokens_survive():
     rng, clean = np.random.default_rng(0), marked([filled("ab_a_", ["a" * 500, "b" * 500])] * 50)
     corrupted = objective("variable").corrupt(clean, stratified_times(50, rng, 0.2), rng)

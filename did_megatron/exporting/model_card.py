@@ -29,7 +29,7 @@ _FACTS = """\
 | examples with pinned spans | {info.objective.pinned_fraction:.0%} |
 | weights | {info.weights}, in {precision} |"""
 _OURS = """\
-With `pip install did-megatron`{needs}:
+With did-megatron installed{needs}:
 
 ```python
 import did_megatron

@@ -11,7 +11,7 @@ from did_megatron.checkpoints.weights import Weights
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
-from did_megatron.generation.sampler import Generated, Sampler, check_blanks, decodes_greedily
+from did_megatron.generation.sampler import Generated, Sampler, check_blanks
 from did_megatron.generation.templates import Template, pinned_tokens, whole_characters
 from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Transformer
@@ -156,9 +156,6 @@ class InferenceModel:
         return ElboEstimator(self.network, self.objective, draws).bound(
             self._pairs([(prompt, text)]), derive_seed(seed, "score")
         )
-
-    def are_greedy(self, pairs: list[tuple[list[int], list[int]]]) -> list[bool]:
-        return decodes_greedily(self.network, self.objective, self._pairs(pairs))
 
     def _pairs(self, pairs: list[tuple[list[int], list[int]]]) -> PinnedSequences:
         sequences = Sequences.of([self.tokenizer.info.bos, *prompt, *text] for prompt, text in pairs)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from did_megatron.errors import InputError
-from did_megatron.model.roles import FREE, OPEN
+from did_megatron.model.roles import OPEN
 from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.base import Objective
 from did_megatron.objectives.decoding import SamplerSettings
@@ -30,9 +30,8 @@ class Generated(NamedTuple):
 class Sampler:
     """A batch of samples under way. Up to rounding, each depends only on its own tokens, settings and seed."""
 
-    def __init__(self, network: Transformer, objective: Objective, greedy: bool = False) -> None:
+    def __init__(self, network: Transformer, objective: Objective) -> None:
         self._network, self._objective, self._ids = network, objective, itertools.count()
-        self._step = objective.greedy_step if greedy else objective.sample_step
         self._state: SamplerState | None = None
 
     def __len__(self) -> int:
@@ -71,7 +70,7 @@ class Sampler:
         next_t = np.empty(len(state))
         for settings, members in state.by_settings().items():
             next_t[members] = settings.next_times(state.t[members], state.step[members])
-        state.t, state.step = self._step(self._network, state, next_t), state.step + 1
+        state.t, state.step = self._objective.sample_step(self._network, state, next_t), state.step + 1
         finished = self._objective.finished(state)
         if finished.any():
             self._state = state.select(~finished)
@@ -122,24 +121,3 @@ def sample(
     """Grows each sequence of pinned tokens into a whole one."""
     sampler = Sampler(network, objective)
     return sampler.finish(sampler.add(given, max_lengths, settings, seeds))
-
-
-def decodes_greedily(network: Transformer, objective: Objective, examples: PinnedSequences) -> list[bool]:
-    """Whether writing the likeliest token again and again, up to each example's length, gives that example."""
-    sampler, given, wanted = Sampler(network, objective, greedy=True), examples.keep(examples.roles != FREE), {}
-    for index, missing in enumerate(examples.free_counts.tolist()):
-        settings = SamplerSettings(steps=max(missing, 1), temperature=0)
-        (id,) = sampler.add(given.select([index]), examples.lengths[[index]], settings, [0])
-        wanted[id] = examples[index].tolist()
-    finished: dict[int, Generated] = {}
-    while sampler:
-        texts = sampler.step(wanted)
-        finished |= {id: text for id, text in texts.items() if id not in sampler}
-        # One that can no longer become its example needs no more work.
-        sampler.remove([id for id, text in texts.items() if not _is_subsequence(text.tokens, wanted[id])])
-    return [id in finished and finished[id].tokens == tokens for id, tokens in wanted.items()]
-
-
-def _is_subsequence(part: list[int], whole: list[int]) -> bool:
-    rest = iter(whole)
-    return all(token in rest for token in part)

@@ -111,10 +111,6 @@ class Objective(ABC):
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         """Moves each sequence from `state.t` towards `next_t`, and returns the times that they reached."""
 
-    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        """A step of greedy decoding, which has a step for each missing token and a temperature of 0."""
-        return self.sample_step(network, state, next_t)
-
     def finished(self, state: SamplerState) -> np.ndarray:
         """Which sequences need no more steps: [sequences]."""
         return state.t <= 0

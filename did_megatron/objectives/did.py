@@ -12,7 +12,7 @@ from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Outputs, Transformer
 from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
-from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
+from did_megatron.objectives.insertion import PAPER, InsertionObjective
 from did_megatron.objectives.noise import SCHEDULES, DiffusionSettings, loss_weight
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import Rows, SamplerState
@@ -130,11 +130,6 @@ class DeletionInsertion(InsertionObjective):
 
     def _draw(self, network: Transformer, state: SamplerState, gaps: Rows, chance: Tensor) -> Tensor:
         return state.draw_tokens(network, gaps)
-
-    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        deleted = state.room / np.maximum(state.max_lengths - state.pinned_counts, 1)
-        insert_likeliest(network, state, self._rates(network, state, deleted))
-        return next_t
 
     def finished(self, state: SamplerState) -> np.ndarray:
         return (state.room == 0) | ((state.t <= 0) & (not self.fixed_length))

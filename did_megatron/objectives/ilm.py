@@ -10,7 +10,7 @@ from did_megatron.model.roles import CLOSED, FREE
 from did_megatron.model.transformer import Outputs, Transformer
 from did_megatron.objectives.base import ModelCard, draws_by_token
 from did_megatron.objectives.batches import Loss, MicroBatch, NoisyBatch, Targets
-from did_megatron.objectives.insertion import PAPER, InsertionObjective, insert_likeliest
+from did_megatron.objectives.insertion import PAPER, InsertionObjective
 from did_megatron.objectives.noise import DiffusionSettings
 from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.sampler_state import SamplerState
@@ -85,11 +85,6 @@ class InsertionLM(InsertionObjective):
         gumbel = torch.where(state.per_token(cold), 0, -(-state.uniform("gap").log()).log())
         gaps, _ = state.best_of_each(candidates, (log_gap + gumbel)[candidates.indices])
         state.insert(gaps, state.draw_tokens(network, gaps))
-        return next_t
-
-    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        chances = self._run(network, state).exp()
-        insert_likeliest(network, state, torch.where(state.per_token(state.room > 0), chances, 0))
         return next_t
 
     def finished(self, state: SamplerState) -> np.ndarray:

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.base import Objective
 from did_megatron.objectives.sampler_state import SamplerState
 
@@ -27,11 +26,3 @@ class InsertionObjective(Objective):
 
     def read_share(self, mean_length: float) -> float:
         return 0.5
-
-
-def insert_likeliest(network: Transformer, state: SamplerState, rates: Tensor) -> None:
-    """Inserts the one token with the highest rate times probability into each sequence that has any rate."""
-    gaps = state.find(rates != 0)
-    log_p, tokens = state.likeliest_tokens(network, gaps.indices)
-    winners, places = state.best_of_each(gaps, rates[gaps.indices].log() + log_p)
-    state.insert(winners, tokens[places])

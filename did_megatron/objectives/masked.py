@@ -85,13 +85,5 @@ class MaskedDiffusion(InPlaceObjective):
         state.write(rows, state.draw_tokens(network, Rows(rows.indices - self._shift, rows.counts)))
         return next_t
 
-    def greedy_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
-        rows = state.find(state.tokens == self.mask)
-        state.run_network(network, state.t, needed=rows.counts > 0)
-        log_p, tokens = state.likeliest_tokens(network, rows.indices - self._shift)
-        winners, places = state.best_of_each(rows, log_p)
-        state.write(winners, tokens[places])
-        return next_t
-
     def final_tokens(self, state: SamplerState) -> Tensor:
         return (state.tokens != self.mask) & ~self.padding(state)

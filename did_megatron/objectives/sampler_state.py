@@ -253,14 +253,6 @@ class SamplerState:
         table.view(-1).index_fill_(0, line[sequence] * (ids + 1) + self.tokens.clamp(max=ids), True)
         return table[line[sequence[rows]], :ids]
 
-    def likeliest_tokens(self, network: Transformer, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The highest log-probability in the latest outputs at each of these rows, and its token."""
-        weight = network.token_head.weight
-        chunks = self.hidden[rows].split(chunk_rows(weight))
-        best = (token_log_probs(chunk, weight, network.vocabulary, network.kernels).max(-1) for chunk in chunks)
-        log_p, tokens = zip(*best, strict=True)
-        return torch.cat(log_p), torch.cat(tokens)
-
     def best_of_each(self, rows: Rows, scores: Tensor, limits: np.ndarray | int = 1) -> tuple[Rows, Tensor]:
         """The rows with the highest scores, up to each sequence's limit, and their places in `rows`."""
         counts = np.minimum(rows.counts, limits)

@@ -58,7 +58,7 @@ class FirstRecords:
                 return "chat", replace(options, optional=BESIDE_MESSAGES)
             if isinstance(item, int) and len(fields) > 1:
                 return "ids", options
-            if isinstance(item, int):
+            if isinstance(item, int) or (item is not None and fields == ("input_ids",)):
                 is_labelled = any(_has_a_prompt(record, options) for record in self._records)
                 return "labelled ids" if is_labelled else "ids", replace(options, optional=BESIDE_IDS)
         return "text", self._options
