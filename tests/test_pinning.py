@@ -40,11 +40,12 @@ def test_a_prompt_gets_no_further_spans():
 @pytest.mark.parametrize("mode", ["fixed", "variable"])
 def test_a_pair_is_one_example(mode, tmp_path):
     stream = Stream(str(prepared_pairs(tmp_path / "pairs", PAIRS)), Cutting(mode, 6, "truncate"), seed=0)
-    batch, padding = stream.take(0, 5), [256] * 5 * (mode == "fixed")
-    expected = [([256, *(prompt + response).encode(), *padding][:6], min(len(prompt), 5)) for prompt, response in PAIRS]
-    assert sorted((batch[index].tolist(), batch.prompt_lengths[index]) for index in range(5)) == sorted(expected)
+    batch, padding = stream.take(0, 4), [256] * 5 * (mode == "fixed")
+    kept = [pair for pair in PAIRS if len(pair[0]) < 5]  # the other has no room for a response
+    expected = [([256, *(prompt + response).encode(), *padding][:6], len(prompt)) for prompt, response in kept]
+    assert sorted((batch[index].tolist(), batch.prompt_lengths[index]) for index in range(4)) == sorted(expected)
     assert stream.mean_length == batch.lengths.mean()
-    assert "2 are truncated" in str(stream)
+    assert "1 are truncated; 1 more are left out" in str(stream)
 
 
 def test_fine_tuning_counts_epochs_and_refuses_to_cut_unasked(did, finished_run, tmp_path):

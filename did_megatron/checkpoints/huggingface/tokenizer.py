@@ -1,7 +1,9 @@
 """Asks transformers what a tokenizer's files mean: its ids, its ends, its chat template and its model's stops."""
 
+import codecs
 import contextlib
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ CONFIG_FILE = "tokenizer_config.json"
 _GENERATION_FILE = "generation_config.json"
 _MODEL_FILE = "config.json"
 _TOKENIZERS_OWN = (CONFIG_FILE, TEMPLATE_FILE, "special_tokens_map.json", "added_tokens.json")
-_DOWNLOADED = [*_TOKENIZERS_OWN, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
+_READ = [*_TOKENIZERS_OWN, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
 
 
 def resolve_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
@@ -23,13 +25,14 @@ def resolve_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
     others = (*_TOKENIZERS_OWN, _MODEL_FILE) if file.name == FILE else _TOKENIZERS_OWN
     if file.is_file() and not any((folder / other).exists() for other in others):
         return Tokenizer.of(file.read_bytes(), name)
+    if not file.is_file() and not any(folder.glob("vocab.*")):  # or transformers would make one with no vocabulary
+        raise InputError(f"{file} is missing: save_pretrained in transformers writes one")
     try:
-        theirs, stops = _their_tokenizer(name, folder), _stops_in(folder)
+        theirs, stops = _their_tokenizer(name, folder, file), _stops_in(folder)
     except Exception as error:  # their errors share no base class
         raise InputError(f"transformers cannot read the tokenizer of {name}: {first_line(error)}") from None
-    # Where the vocabulary's files are missing, transformers makes a tokenizer of special tokens alone.
-    if not theirs.is_fast or not (file.is_file() or len(theirs) > len(theirs.added_tokens_decoder) + 1):
-        raise InputError(f"{name} has no {FILE}: save_pretrained in transformers writes one")
+    if not theirs.is_fast:
+        raise InputError(f"{name} has a {type(theirs).__name__}, which cannot be saved as a {FILE}")
     bos = _first(theirs.bos_token_id, theirs.cls_token_id)
     added_stops = (token for token in stops if token in theirs.added_tokens_decoder)
     separator = _first(theirs.eos_token_id, theirs.sep_token_id, *added_stops)
@@ -57,21 +60,25 @@ def tokenizer_folder(name: str) -> Path:
         try:
             if not all(try_to_load_from_cache(repo, file, revision=revision or None) for file in (FILE, CONFIG_FILE)):
                 stack.enter_context(patiently())  # a copy from before serves at once if the Hub is down
-            return Path(snapshot_download(repo, revision=revision or None, allow_patterns=_DOWNLOADED, max_workers=1))
+            return Path(snapshot_download(repo, revision=revision or None, allow_patterns=_READ, max_workers=1))
         except Exception as error:  # the client's errors share no base class
             raise InputError(f"{name} is no tokenizer here, and the Hub gave none: {first_line(error)}") from None
 
 
-def _their_tokenizer(name: str, folder: Path) -> Any:
+def _their_tokenizer(name: str, folder: Path, definition: Path) -> Any:
     from transformers import AutoTokenizer
 
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-    if (path := Path(name).expanduser()).is_file():
-        return AutoTokenizer.from_pretrained(path.parent, tokenizer_file=str(path), **options)
-    if path.exists() or not (folder / _MODEL_FILE).is_file():
-        return AutoTokenizer.from_pretrained(folder, **options)
-    repo, _, revision = name.partition("@")  # it corrects some models' tokenizers by their names
-    return AutoTokenizer.from_pretrained(repo, revision=revision or None, **options)
+    if not Path(name).expanduser().exists() and (folder / _MODEL_FILE).is_file():
+        repo, _, revision = name.partition("@")  # it corrects some models' tokenizers by their names
+        return AutoTokenizer.from_pretrained(repo, revision=revision or None, **options)
+    # It gets copies, since it refuses the byte-order mark that a Windows editor leaves.
+    files = {path.name: path for pattern in _READ for path in folder.glob(pattern)} | {FILE: definition}
+    with tempfile.TemporaryDirectory() as copies:
+        for file, path in files.items():
+            if path.is_file():
+                Path(copies, file).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        return AutoTokenizer.from_pretrained(copies, **options)
 
 
 def _stops_in(folder: Path) -> list[int]:
@@ -90,7 +97,7 @@ def _template_of(theirs: Any) -> str | None:
         return None
     tokens = {"bos_token": ""} | theirs.special_tokens_map
     used = {key: json.dumps(text, ensure_ascii=False) for key, text in tokens.items() if key in template}
-    return "".join(f"{{% set {key} = {text} +%}}" for key, text in used.items()) + template.removeprefix("\ufeff")
+    return "".join(f"{{% set {key} = {text} +%}}" for key, text in used.items()) + template
 
 
 def _first(*ids: int | None) -> int | None:
