@@ -268,7 +268,7 @@ def test_task_figures_that_were_measured_differently_have_rows_of_their_own(comp
 def test_a_phone_shows_every_name_and_bound_without_scrolling_sideways(compare, no_plots, tmp_path):
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
     name = "did_small_variable_with_a_name_that_goes_on_and_on_and_on"
     compare(write_run(tmp_path / name), write_run(tmp_path / "b", 2.5, {"data.seq_len": 9}))

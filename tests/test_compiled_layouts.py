@@ -72,9 +72,13 @@ def _train_on_megatrons_collectives(arguments):
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the fault is torch 2.11's")
-def test_small_variable_stops_at_its_check_when_the_compiler_zeroes_gradients(data, tmp_path):
+@pytest.mark.parametrize(
+    ("products", "message"),
+    [("torch", r"kernels.compile=true gives wrong gradients.* by 100%"), ("auto", "a matrix got no gradient")],
+)
+def test_small_variable_stops_at_its_check_when_the_compiler_zeroes_gradients(products, message, data, tmp_path):
     keys = f"run.dir={tmp_path} data.train={data} run.device=cpu log.mlflow=false train.steps=1 train.batch_size=8"
-    keys += " model.width=96 parallel.tp=2 parallel.sequence=true kernels.compile=true"
+    keys += f" model.width=96 parallel.tp=2 parallel.sequence=true kernels.compile=true kernels.products={products}"
     result = forked(_train_on_megatrons_collectives, ["train", "small-variable", *keys.split()], ranks=2)
     assert result.statuses == [2, 2], result.stderr
-    assert len(re.findall(r"error: kernels.compile=true gives wrong gradients.* by 100%", result.stderr)) == 1
+    assert re.search(f"error: {message}", result.stderr)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from did_megatron.errors import InputError
 from did_megatron.model.shards import PartitionSlice
 from did_megatron.model.transformer import Transformer
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum
@@ -115,8 +116,14 @@ class Buckets:
 
     def finish_reduction(self) -> None:
         """Gives each master weight its gradient."""
-        if any(bucket.awaited or total.is_empty for bucket in self._buckets for total in bucket.sums.values()):
+        if any(bucket.awaited for bucket in self._buckets):
             raise RuntimeError("a parameter got no gradient: the loss must use the token head and every extra logit")
+        # The backward pass reached the weight and wrote nothing, as when a compiler drops a product.
+        if any(total.is_empty for bucket in self._buckets for total in bucket.sums.values()):
+            raise InputError(
+                "a matrix got no gradient from its product, so no step was taken. Set kernels.compile=false or "
+                f"kernels.products=torch, or try another version of torch than {torch.__version__}"
+            )
         self._link.wait()
         for bucket in self._buckets:
             bucket.master.grad = bucket.gradients[bucket.own]
