@@ -126,7 +126,7 @@ def test_the_1b_model_on_64_ranks_waits_once_a_step_and_its_ranks_agree_on_their
     ("name", "ranks", "steps", "changes"),
     [
         ("1.1b", 8, 10, []),
-        ("7b", 64, 2, []),
+        slow("7b", 64, 2, []),
         slow("1.1b", 8, 10, ["kernels.fp8=true"]),
         slow("7b", 64, 5, ["kernels.fp8=true"]),
         slow("1.1b-fast", 1, 4, ["train.batch_tokens=65536"]),
