@@ -20,6 +20,10 @@ FILE = "tokenizer.json"
 # For a tokenizer.json that comes alone, and so declares no ends. In order of preference.
 _BOS_NAMES = ("<s>", "[CLS]", "<|begin_of_text|>", "<bos>", "<|startoftext|>")
 _SEPARATOR_NAMES = ("</s>", "[SEP]", "<|end_of_text|>", "<eos>", "<|endoftext|>")
+# A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+BYTE_OF |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 class TokenizerInfo(BaseModel):
@@ -218,11 +222,7 @@ def common_start(first: Any, second: Any) -> int:
 def _byte_backend() -> Any:
     import tokenizers
 
-    # A byte-level BPE with no merges. It spells printable bytes as themselves, and the others from U+0100 on.
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    others = (character for character in alphabet if ord(character) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(BYTE_OF, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend

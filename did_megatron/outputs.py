@@ -51,11 +51,18 @@ def write_output(path: Path, text: str) -> None:
     replace_bytes(path.resolve(), content)
 
 
-def _owner_of(path: Path) -> Path | None:
-    """The folder whose own file this is. Samples and pages that were saved there before are not its own."""
+def run_owning(path: Path) -> Path | None:
+    """The run among whose own files and folders a resolved path lies, if any."""
     for folder in path.parents:
         if (folder / _MARKS[0]).is_file() and path.relative_to(folder).parts[0] in _RUNS_OWN:
             return folder
+    return None
+
+
+def _owner_of(path: Path) -> Path | None:
+    """The folder whose own file this is. Samples and pages that were saved there before are not its own."""
+    if run := run_owning(path):
+        return run
     is_result = not {".jsonl", ".ndjson", *PAGE}.isdisjoint(path.suffixes)
     is_marked = any((path.parent / mark).is_file() for mark in _MARKS)
     return path.parent if path.exists() and is_marked and not is_result else None

@@ -13,12 +13,9 @@ from did_megatron.evaluation.evaluation import EvalRequest, Evaluation
 from did_megatron.evaluation.parallel_map import HANG_SECONDS, map_over_ranks, shared_weights
 from did_megatron.evaluation.reports import FOLDER, Report, named_apart, write_report
 from did_megatron.generation.inference import InferenceModel
+from did_megatron.outputs import run_owning
 from did_megatron.parallel.world import Rendezvous, joined_world
-from did_megatron.training.run_folder import RECIPE_FILE
 from did_megatron.training.trackers.mlflow_store import send_evaluations_now
-
-# The folders in which a run takes whatever it finds for its own.
-_RUNS_OWN = (FOLDER, "checkpoints", "slurm")
 
 
 class EvalOptions(NamedTuple):
@@ -66,9 +63,8 @@ def _check_folder(folder: Path) -> None:
     nearest = next(path for path in (real, *real.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"the results cannot go into {folder}: {nearest} is no folder that can be written. {advice}")
-    for path in (real, *real.parents):
-        if path.name in _RUNS_OWN and (path.parent / RECIPE_FILE).is_file():
-            raise InputError(f"the results cannot go into {folder}, which belongs to the run {path.parent}. {advice}")
+    if run := run_owning(real):
+        raise InputError(f"the results cannot go into {folder}, which belongs to the run {run}. {advice}")
 
 
 def _keep(report: Report, attachments: dict[str, bytes], weights: Weights, out: Path | None) -> None:

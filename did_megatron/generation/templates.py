@@ -7,16 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.data_pipeline.tokenizer import BYTE_OF, Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.model.roles import CLOSED, FREE, OPEN
 from did_megatron.objectives.pinning import PinnedSequences
 
 BLANK = "___"
-# A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 # The first bytes of a character of UTF-8, and nothing after them.
 _UNFINISHED = re.compile(
     rb"([\xc2-\xf4]|\xe0[\xa0-\xbf]|[\xe1-\xec\xee\xef][\x80-\xbf]|\xed[\x80-\x9f]"
@@ -129,7 +125,7 @@ def token_bytes(token: int, tokenizer: Tokenizer) -> bytes:
     spelling = tokenizer._backend.id_to_token(token)
     if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):  # SentencePiece's
         return bytes.fromhex(spelling[3:5])
-    return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else b" "
+    return bytes(map(BYTE_OF.__getitem__, spelling)) if BYTE_OF.keys() >= set(spelling) else b" "
 
 
 def stray_bytes(data: bytes) -> list[bool]:

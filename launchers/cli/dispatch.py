@@ -3,12 +3,12 @@
 import argparse
 import importlib
 import os
-import re
 import signal
 import sys
 
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from did_megatron.errors import InputError
+from did_megatron.recipes.places import looks_like_url
 
 # Each has a module of its name, with `add_arguments` and `run`. It imports torch only in `run`, so help is quick.
 COMMANDS = {
@@ -61,7 +61,7 @@ def build_parser(chosen: str | None = None) -> argparse.ArgumentParser:
 def _check_outputs_are_local(arguments: argparse.Namespace) -> None:
     for name in ("out", "html"):
         if path := getattr(arguments, name, None):
-            if re.match(r"\w[\w+.-]*:/", str(path)):  # a Path has already merged a URL's two slashes
+            if looks_like_url(str(path)):
                 raise InputError(f"--{name} must be a local path, and not a URL: write it here, and then upload it")
             setattr(arguments, name, path.expanduser())
 
