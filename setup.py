@@ -2,10 +2,10 @@
 
 from setuptools import Extension, find_packages, setup
 
-# They are installed inside did_megatron, so that a user's own modules can have these names.
+# These folders are installed inside did_megatron, so that a user's own modules can have these names.
 NESTED = {f"did_megatron.{folder}": folder for folder in ("configs", "data_pipeline", "launchers")}
-FOLDERS = {"did_megatron": "did_megatron", "launchers": "launchers/alias", **NESTED}
-inner = {f"{package}.{name}" for package, folder in FOLDERS.items() for name in find_packages(folder, ["*alias"])}
+FOLDERS = {"did_megatron": "did_megatron", **NESTED}
+inner = {f"{package}.{name}" for package, folder in FOLDERS.items() for name in find_packages(folder)}
 
 setup(
     packages=sorted({*FOLDERS, *inner}),

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from did_megatron.columns import aligned
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.speedrun import target_of
 from did_megatron.comparison.tables import Table, tables_of
-from did_megatron.console import printable, say
+from did_megatron.console import format_table, printable, say
 from did_megatron.errors import InputError
 
 
@@ -31,4 +30,4 @@ def compare(folders: list[Path], page: Path, as_json: bool, target: str | None) 
 
 def _lines(table: Table) -> Iterator[str]:
     yield printable(f"{table.name}: {table.note}")
-    yield from aligned(table.texts(), [bool(column.form) for column in table.columns])
+    yield format_table(table.texts(), [bool(column.form) for column in table.columns])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from did_megatron.bench import BARE, BASELINE, MASKED, OURS
-from did_megatron.columns import aligned
+from did_megatron.console import format_table
 from did_megatron.errors import InputError
 
 MAX_ROUNDS = 1000
@@ -66,7 +66,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         sizes = f"{1024 * variant['peak_memory_gib']:,.0f}", f"{variant['clean_tokens_per_second']:,.0f}"
         mfu = "-" if variant["mfu"] is None else f"{variant['mfu']:.1%}"
         rows.append([name, *times, f"{variant['seconds'] / variants[OURS]['seconds']:,.2f}", *sizes, mfu])
-    yield from aligned(rows, [False] + [True] * 7)
+    yield format_table(rows, [False] + [True] * 7)
     yield ""
     if what != "n-ratio":
         yield f"MFU is useful work over {report['peak_flops'] / 1e12:.3g} TFLOP/s, {report['peak_source']}."
