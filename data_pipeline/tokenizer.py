@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _SEPARATOR_NAMES = ("</s>", "[SEP]", "<|end_of_text|>", "<eos>", "<|endoftext|>"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 BYTE_OF |= {chr(256 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_SPELLING_OF = {byte: spelling for spelling, byte in BYTE_OF.items()}
 
 
 class TokenizerInfo(BaseModel):
@@ -206,6 +208,23 @@ class Tokenizer:
         if self._definition is None:
             return bytes(tokens).decode(errors="replace")
         return self._backend.decode(tokens, skip_special_tokens=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes of a token that holds part of a character. A space stands for any other token."""
+        if "\ufffd" not in self.decode([token]):
+            return b" "
+        if self._definition is None:
+            return bytes([token])
+        spelling = self._backend.id_to_token(token)
+        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):  # SentencePiece's byte fallback
+            return bytes.fromhex(spelling[3:5])
+        return bytes(map(BYTE_OF.__getitem__, spelling)) if BYTE_OF.keys() >= set(spelling) else b" "
+
+    def byte_tokens(self, data: bytes) -> list[int]:
+        """The single-byte token of each byte. The vocabulary must be byte-level."""
+        if self._definition is None:
+            return list(data)
+        return [self._backend.token_to_id(_SPELLING_OF[byte]) for byte in data]
 
     def show(self, token: int) -> str:
         """One token as a person would read it, in quotes. Part of a character appears as its id."""

@@ -180,7 +180,6 @@ def test_what_we_do_not_honour_is_refused_by_name(family, changes, message, caus
         ("model*", None, "Only safetensors are read"),
         ("model-00002*", None, "model-00002.* is missing"),
         ("model-00002*", lambda content: content[:-9], "model-00002.* is damaged"),
-        ("model-00002*", lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:a\nsize 9", "LFS pointer"),
         ("*.index.json", lambda content: content.replace(b'"model-0', b'"../model-0'), "files beside it"),
     ],
 )

@@ -56,6 +56,14 @@ def test_a_special_token_in_the_models_own_vocabulary_stays_text(tmp_path):
     assert (encoded[0].tolist(), encoded[1].tolist()) == ([2, 3, 4, 5, 6], [0, 2])
 
 
+def test_the_bytes_of_tokens_that_hold_part_of_a_character(tmp_path):
+    save_tokenizer(tmp_path / "tokenizer.json", [])
+    for tokenizer in map(Tokenizer.named, ["bytes", str(tmp_path)]):
+        tokens = tokenizer.byte_tokens("a☕".encode())
+        assert tokens == tokenizer.encode(["a☕"]).tokens.tolist()
+        assert b"".join(map(tokenizer.token_bytes, tokens)) == " ☕".encode()
+
+
 def test_ids_past_16_bits(documents_of, tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(70_000)}, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

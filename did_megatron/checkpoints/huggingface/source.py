@@ -14,7 +14,6 @@ from did_megatron.checkpoints.huggingface.gpt2 import Gpt2
 from did_megatron.checkpoints.huggingface.llama import Llama, Mistral
 from did_megatron.checkpoints.huggingface.qwen import Qwen2, Qwen3
 from did_megatron.data_pipeline.files import FileName
-from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import DamagedError, InputError
 
 FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
@@ -112,8 +111,6 @@ def _weight_files(fetch: Fetch, name: str) -> list[Path]:
 
 
 def _header(path: Path) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    with path.open("rb") as raw:
-        refuse_pointer(raw.read(POINTER_BYTES), str(path))
     try:
         with safe_open(path, "np") as file:
             slices = ((key, file.get_slice(key)) for key in file.offset_keys())
