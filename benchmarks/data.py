@@ -13,9 +13,13 @@ from pathlib import Path
 
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting
+from did_megatron.data_pipeline.sequences import Batch
 from did_megatron.data_pipeline.stream import Stream
 
-ROUNDS, COPIES, STEP_TOKENS, HUGE_TOKENS = 3, (4, 40), 524_288, 600 * 10**9
+ROUNDS = 3
+COPIES = (4, 40)
+STEP_TOKENS = 524_288
+HUGE_TOKENS = 600 * 10**9
 CUTTINGS = (Cutting("fixed", 1024), Cutting("variable", 2048), Cutting("variable", 64))
 
 
@@ -48,16 +52,18 @@ def prepare(text: Path, copies: int, tokenizer: str, out: Path) -> tuple[float, 
 
 def loader_speed(folder: Path, cutting: Cutting) -> float:
     """Tokens a second over one epoch, with reading and checksums."""
-    start, position, tokens = time.perf_counter(), 0, 0
+    start = time.perf_counter()
+    position = tokens = 0
     stream = Stream(str(folder), cutting, seed=0)
     while position < stream.sources[0].examples.size:
-        batch = stream.take_tokens(position, STEP_TOKENS)
-        position, tokens = position + len(batch), tokens + len(batch.tokens)
+        batch = Batch.after(stream.tokenizer.info.bos, stream.bodies_for(position, STEP_TOKENS))
+        position += len(batch)
+        tokens += len(batch.tokens)
     return tokens / (time.perf_counter() - start)
 
 
 def make_up_huge(folder: Path, huge: Path) -> None:
-    """A manifest that lists one real shard over and over."""
+    """Writes a manifest that lists one real shard many times."""
     dataset = Dataset(folder)
     shard = dataset.manifest.shards[0]
     count = -(-HUGE_TOKENS // shard.tokens)
@@ -69,10 +75,11 @@ def make_up_huge(folder: Path, huge: Path) -> None:
 
 
 def seek_seconds(huge: Path, cutting: Cutting) -> tuple[float, float, float]:
-    """To open it, to find the last step's shards, and to read those as any start must."""
+    """The seconds to open the data, to find the last step's shards, and to read those shards."""
     start = time.perf_counter()
     stream = Stream(str(huge), cutting, seed=0)
-    opened, count = time.perf_counter(), round(STEP_TOKENS / stream.mean_length)
+    opened = time.perf_counter()
+    count = round(STEP_TOKENS / stream.mean_length)
     stream.sources[0].place_of(position := stream.sources[0].examples.size - count)
     found = time.perf_counter()
     stream.take(position, count)
@@ -86,7 +93,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         small, large, huge = (Path(scratch, name) for name in ("small", "large", "huge"))
-        # First, as a child's peak counts the memory of the process that starts it.
+        # Measure memory first, since a child's peak includes the memory of the process that starts it.
         for copies, out in zip(COPIES, (small, large), strict=True):
             seconds, peak = prepare(arguments.text, copies, arguments.tokenizer, out)
             print(f"prepare {Dataset(out).manifest.tokens:,} tokens: {seconds:.1f} s, peak {peak:,.0f} MiB", flush=True)
@@ -99,9 +106,8 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         for cutting in CUTTINGS:
             speed = statistics.median(loader_speed(large, cutting) for _ in range(ROUNDS))
-            opening, seeking, reading = map(
-                statistics.median, zip(*(seek_seconds(huge, cutting) for _ in range(ROUNDS)), strict=True)
-            )
+            rounds = [seek_seconds(huge, cutting) for _ in range(ROUNDS)]
+            opening, seeking, reading = map(statistics.median, zip(*rounds, strict=True))
             print(
                 f"{cutting.mode} {cutting.seq_len}, one core: {speed / 1e6:.0f}M tokens a second; "
                 f"600B tokens open in {opening:.2f} s, seek to their last step in {seeking:.3f} s, "

@@ -1,4 +1,4 @@
-"""Conversations as token ids, through a chat template as in transformers."""
+"""Turns conversations into token ids through a chat template, as transformers does."""
 
 import functools
 import re
@@ -39,7 +39,7 @@ class Message(NamedTuple):
     role: str  # system, user or assistant
     content: str
     is_learned: bool = True
-    fields: Mapping[str, Any] = {}  # all that it came with, for the template to read
+    fields: Mapping[str, Any] = {}  # every field of the original message, for the template to read
 
 
 def parse_messages(value: Any) -> list[Message]:
@@ -61,33 +61,38 @@ def _message(item: Any, what: str) -> Message:
         raise BadRecord(f"{what} has the role {str(role)[:40]!r}, which is not one of {', '.join(_ROLES)}")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(checked_string(part.get("text"), f"a part of {what}") for part in content)
-    role, weight = _ROLES[role.strip().lower()], item.get("weight")
+    role = _ROLES[role.strip().lower()]
+    weight = item.get("weight")
     if role == "assistant" and (isinstance(weight, list | dict) or weight not in _WEIGHTS):
         raise BadRecord(f"{what} has the weight {str(weight)[:40]!r}, and a turn's weight must be 0 or 1")
     fields = {key: value for key, value in item.items() if value is not None}
     if reasons := [fields[key] for key in REASONING_FIELDS if key in fields]:  # under both names, as in transformers
         fields = {"thinking": reasons[0]} | fields | {"reasoning_content": reasons[0]}
-    return Message(
-        role, checked_string(content, f"the content of {what}"), role == "assistant" and _WEIGHTS[weight], fields
-    )
+    is_learned = role == "assistant" and _WEIGHTS[weight]
+    return Message(role, checked_string(content, f"the content of {what}"), is_learned, fields)
 
 
 class ChatFormat:
-    """A tokenizer's chat template, or the default. Only the template can write a special token, and no message can."""
+    """A tokenizer's chat template, or the default one.
+
+    Only the template can write a special token. While it runs, a special token that a message spells out is hidden
+    behind a placeholder. Afterwards the template's special tokens become secret aliases, which alone encode as special.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, backend = tokenizer, tokenizer.standalone_backend()
+        self._tokenizer = tokenizer
+        backend = tokenizer.standalone_backend()
         ends = {"bos_token": tokenizer.info.bos, "eos_token": tokenizer.info.separator}
         self._names = {name: backend.id_to_token(index) for name, index in ends.items()}
         source = tokenizer.info.chat_template or DEFAULT_TEMPLATE
-        self._template, self._reads_sharegpt = ChatTemplate(source), "content" not in source
+        self._template = ChatTemplate(source)
+        self._reads_sharegpt = "content" not in source
         self._special = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
         self._ids = {token.content: index for index, token in self._special.items()}
         self._marker = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))))
-        # In rendered text, the template's special tokens have aliases that no message can hold.
         self._secret = f"@{secrets.token_hex(12)}"
         self._aliased = re.compile(rf"{self._secret}\[(\d+)\]")
-        self._hidden = re.compile(rf"{self._secret}\((\d+)\)")  # a message's, while the template runs
+        self._hidden = re.compile(rf"{self._secret}\((\d+)\)")
         self._mark = f"answer{self._secret[1:]}"  # stands for an answer, to find where the template puts it
         self._encoder, self._real_ids = tokenizer.with_aliases({self._alias(index): index for index in self._special})
 
@@ -96,8 +101,9 @@ class ChatFormat:
         return self._real_ids[self._encoder.encode([self._render(messages, True, {})]).tokens].tolist()
 
     def turns(self, messages: Sequence[Message], variables: dict[str, Any]) -> list[tuple[str, str]]:
-        """For each turn to learn, the prompt that would ask for it and the turn itself, as text for `encode_turns`."""
-        turns, room = [], readers.MAX_DOCUMENT_CHARACTERS
+        """The generation prompt and the rendered text of each turn to learn, for `encode_turns`."""
+        turns = []
+        room = readers.MAX_DOCUMENT_CHARACTERS
         for index in (index for index, one in enumerate(messages) if one.role == "assistant" and one.is_learned):
             prompt = self._render(messages[:index], True, variables)
             whole = self._render(messages[: index + 1], False, variables)
@@ -106,7 +112,7 @@ class ChatFormat:
             if whole.startswith(prompt):
                 turns.append((prompt, whole[len(prompt) :]))
                 continue
-            # The template opens a thinking tag when it asks, or moves an earlier message once it is answered.
+            # The generation prompt opens a thinking tag, or the template moves a message once it is answered.
             head = self._render([*messages[:index], Message("assistant", self._mark)], False, variables)
             head = head.partition(self._mark)[0].removesuffix(self._frame[0])
             turn = whole[common_start(list(head), list(whole)) :]
@@ -134,7 +140,8 @@ class ChatFormat:
         """The message in the tokens that follow a prompt, and whether they reach a token that ends a turn."""
         before, after, end = self._frame
         cuts = [tokens.index(token) for token in (end, *self._tokenizer.info.stops) if token in tokens]
-        text, before = self._tokenizer.decode(tokens[: min(cuts, default=None)]), self.without_markers(before)
+        text = self._tokenizer.decode(tokens[: min(cuts, default=None)])
+        before = self.without_markers(before)
         return "" if before.startswith(text) else text.removeprefix(before).removesuffix(after), bool(cuts)
 
     @property
@@ -160,22 +167,22 @@ class ChatFormat:
         return self._special[int(match[1])].content
 
     def _hide(self, value: Any) -> Any:
-        """A user's value, with every special token that is spelled out in it hidden."""
+        """Replaces every special token that is spelled out in a user's value with a placeholder."""
         if isinstance(value, dict):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         if isinstance(value, str):
             return self._marker.sub(lambda match: f"{self._secret}({self._ids[match[0]]})", value)
         return list(map(self._hide, value)) if isinstance(value, list) else value
 
-    def _as_shown(self, message: Message) -> dict[str, Any]:
-        shown = {**message.fields, "role": message.role, "content": message.content}
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        fields = {**message.fields, "role": message.role, "content": message.content}
         if self._reads_sharegpt:
-            shown |= {"from": _IN_SHAREGPT[message.role], "value": message.content}
-        return shown
+            fields |= {"from": _IN_SHAREGPT[message.role], "value": message.content}
+        return fields
 
     def _render(self, messages: Sequence[Message], asks_for_answer: bool, variables: dict[str, Any]) -> str:
         try:
-            given = self._hide(variables | {"messages": list(map(self._as_shown, messages))})
+            given = self._hide(variables | {"messages": list(map(self._for_template, messages))})
             text = self._template.render(given | self._names | {"add_generation_prompt": asks_for_answer})
             text.encode()  # a field may hold half of a character
         except InputError:

@@ -14,7 +14,7 @@ from did_megatron.errors import InputError, first_line
 
 MAX_SECONDS = 2  # of one core, for one conversation
 MAX_CHARACTERS = 2**25
-# transformers' tag marks the turns to learn, and renders what it holds.
+# transformers' `generation` tag only marks the turns to learn, so it is replaced by `if true`.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
@@ -22,7 +22,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """Sizes a repeat or a power before it is computed."""
+        """Checks the size of a repeat or a power before computing it."""
         for value, times in ((left, right), (right, left)):
             if isinstance(times, int) and (operator == "**" or isinstance(value, Sized)):
                 _limited(context, range(times * (len(value) if isinstance(value, Sized) else 2**10)))
@@ -34,7 +34,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class ChatTemplate:
-    """A compiled template. Passing a limit raises InputError, and its own refusals raise anything else."""
+    """A compiled template. Exceeding a limit raises InputError. The template itself may raise any other error."""
 
     def __init__(self, source: str) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
@@ -54,7 +54,8 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any]) -> str:
         variables = variables | {"_deadline": time.thread_time() + MAX_SECONDS}
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in self._template.generate(variables):
             pieces.append(piece)
             if (size := size + len(piece)) > MAX_CHARACTERS:

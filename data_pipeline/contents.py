@@ -1,37 +1,45 @@
-"""What records hold: text, conversations or token ids. Each kind is checked and encoded in its own way."""
+"""Checks and encodes each kind of record: text, conversations and token ids."""
 
 import itertools
 import json
 from collections import Counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from did_megatron.data_pipeline import readers
 from did_megatron.data_pipeline.chat import ChatFormat, Message, parse_messages
-from did_megatron.data_pipeline.documents import Document, texts_of, value_of
-from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, over_the_limit
+from did_megatron.data_pipeline.documents import Document, texts_of
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, over_the_limit, value_of
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.shards import Block
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 
 Content = Literal["text", "chat", "ids", "labelled ids"]
-BESIDE_MESSAGES = ("system", "system_prompt", "tools", "documents", "chat_template_kwargs")
-BESIDE_IDS = ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")
-_IGNORED_LABEL = -100
+_TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
+CHAT_FIELDS = ("system", "system_prompt", *_TEMPLATE_FIELDS)  # read beside a conversation
+MASK_FIELDS = ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask")  # read beside ids
+IGNORED_LABEL = -100
+
+
+class Encoded(NamedTuple):
+    """A batch of documents as ids."""
+
+    block: Block
+    counts: Counter[str]  # of `bytes` of text, and of `unknown` tokens
 
 
 class TextContent:
     """A text, or a prompt and its response."""
 
     def __init__(self, options: ReadOptions, tokenizer: Tokenizer) -> None:
-        self._options, self._tokenizer = options, tokenizer
+        self._options = options
+        self._tokenizer = tokenizer
 
     def documents(self, record: dict[str, Any]) -> list[Document]:
         return texts_of(record, self._options)
 
-    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
-        """The documents' ids, with counts of their `bytes` as text and of their `unknown` tokens."""
+    def encode(self, batch: list[Document]) -> Encoded:
         if len(self._options.fields) == 1:
             block = Block(self._tokenizer.encode([text for (text,) in batch]), None)
         else:
@@ -39,38 +47,38 @@ class TextContent:
         text = "".join(itertools.chain(*batch))
         return self._counted(block, text, len(text.encode()))
 
-    def identity(self, documents: list[Document]) -> bytes:
-        """What decides whether a record is held out."""
+    def split_key(self, documents: list[Document]) -> bytes:
+        """The bytes whose hash decides whether a record is held out."""
         return documents[0][0].encode()
 
-    def _counted(self, block: Block, text: str, size: int) -> tuple[Block, Counter[str]]:
+    def _counted(self, block: Block, text: str, size: int) -> Encoded:
         ids = Sequences(block.documents.tokens.astype(self._tokenizer.dtype), block.documents.offsets)
         unknown = self._tokenizer.count_unknown(ids.tokens, text)
-        return Block(ids, block.prompt_lengths), Counter(bytes=size, unknown=unknown)
+        return Encoded(Block(ids, block.prompt_lengths), Counter(bytes=size, unknown=unknown))
 
 
 class ChatContent(TextContent):
-    """A conversation, of which each assistant turn is a response to all that came before it."""
+    """A conversation. Each assistant turn is a response, and everything before it is its prompt."""
 
     def __init__(self, options: ReadOptions, tokenizer: Tokenizer) -> None:
         super().__init__(options, tokenizer)
         self._format = ChatFormat(tokenizer)
 
     def documents(self, record: dict[str, Any]) -> list[Document]:
-        try:  # tables hold these as JSON in a string
-            given = {key: record[key] for key in BESIDE_MESSAGES[2:] if record.get(key)}
+        try:  # a table holds these fields as strings of JSON
+            given = {key: record[key] for key in _TEMPLATE_FIELDS if record.get(key)}
             variables = {key: json.loads(one) if isinstance(one, str) else one for key, one in given.items()}
             variables |= variables.pop("chat_template_kwargs", {})
         except (ValueError, TypeError, RecursionError):
             raise BadRecord(f"one of the fields {', '.join(given)} is not the JSON that a template reads") from None
         return list(self._format.turns(messages_of(record, self._options), variables))
 
-    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
+    def encode(self, batch: list[Document]) -> Encoded:
         text = "".join(itertools.chain(*batch))
         size = len(self._format.plain(text).encode())
         return self._counted(Block(*self._format.encode_turns(batch)), self._format.without_markers(text), size)
 
-    def identity(self, documents: list[Document]) -> bytes:
+    def split_key(self, documents: list[Document]) -> bytes:
         return self._format.plain("".join(documents[-1])).encode()
 
 
@@ -82,19 +90,20 @@ class IdContent(TextContent):
         if len(parts) > 1:
             return [self._trimmed(np.concatenate(parts[:-1]), parts[-1])]
         ids, spans = learned_spans(record, parts[0])
-        if is_partly_learned(spans):
+        if starts_with_prompt(spans):
             raise BadRecord("its labels leave out a prompt, and those of the first records did not: put it first")
         return [self._trimmed(ids[: spans[0][1]])]
 
-    def encode(self, batch: list[Document]) -> tuple[Block, Counter[str]]:
+    def encode(self, batch: list[Document]) -> Encoded:
         prompt_lengths = np.array([len(document[0]) for document in batch]) if len(batch[0]) > 1 else None
         return self._counted(Block(Sequences.of(map(np.concatenate, batch)), prompt_lengths), "", 0)
 
-    def identity(self, documents: list[Document]) -> bytes:
+    def split_key(self, documents: list[Document]) -> bytes:
         return documents[0][0].tobytes()
 
     def _ids(self, record: dict[str, Any], field: str) -> np.ndarray:
-        ids, info = value_of(record, field, self._options), self._tokenizer.info
+        ids = value_of(record, field, self._options)
+        info = self._tokenizer.info
         if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
             raise BadRecord(f"field {field!r} must be a list of token ids, as in the first records")
         if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
@@ -106,7 +115,7 @@ class IdContent(TextContent):
 
     def _trimmed(self, *given: np.ndarray) -> Document:
         info = self._tokenizer.info
-        # A padding id that is also the separator may rightly stand between a prompt and its response.
+        # A padding id that is also the separator is kept between a prompt and its response.
         inner = {info.pad} - {info.bos, info.separator}
         parts = [_stripped(part, inner, inner) for part in given]
         parts[0] = _stripped(parts[0], {info.pad, info.bos}, set())
@@ -115,15 +124,15 @@ class IdContent(TextContent):
 
 
 class LabelledIdContent(IdContent):
-    """Token ids with labels. Each stretch that is learned is a response to all that came before it."""
+    """Token ids with labels. Each learned span is a response, and everything before it is its prompt."""
 
     def documents(self, record: dict[str, Any]) -> list[Document]:
         ids, spans = learned_spans(record, self._ids(record, self._options.fields[0]))
         if sum(stop for _, stop in spans) > readers.MAX_DOCUMENT_CHARACTERS:
-            raise over_the_limit(", where each stretch of labels counts with all before it")
+            raise over_the_limit(", where each span of labels counts with everything before it")
         return [self._trimmed(ids[:start], ids[start:stop]) for start, stop in spans]
 
-    def identity(self, documents: list[Document]) -> bytes:
+    def split_key(self, documents: list[Document]) -> bytes:
         return np.concatenate(documents[-1]).tobytes()
 
 
@@ -131,25 +140,25 @@ CONTENTS = {"text": TextContent, "chat": ChatContent, "ids": IdContent, "labelle
 
 
 def messages_of(record: dict[str, Any], options: ReadOptions) -> list[Message]:
-    """A record's conversation, with any system message beside it. Of several fields, only the last is learned."""
+    """A record's conversation, with its system message. If it has several fields, only the last is learned."""
     *given, last = (parse_messages(value_of(record, field, options)) for field in options.fields)
     messages = [message._replace(is_learned=False) for message in itertools.chain(*given)] + last
-    # As in LLaMA-Factory, a system message among the turns comes before the field.
+    # As in LLaMA-Factory, a system message among the turns wins over the field.
     if (system := record.get("system") or record.get("system_prompt")) and messages[0].role != "system":
         messages.insert(0, Message("system", checked_string(system, "the system message")))
     return messages
 
 
 def learned_spans(record: dict[str, Any], ids: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
-    """A row's ids without those that its attention mask hides, and the start and stop of each stretch to learn."""
+    """A row's ids without those that its attention mask hides, and the start and stop of each span to learn."""
     masks = {}
-    for field in (field for field in BESIDE_IDS if isinstance(record.get(field), list)):
+    for field in (field for field in MASK_FIELDS if isinstance(record.get(field), list)):
         if len(values := record[field]) != len(ids) or not set(map(type, values)) <= {int, bool, float}:
             raise BadRecord(f"field {field!r} must have a number for each of the {len(ids):,} token ids")
-        masks[field] = np.array(values) != (_IGNORED_LABEL if field == "labels" else 0)
+        masks[field] = np.array(values) != (IGNORED_LABEL if field == "labels" else 0)
     is_real = masks.pop("attention_mask", np.ones(len(ids), bool))
     if "labels" in masks and (is_real & masks["labels"] & (np.array(record["labels"]) != ids)).any():
-        raise BadRecord(f"each of its labels must be the token id at that place, not shifted, or {_IGNORED_LABEL}")
+        raise BadRecord(f"each of its labels must be the token id at that place, not shifted, or {IGNORED_LABEL}")
     is_learned = np.logical_and.reduce([is_real, *masks.values()])[is_real]
     if masks and not is_learned.any():
         raise BadRecord(f"its {' and '.join(masks)} leave no token to learn")
@@ -157,7 +166,7 @@ def learned_spans(record: dict[str, Any], ids: np.ndarray) -> tuple[np.ndarray, 
     return ids[is_real], spans or [[0, 0]]
 
 
-def is_partly_learned(spans: list[list[int]]) -> bool:
+def starts_with_prompt(spans: list[list[int]]) -> bool:
     return spans[-1][0] > 1  # transformers never learns a row's first token, whatever its label
 
 

@@ -1,4 +1,4 @@
-"""Reads a folder written by `did prepare`, on disk or at a URL, and checks whatever it reads."""
+"""Reads a folder written by `did prepare`, on disk or at a URL, and verifies every file."""
 
 import hashlib
 from collections import Counter
@@ -17,7 +17,8 @@ class Dataset:
     """A prepared folder's manifest and tokenizer, with its shards read on demand."""
 
     def __init__(self, location: str | Path, access: Access | None = None) -> None:
-        self.location, self._folder = str(location), Path(location).expanduser()
+        self.location = str(location)
+        self._folder = Path(location).expanduser()
         self._remote = Remote(self.location, access or Access()) if is_url(self.location) else None
         if self._remote:
             self.manifest = self._remote.fetch(Manifest.FILE, Manifest.parse)
@@ -31,7 +32,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """A hash that is the same for the same tokens in the same shards, wherever the folder is."""
+        """A hash of the shards' contents. It does not depend on where the folder is."""
         return hashlib.sha256("".join(shard.sha256 for shard in self.manifest.shards).encode()).hexdigest()
 
     def check_present(self) -> None:
@@ -47,10 +48,10 @@ class Dataset:
         return self._remote.read(file) if self._remote else file.read_from(self._folder)
 
 
-def count_empty(manifest: Manifest, blocks: Iterable[Block] | None) -> dict[str, int]:
-    """Counts the documents with no tokens, and given the blocks, the empty prompts and responses."""
+def count_empty(manifest: Manifest, blocks: Iterable[Block]) -> dict[str, int]:
+    """Counts the manifest's empty documents, and the empty prompts and responses in `blocks`."""
     counts = Counter({"document": manifest.lengths.get(0, 0)})
-    for block in blocks or ():
+    for block in blocks:
         if (prompts := block.prompt_lengths) is not None:
             counts.update(prompt=int((prompts == 0).sum()), response=int((prompts == block.documents.lengths).sum()))
     return counts

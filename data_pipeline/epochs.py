@@ -1,4 +1,4 @@
-"""One dataset's examples, shuffled anew in each epoch, and read ahead of their turn."""
+"""One dataset's examples, shuffled anew in each epoch, and read ahead in a thread."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from did_megatron.data_pipeline.examples import Examples, Group
 from did_megatron.data_pipeline.sequences import Body, offsets_of
 from did_megatron.errors import OutageError
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class _Place:
     epoch: int
     number: int  # of the pool in its epoch
     start: int  # the position of its first example
-    members: list[int]
+    members: list[int]  # its groups
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class _Pool:
     order: np.ndarray  # of the examples, numbered through all of `groups`
 
     def bodies(self, first: int, count: int) -> list[Body]:
-        numbers, offsets = self.order[first : first + count], offsets_of(np.array(list(map(len, self.groups))))
+        numbers = self.order[first : first + count]
+        offsets = offsets_of(np.array(list(map(len, self.groups))))
         which = np.searchsorted(offsets, numbers, side="right") - 1
         places = zip(which.tolist(), (numbers - offsets[which]).tolist(), strict=True)
         return [self.groups[group][index] for group, index in places]
@@ -42,11 +43,13 @@ class Epochs:
     """
 
     def __init__(self, examples: Examples, pool_size: int, seed: int) -> None:
-        self.examples, self._pool_size, self._seed = examples, pool_size, seed
+        self.examples = examples
+        self._pool_size = pool_size
+        self._seed = seed
         self._pool = _Pool(0, [], np.empty(0, np.int64))
         self._groups: dict[int, Future[Group]] = {}
         self._has_read_ahead = False
-        self.gives_up: Callable[[], bool] = lambda: False  # asked while a shard is awaited
+        self.gives_up: Callable[[], bool] = lambda: False  # polled while waiting for a shard; True ends the wait
 
     def bodies(self, position: int) -> Iterator[Body]:
         """Yields the examples from `position` on, without end. Seeking reads only the pool that holds it."""
@@ -54,7 +57,7 @@ class Epochs:
             if not 0 <= position - self._pool.start < len(self._pool.order):
                 self._load_pool(self.place_of(position))
             within = position - self._pool.start
-            # Not at once, so that a stream that is only sampled reads no more than it must.
+            # Reading ahead starts halfway through a pool, so a caller that takes a few examples reads only one.
             if not self._has_read_ahead and 2 * within >= len(self._pool.order):
                 self._has_read_ahead = True
                 self._request(self.place_of(self._pool.start + len(self._pool.order)).members)
@@ -63,7 +66,9 @@ class Epochs:
             position += len(wanted)
 
     def place_of(self, position: int) -> _Place:
-        counts, (epoch, within) = self.examples.counts, divmod(position, self.examples.size)
+        """The pool that holds the example at `position`."""
+        counts = self.examples.counts
+        epoch, within = divmod(position, self.examples.size)
         shuffled = np.random.default_rng([self._seed, epoch, 0]).permutation(len(counts))
         pools = -(-len(counts) // self._pool_size)
         edges = np.arange(pools + 1) * len(counts) // pools
@@ -77,12 +82,13 @@ class Epochs:
         # A small dataset is one pool, which is read once and not every epoch.
         self._groups = {index: group for index, group in self._groups.items() if index in place.members}
         self._request(place.members)
-        while wait([self._groups[index] for index in place.members], _LOOK_SECONDS).not_done:
+        while wait([self._groups[index] for index in place.members], _POLL_SECONDS).not_done:
             if self.gives_up():
                 raise OutageError(f"the next shards of {self.examples.dataset.location} did not arrive in time")
         groups = [self._groups[index].result() for index in place.members]
         order = np.random.default_rng([self._seed, place.epoch, 1 + place.number]).permutation(sum(map(len, groups)))
-        self._pool, self._has_read_ahead = _Pool(place.start, groups, order), False
+        self._pool = _Pool(place.start, groups, order)
+        self._has_read_ahead = False
 
     def _request(self, members: list[int]) -> None:
         wanted: dict[int, Future[Group]] = {index: Future() for index in members if index not in self._groups}
@@ -92,7 +98,7 @@ class Epochs:
             threading.Thread(target=self._read, args=(wanted,), name="shards", daemon=True).start()
 
     def _read(self, wanted: dict[int, Future[Group]]) -> None:
-        """Reads groups into their futures. An error waits until its pool is needed, so training goes on until then."""
+        """Reads groups into their futures. An error is raised only when its pool is needed."""
         try:
             for index, future in wanted.items():
                 future.set_result(self.examples.read(index))

@@ -1,4 +1,4 @@
-"""How documents become examples. An example is BOS and then at most `seq_len - 1` tokens."""
+"""Cuts documents into examples. An example is BOS and then at most `seq_len - 1` tokens."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,12 +7,12 @@ import numpy as np
 
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.sequences import Body, offsets_of
-from did_megatron.data_pipeline.shards import Block, Shard, count_splits, pieces_of
+from did_megatron.data_pipeline.shards import Block, Shard, pieces_of
 from did_megatron.errors import InputError
 
-# Short shards are taken together until they have this many tokens. A window may cross their ends.
+# Short shards are grouped until they have this many tokens. A window may span the shards of a group.
 GROUP_TOKENS = 2**24
-# Splits at a length that the manifest has not counted are counted by reading the shards, up to this many tokens.
+# The manifest counts splits only at powers of two. Other lengths read the shards, up to this many tokens.
 MAX_RECOUNTED_TOKENS = 2**34
 
 
@@ -41,7 +41,7 @@ class Group:
     starts: np.ndarray
     ends: np.ndarray
     prompt_lengths: np.ndarray | None = None
-    padding: np.ndarray | None = None  # what each is laid over, if all are to have one length
+    padding: np.ndarray | None = None  # a full row of separators, if every example is padded to one length
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -54,8 +54,10 @@ class Group:
 
 
 def cut(block: Block, cutting: Cutting, separator: int) -> Group:
-    tokens, offsets, room = block.documents.tokens, block.documents.offsets, cutting.room
-    starts, ends = offsets[:-1], offsets[1:]
+    room = cutting.room
+    tokens = block.documents.tokens
+    starts = block.documents.offsets[:-1]
+    ends = block.documents.offsets[1:]
     if block.prompt_lengths is not None:
         padding = np.full(room, separator, tokens.dtype) if cutting.mode == "fixed" else None
         kept = _keeps_a_response(block, room)
@@ -80,9 +82,10 @@ class Examples:
     """A dataset's examples, in groups that are counted from the manifest and read on demand."""
 
     def __init__(self, dataset: Dataset, cutting: Cutting) -> None:
-        self.dataset, self._cutting = dataset, cutting
+        self.dataset = dataset
+        self._cutting = cutting
         self._has_prompts = dataset.manifest.has_prompts
-        self._refuse_long_pairs()
+        self._refuse_unsplittable()
         self._groups: list[list[Shard]] = []
         room = 0
         for shard in dataset.manifest.shards:
@@ -91,7 +94,6 @@ class Examples:
                 room = GROUP_TOKENS
             self._groups[-1].append(shard)
             room -= shard.tokens + shard.documents
-        self._refuse_long_recount()
         self.counts = np.array([self._count(group) for group in self._groups], dtype=np.int64)
         self.size = int(self.counts.sum())
         if self.size == 0 and self._has_prompts:
@@ -107,7 +109,8 @@ class Examples:
     @property
     def tokens(self) -> int:
         """The number of tokens in all examples, without their BOS."""
-        manifest, room = self.dataset.manifest, self._cutting.room
+        manifest = self.dataset.manifest
+        room = self._cutting.room
         if self._cutting.mode == "fixed":
             whole = self._cutting.part_windows and not self._has_prompts
             return manifest.tokens + manifest.documents if whole else self.size * room
@@ -138,39 +141,33 @@ class Examples:
     def _count(self, group: list[Shard]) -> int:
         if self._cutting.mode == "fixed" and not self._has_prompts:
             return self._cutting.windows_in(sum(shard.tokens + shard.documents for shard in group))
-        return sum(shard.documents + self._splits(shard) for shard in group)
+        return sum(map(self._count_in_shard, group))
 
-    def _splits(self, shard: Shard) -> int:
-        """How many more examples a shard has than documents. Pairs that are left out make it negative."""
-        if self._has_prompts and shard.longest_document > self._cutting.room:
-            return -int((~_keeps_a_response(self.dataset.read(shard), self._cutting.room)).sum())
-        if self._needs_recount(shard):
-            return count_splits(self.dataset.read(shard).documents.lengths, self._cutting.seq_len)
-        return shard.splits[self._cutting.room.bit_length() - 1] if self._is_split(shard) else 0
+    def _count_in_shard(self, shard: Shard) -> int:
+        room = self._cutting.room
+        if shard.longest_document > room and self._has_prompts:
+            return int(_keeps_a_response(self.dataset.read(shard), room).sum())
+        if shard.longest_document <= room or self._cutting.long_documents == "truncate":
+            return shard.documents
+        if self._cutting.seq_len.bit_count() == 1:
+            return shard.documents + shard.splits[room.bit_length() - 1]
+        return int(pieces_of(self.dataset.read(shard).documents.lengths, self._cutting.seq_len).sum())
 
-    def _is_split(self, shard: Shard) -> bool:
+    def _refuse_unsplittable(self) -> None:
         cutting = self._cutting
-        return (cutting.mode, cutting.long_documents) == ("variable", "split") and shard.longest_document > cutting.room
-
-    def _needs_recount(self, shard: Shard) -> bool:
-        return self._cutting.seq_len.bit_count() > 1 and self._is_split(shard)
-
-    def _refuse_long_pairs(self) -> None:
-        """Refuses to split a pair: its second half would have no prompt, and its first would teach a false ending."""
-        longest = max(shard.longest_document for shard in self.dataset.manifest.shards)
-        if self._has_prompts and self._cutting.long_documents == "split" and longest > self._cutting.room:
+        long = [shard for shard in self.dataset.manifest.shards if shard.longest_document > cutting.room]
+        if not long or cutting.long_documents != "split":
+            return
+        if self._has_prompts:  # a pair's first half would teach a false ending, and its second would have no prompt
+            needed = 1 + max(shard.longest_document for shard in long)
             raise InputError(
-                f"a prompt and response in {self.dataset.location} need data.seq_len={longest + 1}, and it is "
-                f"{self._cutting.seq_len}. To cut off such responses, train with data.long_documents=truncate"
+                f"a prompt and response in {self.dataset.location} need data.seq_len={needed}, and it is "
+                f"{cutting.seq_len}. To cut off such responses, train with data.long_documents=truncate"
             )
-
-    def _refuse_long_recount(self) -> None:
-        if (
-            sum(shard.tokens for shard in filter(self._needs_recount, self.dataset.manifest.shards))
-            > MAX_RECOUNTED_TOKENS
-        ):
+        needs_recount = cutting.mode == "variable" and cutting.seq_len.bit_count() > 1
+        if needs_recount and sum(shard.tokens for shard in long) > MAX_RECOUNTED_TOKENS:
             raise InputError(
-                f"to split documents at data.seq_len={self._cutting.seq_len}, every start would read all of "
+                f"to split documents at data.seq_len={cutting.seq_len}, every start would read all of "
                 f"{self.dataset.location}, which is over the limit of {MAX_RECOUNTED_TOKENS:,} tokens for that: "
                 "choose a power of two, or data.long_documents=truncate"
             )

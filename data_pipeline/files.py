@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all, and the versioned JSON that describes them."""
+"""Safe storage: atomic writes, folder locks, checksummed files and versioned JSON indexes."""
 
 import contextlib
 import fcntl
@@ -12,12 +12,11 @@ from typing import Annotated, Any, ClassVar, Self
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
-from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import DamagedError, InputError, OutageError
 
 PARTIAL_PATTERN = ".*.partial"
 _LOCK = ".lock"
-_GLANCE_SECONDS = 0.2  # `is_taken` holds the lock for a moment
+_LOCK_WAIT_SECONDS = 0.2  # `is_taken` holds the lock for a moment
 
 
 def cache_folder() -> Path:
@@ -28,7 +27,7 @@ def cache_folder() -> Path:
 def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
     """Holds an exclusive lock on a folder. The system drops it when its process dies, so a killed job blocks nobody."""
     try:
-        held = FileLock(folder / _LOCK, _GLANCE_SECONDS, fallback_to_soft=False).acquire()
+        held = FileLock(folder / _LOCK, _LOCK_WAIT_SECONDS, fallback_to_soft=False).acquire()
     except Timeout:
         raise OutageError(if_taken) from None
     except OSError as error:
@@ -38,7 +37,7 @@ def exclusive(folder: Path, if_taken: str) -> Iterator[None]:
 
 
 def is_taken(folder: Path) -> bool:
-    """Whether a process holds a folder's `exclusive` lock. It writes nothing, so it works on someone else's folder."""
+    """Whether a process holds a folder's `exclusive` lock. Nothing is written, so the folder may be read-only."""
     try:
         with (folder / _LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -52,6 +51,7 @@ def partial_name(final: Path, token: str) -> Path:
 
 
 def publish(partial: Path, final: Path) -> None:
+    """Flushes a finished folder to disk, and renames it to `final`."""
     for path in [*partial.iterdir(), partial]:
         flush(path)
     partial.rename(final)
@@ -110,7 +110,7 @@ def existing_file(folder: Path, name: str) -> Path:
 
 
 class StoredFile(BaseModel):
-    """A file's name, size and checksum, against which it is verified when read."""
+    """A file's name, size and checksum, which are verified when the file is read."""
 
     name: FileName
     size: int
@@ -122,9 +122,7 @@ class StoredFile(BaseModel):
 
     def present_in(self, folder: Path) -> Path:
         path = existing_file(folder, self.name)
-        if (size := path.stat().st_size) != self.size and size < POINTER_BYTES:
-            refuse_pointer(path.read_bytes(), path)
-        self._check_size(size, path)
+        self._check_size(path.stat().st_size, path)
         return path
 
     def intact_in(self, folder: Path) -> Path:
@@ -141,7 +139,6 @@ class StoredFile(BaseModel):
             raise kind(f"{path} could not be read: {error.strerror}") from None
 
     def checked(self, content: bytes, origin: str) -> bytes:
-        refuse_pointer(content, origin)
         self._check_size(len(content), origin)
         self._check_digest(hashlib.sha256(content).hexdigest(), origin)
         return content
@@ -170,7 +167,7 @@ class Index(BaseModel):
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
-        """Converts the content that any release wrote to what this one would write."""
+        """Converts the content that an older release wrote to the current version."""
         return content
 
     @classmethod
@@ -178,12 +175,11 @@ class Index(BaseModel):
         path = folder / cls.FILE
         try:
             return cls.parse(path.read_bytes(), str(path))
-        except FileNotFoundError:
+        except FileNotFoundError:  # a run may delete an old checkpoint at any time
             raise DamagedError(f"{path} is missing") from None
 
     @classmethod
     def parse(cls, text: bytes, path: str) -> Self:
-        refuse_pointer(text, path)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:

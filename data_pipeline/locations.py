@@ -1,4 +1,4 @@
-"""How a recipe names its data: a folder or a URL, or several with weights, as in `0.7:web,0.3:books`."""
+"""Parses the location of data: a folder or a URL, or several with weights, as in `0.7:web,0.3:books`."""
 
 import re
 from fractions import Fraction
@@ -37,7 +37,7 @@ def absolute_mix(text: str) -> str:
 
 
 def _split(text: str) -> list[tuple[str, str]]:
-    """Splits a mix into weights and locations. Text that starts with no weight is one location, commas and all."""
+    """Splits a mix into weights and locations. Text with no leading weight is one location, even with commas."""
     if not re.match(_WEIGHT, text):
         return [("", text)]
     _, *words = re.split(f"(?:^|,){_WEIGHT}", text)

@@ -1,4 +1,4 @@
-"""Prepared data over HTTP or in an object store: bounded retries, and a bounded cache that ranks share."""
+"""Downloads prepared data over HTTP or from an object store, with retries and a cache that ranks share."""
 
 import contextlib
 import hashlib
@@ -15,8 +15,9 @@ from did_megatron.data_pipeline.files import StoredFile, cache_folder, replace_t
 from did_megatron.errors import DamagedError, InputError, OutageError, Say, first_line
 
 T = TypeVar("T")
-FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60
-SILENCE_SECONDS = 60.0
+FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 60
+TIMEOUT_SECONDS = 60.0
 _CACHED = ".did-shard"
 
 
@@ -37,10 +38,11 @@ class Remote:
         import aiohttp
         import fsspec
 
-        self.url, self._access = url.rstrip("/"), access
+        self.url = url.rstrip("/")
+        self._access = access
         options: dict[str, Any] = {}
         if url.startswith(("http://", "https://")):
-            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+            timeout = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
             options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
         try:
             self._system, self._root = fsspec.url_to_fs(self.url, **options)
@@ -48,8 +50,9 @@ class Remote:
             raise InputError(f"cannot read {url}: {first_line(error)}") from None
 
     def fetch(self, name: str, check: Callable[[bytes, str], T]) -> T:
-        """Downloads a file and returns what `check` makes of it. A damaged transfer is retried, like a failed one."""
-        url, retries = f"{self.url}/{name}", self._access.retries
+        """Downloads a file and returns `check(content, url)`. A damaged transfer is retried, like a failed one."""
+        url = f"{self.url}/{name}"
+        retries = self._access.retries
         for attempt in range(retries + 1):
             try:
                 return check(self._system.cat_file(f"{self._root}/{name}"), url)
@@ -75,18 +78,18 @@ class Remote:
         cache = Path(self._access.cache_dir).expanduser() if self._access.cache_dir else cache_folder() / "shards"
         cache.mkdir(parents=True, exist_ok=True)
         path = cache / (file.sha256 + _CACHED)
-        # A rank that gives up leaves a note. Those that waited for it meanwhile give up too, and do not start over.
+        # A rank that gives up leaves a note. The ranks that were waiting for it then give up too.
         attempt = f"{self.url}/{file.name} {self._access.retries}".encode(errors="replace")
         note = cache / f".{hashlib.sha256(attempt).hexdigest()}.outage"
         earlier = _text_of(note)
-        # One rank downloads while the others wait. Files share 256 locks, so that those do not pile up.
+        # One rank downloads while the others wait. Files share 256 locks, so that lock files do not pile up.
         with FileLock(cache / f".{file.sha256[:2]}.lock"):
-            # Another may evict it at any time, and a kill may have cut it.
+            # Another rank may evict the cached copy at any time, and a kill may have cut it short.
             with contextlib.suppress(OSError, DamagedError):
                 os.utime(path)
                 return file.checked(path.read_bytes(), str(path))
-            if (news := _text_of(note)) not in ("", earlier):
-                raise OutageError(news.partition("\n")[2])
+            if (latest := _text_of(note)) not in ("", earlier):
+                raise OutageError(latest.partition("\n")[2])
             try:
                 content = self.fetch(file.name, file.checked)
             except OutageError as error:
@@ -112,8 +115,8 @@ def _text_of(note: Path) -> str:
 
 def _evict(cache: Path, room: float) -> None:
     """Deletes cached files, except the most recently used that fit in `room` bytes."""
-    held = [(path.stat(), path) for path in cache.glob(f"*{_CACHED}")]
-    for status, path in sorted(held, key=lambda entry: -entry[0].st_mtime_ns):
+    cached = [(path.stat(), path) for path in cache.glob(f"*{_CACHED}")]
+    for status, path in sorted(cached, key=lambda entry: -entry[0].st_mtime_ns):
         room -= status.st_size
         if room < 0:
             path.unlink()

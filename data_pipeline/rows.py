@@ -1,12 +1,11 @@
-"""Reads a file of prompts or of texts to score, with all of each record's fields."""
+"""Reads a file of prompts or of texts to score, and keeps every field of each record."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from did_megatron.data_pipeline.documents import open_source, read_records, value_of
-from did_megatron.data_pipeline.fields import path_to
-from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, missing_field, place_of
+from did_megatron.data_pipeline.documents import open_source, read_records
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, path_to, place_of, value_of
 from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
 from did_megatron.errors import InputError, Say
 
@@ -15,29 +14,28 @@ _NO_FLAGS = ReadOptions(has_flags=False)
 
 
 class Row(NamedTuple):
-    """One record, and where it is."""
+    """One record, and its file and line."""
 
     place: str
     fields: dict[str, Any]
 
     def name_of(self, *names: str) -> str | None:
-        """The first of these fields that has a value, or else that it has at all. Case counts only where it must."""
-        cased = {key.lower(): key for key in self.fields}
-        own = [name if path_to(name, self.fields) else cased.get(name.lower()) for name in names]
-        present = [name for name in own if name is not None]
+        """The first of these fields that has a value, or else the first that exists. An exact case is preferred."""
+        by_lower_case = {key.lower(): key for key in self.fields}
+        spellings = [name if path_to(name, self.fields) else by_lower_case.get(name.lower()) for name in names]
+        present = [name for name in spellings if name is not None]
         with_values = (name for name in present if value_of(self.fields, name, _NO_FLAGS) not in (None, ""))
         return next(with_values, present[0] if present else None)
 
     def text(self, *names: str) -> str:
+        name = self.name_of(*names) or names[0]
         try:
-            if (name := self.name_of(*names)) is None:
-                raise BadRecord(missing_field(names[0], list(self.fields), _NO_FLAGS))
             return checked_string(value_of(self.fields, name, _NO_FLAGS), f"field {name!r}")
         except BadRecord as fault:
             raise InputError(f"{self.place}: {fault}") from None
 
     def joined(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Its fields and then the results. A field that has a result's name is kept as `input_NAME`."""
+        """The fields and then the results. A field that has a result's name is kept as `input_NAME`."""
         renamed = {}
         for key in filter(None, self.fields):
             name = key

@@ -14,7 +14,7 @@ from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.errors import DamagedError
 
-# The manifest counts lengths exactly up to this, which no sequence exceeds.
+# The manifest counts lengths exactly up to this one, which no `data.seq_len` exceeds.
 LONGEST_COUNTED = 2**15
 
 
@@ -24,7 +24,7 @@ class Shard(StoredFile):
     documents: PositiveInt
     tokens: NonNegativeInt
     longest_document: NonNegativeInt
-    splits: list[NonNegativeInt]  # by `count_splits`, for sequences of 2, 4, 8, ... tokens, until there are none
+    splits: list[NonNegativeInt]  # the examples that splitting adds at a seq_len of 2, 4, 8, ..., until none
 
 
 class Manifest(Index):
@@ -70,12 +70,8 @@ class Block:
 
 
 def pieces_of(lengths: np.ndarray, seq_len: int) -> np.ndarray:
-    """How many sequences each document fills, after their BOS."""
+    """How many examples each document is split into."""
     return np.maximum(1, -(-lengths // (seq_len - 1)))
-
-
-def count_splits(lengths: np.ndarray, seq_len: int) -> int:
-    return int(pieces_of(lengths, seq_len).sum()) - len(lengths)
 
 
 def write_shard(path: Path, blocks: list[Block]) -> Shard:
@@ -89,7 +85,7 @@ def write_shard(path: Path, blocks: list[Block]) -> Shard:
             writer.write({"__key__": f"{path.stem}-{number:04d}", **sample})
     flush(path)
     lengths = np.concatenate([block.documents.lengths for block in blocks])
-    splits = (count_splits(lengths, 2**power) for power in range(1, LONGEST_COUNTED.bit_length()))
+    splits = (int((pieces_of(lengths, 2**power) - 1).sum()) for power in range(1, LONGEST_COUNTED.bit_length()))
     return Shard(
         **StoredFile.of(path).model_dump(),
         documents=len(lengths),
@@ -108,7 +104,8 @@ def parse_shard(content: bytes, shard: Shard, manifest: Manifest, path: str) -> 
                 files: list[Any] = [archive.extractfile(item) for item in archive if item.name.endswith(f".{name}.npy")]
                 return np.concatenate([np.load(io.BytesIO(file.read()), allow_pickle=False) for file in files])
 
-            tokens, offsets = column("tokens"), offsets_of(column("lengths"))
+            tokens = column("tokens")
+            offsets = offsets_of(column("lengths"))
             prompt_lengths = column("prompt_lengths") if manifest.has_prompts else None
     except (tarfile.TarError, ValueError) as error:
         raise DamagedError(f"{path} is damaged: {error}") from None

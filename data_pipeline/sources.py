@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
 from did_megatron.errors import InputError, Say
 
 HUB_PREFIX = "hf:"
@@ -27,23 +26,23 @@ FORMATS = {
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 
 _FORMAT_OF = {suffix: name for name, suffixes in FORMATS.items() for suffix in suffixes}
-_ABOUT_THE_DATA = re.compile(
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state|tokenizer)\.json|cache-\w+\.arrow", re.IGNORECASE
 )
 _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|valid(?:ation)?)(?![a-z])")
 
 
 class FileShare(NamedTuple):
-    """A stretch of a divided file: row groups of Parquet, or else the lines that begin in these decompressed bytes."""
+    """A range of a divided file: row groups of Parquet, or else the lines that begin in these decompressed bytes."""
 
     start: int
-    stop: int | None  # the last share goes on to the file's end
-    size: int  # how many of the stored bytes it counts for
+    stop: int | None  # None for the last share
+    size: int  # about how many of the file's stored bytes it covers
 
 
 @dataclass(frozen=True)
 class Source:
-    """An input file, or a share of one: where it is, and how to read it."""
+    """The location and format of an input file, or of a share of one."""
 
     name: str  # as the user would write it
     location: str  # an absolute path, or a URL on the Hub
@@ -70,15 +69,15 @@ class FindOptions:
 
 
 def find_sources(inputs: Sequence[str], options: FindOptions, say: Say) -> list[Source]:
-    """Lists the files that the inputs name, and refuses visible mistakes before hours go into earlier files."""
+    """Lists the files that the inputs name, and refuses the mistakes that show before any file is read."""
     if (options.config or options.split) and not any(name.startswith(HUB_PREFIX) for name in inputs):
         raise InputError(f"--config and --split choose from a Hugging Face dataset: write its name as {HUB_PREFIX}NAME")
     sources = []
     for name in inputs:
         if name.startswith(HUB_PREFIX):
-            from did_megatron.data_pipeline.hub import patiently
+            from did_megatron.data_pipeline.hub import every_request_answered
 
-            with patiently():
+            with every_request_answered():
                 sources += _in_dataset(name, options)
         else:
             sources += [_local(path, options) for path in _files_named(name, options, say)]
@@ -96,12 +95,11 @@ def listed(names: Sequence[object]) -> str:
 
 def _files_named(name: str, options: FindOptions, say: Say) -> Iterator[Path]:
     path = Path(name).expanduser()
-    # A file whose name looks like a pattern is that file.
+    # An existing file wins over a pattern with the same spelling.
     matches = [path] if name and path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not name or not matches:
-        hint = (
-            f"; for a Hugging Face dataset, write {HUB_PREFIX}{name}" if re.fullmatch(r"[\w.-]+/[\w-]+", name) else ""
-        )
+        looks_like_dataset = re.fullmatch(r"[\w.-]+/[\w-]+", name)
+        hint = f"; for a Hugging Face dataset, write {HUB_PREFIX}{name}" if looks_like_dataset else ""
         raise InputError(f"{name}: no such file{hint}")
     folders: set[Path] = set()
     for match in matches:
@@ -121,7 +119,7 @@ def _in_folder(folder: Path, options: FindOptions, say: Say) -> list[Path]:
 
     def visit(path: Path) -> None:
         if not path.is_dir():
-            wanted = (options.format or _format_of(path)) and not _ABOUT_THE_DATA.fullmatch(path.name)
+            wanted = (options.format or _format_of(path)) and not _NOT_DATA.fullmatch(path.name)
             (files if wanted else left_out).append(path)
         elif (path / "dataset_dict.json").exists():
             splits = [child for child in sorted(path.iterdir()) if child.is_dir()]
@@ -155,15 +153,17 @@ def _in_dataset(name: str, options: FindOptions) -> list[Source]:
     datasets.disable_progress_bars()
     try:
         builder = datasets.load_dataset_builder(str(Path(name.removeprefix(HUB_PREFIX)).expanduser()), options.config)
-    except Exception as error:  # its errors share no base class
+    except Exception as error:  # the library's errors share no base class
         reason = " ".join(str(error).splitlines()[:2])
         raise InputError(f"{name}: {reason}{' (see --config)' * ('config' in reason.lower())}") from None
-    splits, split = builder.config.data_files or {}, options.split or "train"
+    splits = builder.config.data_files or {}
+    split = options.split or "train"
     if split not in splits:
         raise InputError(f"{name} has no split {split!r}: choose one of {list(map(str, splits))} with --split")
-    unit, sources = options.text_unit or "line", []
+    unit = options.text_unit or "line"
+    sources = []
     for location in splits[split]:
-        if "://" in location:  # it names a commit, so it cannot change
+        if "://" in location:  # the URL names a commit, so the file cannot change
             system, path = fsspec.url_to_fs(location)
             sources.append(_source(location, location, options.format, unit, system.size(path), 0))
         else:
@@ -177,8 +177,6 @@ def _local(path: Path, options: FindOptions) -> Source:
         raise InputError(f"{path} is not an ordinary file, so it could not be read again to resume: save it first")
     if not os.access(path, os.R_OK):
         raise InputError(f"{path}: Permission denied")
-    if status.st_size < POINTER_BYTES:
-        refuse_pointer(path.read_bytes(), path)
     unit = options.text_unit or "file"
     return _source(str(path), str(path.absolute()), options.format, unit, status.st_size, status.st_mtime_ns)
 

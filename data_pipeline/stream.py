@@ -1,4 +1,4 @@
-"""An endless stream of examples. What stands at each position depends only on the data and the seed."""
+"""An endless stream of examples. The example at each position depends only on the data and the seed."""
 
 import copy
 import hashlib
@@ -31,7 +31,7 @@ class Bookmark(BaseModel):
 
 
 class Stream:
-    """A seekable mix of datasets, which take turns so that each has its share of the tokens and its own epochs."""
+    """A seekable mix of datasets. Each dataset gets its share of the tokens, and has epochs of its own."""
 
     def __init__(self, mix: str, cutting: Cutting, seed: int, access: Access | None = None) -> None:
         self._shares, locations = zip(*parse_mix(mix), strict=True)
@@ -47,18 +47,19 @@ class Stream:
             chat_template=_chat_template_of(self.datasets),
             joins_pairs=any(dataset.tokenizer.info.joins_pairs for dataset in self.datasets),
         )
-        self._seed, self._examples = seed, [Examples(dataset, cutting) for dataset in self.datasets]
-        self._own = [
+        self._seed = seed
+        self._examples = [Examples(dataset, cutting) for dataset in self.datasets]
+        self._origins = [
             Bookmark(fingerprint=dataset.fingerprint, number=number, pool_size=max(2, math.ceil(POOL_GROUPS * share)))
             for number, (dataset, share) in enumerate(zip(self.datasets, self._shares, strict=True))
-        ]  # as at position 0
-        self._dropped: list[Bookmark] = []
+        ]  # each source's bookmark at position 0
+        self._dropped: list[Bookmark] = []  # of sources that only an earlier mix had
         self.sources = self._shuffled()
-        # Exact fractions, so that every machine takes the same turns.
+        # Exact fractions, so that every machine interleaves the sources in the same way.
         lengths = [1 + Fraction(source.examples.tokens, source.examples.size) for source in self.sources]
         rates = [share / length for share, length in zip(self._shares, lengths, strict=True)]
         self.mean_length = float(1 / sum(rates))  # of an example, with its BOS
-        # Of the positions that the sources before it leave, each takes this fraction.
+        # Each source takes this fraction of the positions that the sources before it leave.
         self._claims = [(rate / sum(rates[number:])).as_integer_ratio() for number, rate in enumerate(rates)]
 
     def __str__(self) -> str:
@@ -75,20 +76,22 @@ class Stream:
         return hashlib.sha256(",".join(parts).encode()).hexdigest()
 
     def bookmarks(self, position: int) -> list[Bookmark]:
-        """The bookmarks at `position`: its sources' in their order, and then those of any that an earlier mix had."""
-        own = zip(self._own, self._turns(position), strict=True)
-        return [mark.model_copy(update={"taken": mark.taken + turns}) for mark, turns in own] + self._dropped
+        """The bookmarks at `position`: one for each source in order, and then those of dropped sources."""
+        origins = zip(self._origins, self._turns(position), strict=True)
+        return [mark.model_copy(update={"taken": mark.taken + turns}) for mark, turns in origins] + self._dropped
 
     def going_on_from(self, bookmarks: list[Bookmark], position: int) -> "Stream":
-        """A stream in which, at `position`, each source is where its bookmark says. One with none is at its start."""
-        stream, fresh = copy.copy(self), itertools.count(1 + max(mark.number for mark in bookmarks))
-        stream._own, stream._dropped = [], list(bookmarks)
-        for ours, turns in zip(self._own, self._turns(position), strict=True):
+        """A stream in which each source is at its bookmark at `position`. A source with none is at its start."""
+        unused_numbers = itertools.count(1 + max(mark.number for mark in bookmarks))
+        stream = copy.copy(self)
+        stream._origins = []
+        stream._dropped = list(bookmarks)
+        for ours, turns in zip(self._origins, self._turns(position), strict=True):
             if mark := next((mark for mark in stream._dropped if mark.fingerprint == ours.fingerprint), None):
                 stream._dropped.remove(mark)
             else:
-                mark = ours.model_copy(update={"number": next(fresh), "taken": 0})
-            stream._own.append(mark.model_copy(update={"taken": mark.taken - turns}))
+                mark = ours.model_copy(update={"number": next(unused_numbers), "taken": 0})
+            stream._origins.append(mark.model_copy(update={"taken": mark.taken - turns}))
         stream.sources = stream._shuffled()
         return stream
 
@@ -96,16 +99,12 @@ class Stream:
         """The `count` examples from `position` on."""
         return Batch.after(self.tokenizer.info.bos, self.bodies(position, count))
 
-    def take_tokens(self, position: int, tokens: int) -> Batch:
-        """As many examples from `position` on as come nearest to `tokens`, and at least one."""
-        return Batch.after(self.tokenizer.info.bos, self.bodies_for(position, tokens))
-
     def bodies(self, position: int, count: int) -> list[Body]:
         """The examples of `take`, as views that have not been copied into a batch."""
         return list(itertools.islice(self._bodies(position), count))
 
     def bodies_for(self, position: int, tokens: int) -> list[Body]:
-        """Those of `take_tokens`."""
+        """The examples from `position` on whose total length is nearest to `tokens`. There is at least one."""
         bodies: list[Body] = []
         for body in self._bodies(position):
             if bodies and 2 * tokens < len(body.tokens) + 1:
@@ -115,41 +114,38 @@ class Stream:
         return bodies
 
     def _shuffled(self) -> list[Epochs]:
-        pairs = zip(self._examples, self._own, strict=True)
+        pairs = zip(self._examples, self._origins, strict=True)
         return [Epochs(examples, mark.pool_size, self._seed + mark.number) for examples, mark in pairs]
 
     def _claimed(self, position: int, source: int) -> tuple[int, int]:
-        """How many earlier positions a source takes (position x claim, rounded), and the division's remainder.
+        """How many earlier positions a source takes, and the remainder of that rounded division.
 
-        So a seek is a division, and the source's turn is when that count rises.
+        A source takes a position whenever this count rises, so a seek needs only one division for each source.
         """
         numerator, denominator = self._claims[source]
         return divmod(position * numerator + denominator // 2, denominator)
 
     def _turns(self, position: int) -> Iterator[int]:
         """How many of the positions before this one each source takes."""
-        for source in range(len(self._own)):
+        for source in range(len(self._origins)):
             yield (taken := self._claimed(position, source)[0])
             position -= taken
 
     def _bodies(self, position: int, first: int = 0) -> Iterator[Body]:
         """The examples from `position` on, in the mix of the sources from `first` on."""
-        (taken, excess), (numerator, denominator) = self._claimed(position, first), self._claims[first]
-        own = self.sources[first].bodies(self._own[first].taken + taken)
+        taken, remainder = self._claimed(position, first)
+        numerator, denominator = self._claims[first]
+        ours = self.sources[first].bodies(self._origins[first].taken + taken)
         if first == len(self.sources) - 1:
-            return own
+            yield from ours
         others = self._bodies(position - taken, first + 1)
-
-        def take_turns(excess: int) -> Iterator[Body]:
-            while True:
-                rises, excess = divmod(excess + numerator, denominator)
-                yield next(own if rises else others)
-
-        return take_turns(excess)
+        while True:
+            rises, remainder = divmod(remainder + numerator, denominator)
+            yield next(ours if rises else others)
 
 
 def _chat_template_of(datasets: list[Dataset]) -> str | None:
-    """The template that a model learns from a mix: that of its conversations, or else any that a tokenizer brought."""
+    """The template that a model learns from a mix: that of its conversations, or else any tokenizer's."""
     known = [dataset for dataset in datasets if dataset.tokenizer.info.chat_template]
     chats = {dataset.tokenizer.info.chat_template: dataset for dataset in known if dataset.manifest.is_chat}
     if len(chats) > 1:

@@ -1,167 +1,122 @@
-"""Reads a tar as WebDataset records. Consecutive files whose names agree up to the first dot are one sample."""
+"""Reads a tar as WebDataset samples. A sample is a run of files whose names differ only in their endings."""
 
-import io
-import itertools
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from did_megatron.data_pipeline.fields import path_to
-from did_megatron.data_pipeline.lfs import POINTER_BYTES, refuse_pointer
-from did_megatron.data_pipeline.readers import (
-    BadRecord,
-    ReadOptions,
-    Record,
-    Records,
-    json_object,
-    place_of,
-    whole_text,
-)
+from did_megatron.data_pipeline import readers
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, Record, Records, field_names, path_to, place_of
 from did_megatron.data_pipeline.sources import Source
+from did_megatron.data_pipeline.text_files import decoded, fault_in, json_object
 from did_megatron.errors import InputError
 
-_Files = dict[str, str | BadRecord]  # of a sample in a tar, by name; those that are not read are empty
+_APART = "its files lie apart, or one of them is missing or comes twice: pack them with `tar --sort=name`"
 
 
-@dataclass(frozen=True)
-class TarEntry:
-    """A file or link in a tar, with its name divided as WebDataset does."""
-
-    stem: str  # its path up to the first dot of its name
-    ending: str  # what follows that dot
-    info: tarfile.TarInfo
-
-    @property
-    def key(self) -> str:
-        """The entry's path up to the last dot."""
-        return ".".join([self.stem, *self.ending.split(".")[:-1]])
+class _Sample(NamedTuple):
+    stem: str  # the path up to the first dot of the file name, which is WebDataset's key
+    key: str  # the path up to the ending, such as `2020.01` for `2020.01.txt`
+    files: dict[str, str | BadRecord]  # the text of each field's file, and of the `json` file
 
 
-class Tar:
-    """A tar read in order, which knows the field that each of its files stands for."""
-
-    def __init__(self, file: IO[bytes], fields: tuple[str, ...]) -> None:
-        self._file, self._fields, self.wanted = file, fields, (*fields, "json")
-        self._archive: Any = tarfile.TarFile(fileobj=file)
-
-    def __iter__(self) -> Iterator[TarEntry]:
-        """Yields the tar's files, and only those links that stand for a file that would be read."""
-        return (one for one in _members(self._archive) if one.info.isfile() or self.name_of(one) in self.wanted)
-
-    def open(self, member: TarEntry) -> IO[bytes]:
-        return self._archive.extractfile(member.info)
-
-    def name_of(self, member: TarEntry) -> str:
-        """A member's name in its sample: the field that it holds, or `json`, or else its ending."""
-        last = member.ending.rpartition(".")[2]
-        if member.ending in self._fields:
-            return member.ending
-        if last == "txt" and "txt" not in self._fields and (member.ending == last or "text" in self._fields):
-            return "text"
-        return last if last == "json" else member.ending
-
-    def has(self, key: str, name: str) -> bool:
-        """Whether the tar has a file `name` for the sample `key` anywhere. The first call reads it through again."""
-        return key in self._keys[name]
-
-    @cached_property
-    def _keys(self) -> dict[str, set[str]]:
-        keys = defaultdict[str, set[str]](set)
-        self._file.seek(0)  # the other reader seeks its own place again
-        for member in _members(tarfile.TarFile(fileobj=self._file)):
-            if (name := self.name_of(member)) in self.wanted:
-                keys[name] |= {member.stem, member.key}
-        return keys
+def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
+    """Reads the tar once. A file with no field is judged at the end, since it may belong to a text that comes later."""
+    unread_endings: dict[str, list[str]] = defaultdict(list)  # by stem
+    field_files: dict[str, set[str]] = {}  # by key, which fields were files of their own
+    without_fields = []
+    stems = set()
+    for stem, key, files in _samples(file, source, options, unread_endings):
+        stems.add(stem)
+        record = _record(files, options)
+        as_files = files.keys() & options.fields
+        found = {field for field in options.fields if field in files or path_to(field, record)}
+        if not found:
+            names = record if isinstance(record, BadRecord) else dict.fromkeys(["json", *field_names(record)])
+            without_fields.append((stem, key, names))
+        elif field_files.setdefault(key, as_files) != as_files:
+            yield key, BadRecord(_APART)
+        elif isinstance(record, dict) and (missing := sorted({*options.fields} - found - {*options.optional})):
+            yield key, BadRecord(f"{readers.missing_field(missing[0], record, options)}. Perhaps {_APART}")
+        else:
+            yield key, record
+    for stem, key, names in without_fields:
+        if not field_files.get(key) and (key == stem or stem not in field_files):  # or it only describes a text
+            yield key, names if isinstance(names, BadRecord) else dict.fromkeys(unread_endings[stem]) | names
+    yield from ((stem, dict.fromkeys(endings)) for stem, endings in unread_endings.items() if stem not in stems)
 
 
-def _members(archive: Any) -> Iterator[TarEntry]:
+def _samples(file: IO[bytes], source: Source, options: ReadOptions, unread: dict[str, list[str]]) -> Iterator[_Sample]:
+    """Yields the samples that have files to read, and adds the endings of all other files to `unread`."""
+    sample = None
+    for path, content in _members(file):
+        stem, _, ending = path.name.partition(".")
+        stem = str(path.parent / stem)
+        ending = ending.lower()
+        if (name := _field_of(ending, options.fields)) is None:
+            if not isinstance(content, BadRecord):
+                unread[stem].append(ending)
+            continue
+        key = stem if ending == name else ".".join([stem, *ending.split(".")[:-1]])
+        files = {name: content if isinstance(content, BadRecord) else _text_of(content, options)}
+        if name == "json" and key != stem and not any(path_to(one, _record(files, options)) for one in options.fields):
+            yield _Sample(stem, key, files)  # an extra such as 0.boxes.json does not end the sample 0
+            continue
+        if sample and sample.stem == stem and (sample.key == stem) != (key == stem):
+            advice = ", or choose one ending, as with --text-field txt" if options.has_flags else ""
+            raise InputError(
+                f"{place_of(source, stem)}: WebDataset divides a name at its first dot, so it is not clear whether "
+                f"{stem}.* are one document or several. Unpack the tar to read them all{advice}"
+            )
+        if sample and sample.key == key and name not in sample.files:
+            files |= sample.files
+        elif sample:
+            yield sample
+        sample = _Sample(stem, key, files)
+    if sample:
+        yield sample
+
+
+def _members(file: IO[bytes]) -> Iterator[tuple[PurePosixPath, IO[bytes] | BadRecord]]:
+    archive: Any = tarfile.TarFile(fileobj=file)
     for info in iter(archive.next, None):
-        archive.members.clear()  # or it would remember them all
-        path = PurePosixPath(info.name)
-        # A file that `tar` was given twice is stored once, and then as a link to itself.
-        is_link = info.issym() or (info.islnk() and PurePosixPath(info.linkname) != path)
-        if (info.isfile() or is_link) and not path.name.startswith("."):
-            stem, _, ending = path.name.partition(".")
-            yield TarEntry(str(path.parent / stem), ending.lower(), info)
-    # tarfile takes a cut or a broken header for the end, and so does webdataset. A whole tar ends in zeros.
-    rest = archive.fileobj.read(2**24)
+        archive.members.clear()  # tarfile would keep every header in memory
+        if (path := PurePosixPath(info.name)).name.startswith("."):
+            continue
+        if info.isfile():
+            yield path, archive.extractfile(info)
+        elif info.issym() or (info.islnk() and PurePosixPath(info.linkname) != path):  # tar links a repeat to itself
+            yield (
+                path,
+                BadRecord(f"it is a link to {info.linkname}: pack it with `tar --dereference --hard-dereference`"),
+            )
+    # tarfile and webdataset take a cut or broken header for the end of the tar. A whole tar ends in zeros.
+    rest = file.read(2**24)
     if not rest or rest.strip(b"\0"):
         raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
 
 
-def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Records:
-    tar, usual = Tar(file, options.fields), None
-    for key, files in _samples(tar, source, options):
-        record, as_files = _sample(files, options), [field in files for field in options.fields]
-        found = [bool(path_to(field, record)) for field in options.fields]
-        if all(found):
-            usual = usual or as_files
-        # Only a sample that lacks a field, or is unlike the first, is worth a search for more of it.
-        is_odd = as_files != usual if all(found) else not all(as_files)
-        if not (is_odd and any(tar.has(key, name) for name in tar.wanted if name not in files)):
-            yield key, record
-        elif any(found + as_files):  # otherwise it only goes with a text that is read elsewhere
-            yield key, BadRecord("its files lie apart, or one of them comes twice: pack them with `tar --sort=name`")
+def _field_of(ending: str, fields: tuple[str, ...]) -> str | None:
+    """The field that a file with this ending holds, or `json`, or None if the file is not read."""
+    last = ending.rpartition(".")[2]
+    if ending in fields:
+        return ending
+    if last == "txt" and "text" in fields and "txt" not in fields:
+        return "text"
+    return "json" if last == "json" else None
 
 
-def _samples(tar: Tar, source: Source, options: ReadOptions) -> Iterator[tuple[str, _Files]]:
-    """Yields each sample's key and files. A file that would take another's place starts a new sample."""
-    for stem, members in itertools.groupby(tar, key=lambda member: member.stem):
-        key, files, has_dots, spare = stem, _Files(), set[bool](), None
-        for member in members:
-            name = tar.name_of(member)
-            if name not in tar.wanted:
-                files[member.ending] = ""
-                continue
-            own, content = stem if member.ending == name else member.key, _member_text(tar, member, source, options)
-            if name == "json" and own != stem and not _holds_a_field(content, options):
-                spare = spare or (own, {name: content})  # such as 0.boxes.json
-                continue
-            if has_dots and (name in files or own != key):
-                yield key, files
-                files = {}
-            key, files[name] = own, content
-            has_dots.add(own != stem)
-            if len(has_dots) > 1:
-                raise InputError(
-                    f"{place_of(source, stem)}: WebDataset divides a name at its first dot, so it is not clear whether "
-                    f"{stem}.* are one document or several. Unpack the tar to read them all"
-                    + ", or choose one ending, as with --text-field txt"
-                    * options.has_flags
-                )
-        if spare and False not in has_dots and not any(tar.has(stem, field) for field in options.fields):
-            yield spare  # it goes with no text, so it is a bad record
-        if has_dots or not spare:
-            yield key, files
+def _text_of(file: IO[bytes], options: ReadOptions) -> str | BadRecord:
+    with decoded(file, options) as text:
+        content = text.read(readers.MAX_DOCUMENT_CHARACTERS + 1)
+    return fault_in(content, options) or content
 
 
-def _member_text(tar: Tar, member: TarEntry, source: Source, options: ReadOptions) -> str | BadRecord:
-    if not member.info.isfile():
-        return BadRecord(f"it is a link to {member.info.linkname}: pack it with `tar --dereference --hard-dereference`")
-    if member.info.size < POINTER_BYTES:
-        content = tar.open(member).read()
-        refuse_pointer(content, f"{member.info.name} in {source.name}")
-        file: IO[bytes] = io.BytesIO(content)
-    else:
-        file = tar.open(member)
-    return whole_text(file, options)
-
-
-def _holds_a_field(content: str | BadRecord, options: ReadOptions) -> bool:
-    record = json_object(content, options) if isinstance(content, str) else content
-    return any(path_to(field, record) for field in options.fields)
-
-
-def _sample(files: _Files, options: ReadOptions) -> Record:
-    """A sample's record, in which a field is the file with that ending or, failing that, that key of its `.json`."""
-    own = {field: files[field] for field in options.fields if field in files}
-    described = files.get("json", "{}") if len(own) < len(set(options.fields)) else "{}"
-    for content in (*own.values(), described):
-        if isinstance(content, BadRecord):
-            return content
-    record = json_object(str(described), options)
-    return record if isinstance(record, BadRecord) else dict.fromkeys(files, "") | record | own
+def _record(files: dict[str, str | BadRecord], options: ReadOptions) -> Record:
+    """A sample's record. A field is the file with that ending, or else that key of the sample's `.json`."""
+    fields = {field: files[field] for field in options.fields if field in files}
+    described = "{}" if fields.keys() >= set(options.fields) else files.get("json", "{}")
+    record = described if isinstance(described, BadRecord) else json_object(described, options)
+    fault = next((content for content in fields.values() if isinstance(content, BadRecord)), None)
+    return fault or (record if isinstance(record, BadRecord) else record | fields)

@@ -13,12 +13,11 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from did_megatron.data_pipeline.files import StoredFile, naming
-from did_megatron.data_pipeline.lfs import refuse_pointer
 from did_megatron.data_pipeline.sequences import Sequences, offsets_of
 from did_megatron.errors import InputError
 
 FILE = "tokenizer.json"
-# For a tokenizer.json that comes alone, and so declares no ends. In order of preference.
+# A tokenizer.json with no config declares no BOS or separator. These names are then tried in order.
 _BOS_NAMES = ("<s>", "[CLS]", "<|begin_of_text|>", "<bos>", "<|startoftext|>")
 _SEPARATOR_NAMES = ("</s>", "[SEP]", "<|end_of_text|>", "<eos>", "<|endoftext|>")
 # A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 on.
@@ -35,7 +34,7 @@ class TokenizerInfo(BaseModel):
     vocab_size: int
     bos: int
     separator: int
-    file: StoredFile | None  # none for bytes
+    file: StoredFile | None  # None for the byte tokenizer
     chat_template: str | None = Field(default=None, exclude_if=lambda template: template is None)
     pad: int | None = Field(default=None, exclude_if=lambda pad: pad is None)
     stops: tuple[int, ...] = Field(default=(), exclude_if=lambda stops: not stops)  # other ids that end a text
@@ -63,8 +62,7 @@ class Tokenizer:
 
     @classmethod
     def of(cls, definition: bytes, name: str, bos: int | None = None, separator: int | None = None) -> "Tokenizer":
-        """One with no separator gets a new id for it. One with no BOS starts with its separator, as GPT-2 does."""
-        refuse_pointer(definition, f"--tokenizer {name}")
+        """Parses a tokenizer.json. A missing separator gets a new id. A missing BOS is the separator, as in GPT-2."""
         backend = _parse(definition, name)
         size = max(backend.get_vocab().values(), default=-1) + 1
         if separator is None:
@@ -91,10 +89,10 @@ class Tokenizer:
         return Tokenizer(self.info.model_copy(update=changes), self._definition)
 
     def standalone_backend(self) -> Any:
-        """A new `tokenizers.Tokenizer` with the same ids, even for bytes, whose BOS and separator are special."""
+        """A new `tokenizers.Tokenizer` with the same ids, in which BOS and the separator are special tokens."""
         backend = _byte_backend() if self._definition is None else _parse(self._definition, self.info.name)
-        ends, known = (self.info.bos, self.info.separator), backend.get_added_tokens_decoder()
-        missing = [index for index in ends if index not in known or not known[index].special]
+        special = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+        missing = [index for index in (self.info.bos, self.info.separator) if index not in special]
         backend.add_special_tokens([backend.id_to_token(index) or "<|endoftext|>" for index in missing])
         return backend
 
@@ -105,11 +103,11 @@ class Tokenizer:
         backend = self.standalone_backend()
         special = backend.get_added_tokens_decoder()
         for alias, index in aliases.items():
-            habits = {key: getattr(special[index], key) for key in ("lstrip", "rstrip", "normalized")}
-            backend.add_tokens([AddedToken(alias, **habits)])
-        own = list(map(backend.token_to_id, aliases))
-        table = np.arange(max(self.info.vocab_size, max(own) + 1))
-        table[own] = list(aliases.values())
+            options = {key: getattr(special[index], key) for key in ("lstrip", "rstrip", "normalized")}
+            backend.add_tokens([AddedToken(alias, **options)])
+        alias_ids = list(map(backend.token_to_id, aliases))
+        table = np.arange(max(self.info.vocab_size, max(alias_ids) + 1))
+        table[alias_ids] = list(aliases.values())
         return Tokenizer(self.info.model_copy(update={"vocab_size": len(table)}), backend.to_str().encode()), table
 
     def store_in(self, folder: Path) -> None:
@@ -129,7 +127,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _spellings(self) -> dict[int, list[int]]:
-        """Each special token spelled in ordinary ones, except the unknown token, which text may rightly give."""
+        """The ordinary tokens that spell each special token. The unknown token is left out, as text may give it."""
         return {
             index: [piece.id for character in token.content for piece in self._backend.model.tokenize(character)]
             for index, token in self._backend.get_added_tokens_decoder().items()
@@ -153,8 +151,9 @@ class Tokenizer:
         return self._definition == other._definition or self._backend.get_vocab() == other._backend.get_vocab()
 
     def same_as(self, other: "Tokenizer") -> bool:
-        ours, theirs = self.info, other.info
-        return (ours.bos, ours.separator) == (theirs.bos, theirs.separator) and self.has_ids_of(other)
+        return (
+            self.info.bos == other.info.bos and self.info.separator == other.info.separator and self.has_ids_of(other)
+        )
 
     def encode(self, texts: list[str]) -> Sequences:
         """Each text's ids, with no BOS or separator, in the type that shards hold."""
@@ -168,23 +167,20 @@ class Tokenizer:
             except Exception as error:  # the library raises bare Exception
                 raise InputError(f"the tokenizer {self.info.name} cannot encode the text: {error}") from None
             tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
-            # Where special tokens are in the model's own vocabulary, as in T5's, it finds them in text.
+            # A model whose vocabulary holds the special tokens, such as T5's, still finds them in text.
             if np.isin(tokens, list(self._spellings)).any():
                 rows = [[plain for token in row for plain in self._spellings.get(token, [token])] for row in rows]
                 tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
         return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
 
     def encode_pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[Sequences, np.ndarray]:
-        """The ids of each prompt and response as one text, and how many are the prompt's.
-
-        A token that spans the two is the response's.
-        """
+        """Encodes each pair as one text, and counts the prompt's ids. A token that spans both is the response's."""
         prompts = self.encode([prompt for prompt, _ in pairs])
         wholes = self.encode(list(map("".join, pairs)))
         return wholes, np.array([common_start(prompts[row], wholes[row]) for row in range(len(pairs))])
 
     def count_unknown(self, tokens: np.ndarray, text: str) -> int:
-        """The unknown tokens among a text's. A tokenizer that has none drops such characters, which then count."""
+        """Counts the unknown tokens. With no unknown token, counts the characters of `text` that encoding drops."""
         if self._unknown is not None:
             return int((tokens == self._unknown).sum())
         characters = [character for character in set(text) if not character.isspace()] if self._definition else []
@@ -199,7 +195,8 @@ class Tokenizer:
 
     def decode_after(self, before: list[int], tokens: list[int]) -> str:
         """What `tokens` add to the text of `before`, with any space between them."""
-        start, whole = self.decode(before), self.decode(before + tokens)
+        start = self.decode(before)
+        whole = self.decode(before + tokens)
         return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
 
     def decode(self, tokens: list[int]) -> str:
@@ -257,6 +254,6 @@ def _parse(definition: bytes, name: str) -> Any:
     backend.no_truncation()
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):
-        backend.model.dropout = None  # or a text would have other ids each time
+        backend.model.dropout = None  # dropout would give a text other ids each time
     backend.encode_special_tokens = True  # a special token spelled out in a document stays text
     return backend

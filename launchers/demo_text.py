@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 
 def sentences() -> list[str]:
-    """Each sentence of prose once, without the indented code, tables and headings."""
+    """Each distinct sentence of prose, without the indented code, tables and headings."""
     paragraphs = (paragraph for text in topics.values() for paragraph in text.split("\n\n"))
     prose = (" ".join(paragraph.split()) for paragraph in paragraphs if re.match(r" {0,3}[A-Z][^|]*[.:]$", paragraph))
     return list(dict.fromkeys(sentence for text in prose for sentence in re.split(r"(?<=[a-z]\.) (?=[A-Z])", text)))

@@ -12,7 +12,6 @@ from filelock import FileLock
 
 from did_megatron.console import print_error, printable, say, status_for
 from did_megatron.data_pipeline.dataset import Dataset, count_empty, describe_empty
-from did_megatron.data_pipeline.dividing import DIVISIBLE
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.sources import listed
@@ -32,33 +31,37 @@ def submit_preparation(preparation: Preparation, profile: str, overrides: Sequen
     from did_megatron.launchers.slurm.cluster import take_cluster
 
     cluster, _ = take_cluster(profile, overrides)
-    folder, parts = _job_folder(preparation), len(preparation.parts())
-    count, cpus = min(cluster.nodes, parts), cluster.cpus or 8 * cluster.gpus or 1
+    folder = _job_folder(preparation)
+    parts = len(preparation.parts())
+    count = min(cluster.nodes, parts)
+    cpus = cluster.cpus or 8 * cluster.gpus or 1
     tasks = [
         Task(folder / f"task-{index}", [__name__, str(folder), str(index), str(count), str(workers or cpus)])
         for index in range(count)
     ]
+    # A shell command that counts a task's finished shards, from which the job script tells whether it makes progress.
     records = shlex.quote(str(preparation.work / "parts"))
-    own_records = f"for part in $(seq ${{run##*-}} {count} {parts - 1}); do cat {records}/$part.json; done 2>/dev/null"
-    saved = f"""echo $({own_records} | grep -o '"sha256"' | wc -l) shards"""
+    print_records = (
+        f"for part in $(seq ${{run##*-}} {count} {parts - 1}); do cat {records}/$part.json; done 2>/dev/null"
+    )
+    saved = f"""echo $({print_records} | grep -o '"sha256"' | wc -l) shards"""
     batch = BatchScript(folder, cluster.model_copy(update={"nodes": 1, "gpus": 0, "cpus": cpus}), 1, tasks, saved=saved)
     require_slurm()
     _refuse_while_queued(preparation)
-    with preparation.claimed():
+    with preparation.locked(say):
         is_new = not folder.exists()
         try:
             folder.mkdir(exist_ok=True)
-            preparation.freeze_in(folder)
+            preparation.save(folder)
             jobs = batch.submit()
         except BaseException:
-            _remove_work_unless_kept(preparation)
             if is_new and not any(folder.glob(f"task-*/{JOB_FILE}")):
                 shutil.rmtree(folder, ignore_errors=True)
             raise
     if count < cluster.nodes:
         say(f"the input makes {parts} parts, so the array has {count} tasks")
     if whole := preparation.huge_whole_files():
-        say(f"warning: one task reads the whole of {listed(whole)}. These are divided: {DIVISIBLE}")
+        say(f"warning: one task reads the whole of {listed(whole)}. docs/data.md lists the formats that are divided")
     print(printable(f"submitted job {jobs[0].id.partition('_')[0]}; {preparation.out} appears when its last task ends"))
     say(f"`did status` and `did cancel` take {folder}, and `did logs` takes a task's folder in it")
 
@@ -79,16 +82,9 @@ def _print(manifests: dict[Path, Manifest]) -> None:
         print(printable(f"{folder}: {manifest}{describe_empty(empty)}"))
 
 
-def _remove_work_unless_kept(preparation: Preparation) -> None:
-    if any(preparation.work.rglob("*.tar")):
-        say(f"the finished shards are kept in {preparation.work}, and `did prepare` goes on from them")
-    else:
-        shutil.rmtree(preparation.work, ignore_errors=True)
-
-
 @contextlib.contextmanager
-def _at_work(preparation: Preparation, folder: Path) -> Iterator[None]:
-    """Counts this task among those at work. After bad input, which no requeue mends, the last of them tidies up."""
+def _cleaning_up(preparation: Preparation, folder: Path) -> Iterator[None]:
+    """After bad input, which no requeue can fix, the last running task cleans up. Each holds a shared lock."""
     with (folder / ".working").open("a+") as working:
         fcntl.flock(working, fcntl.LOCK_SH)
         try:
@@ -99,14 +95,14 @@ def _at_work(preparation: Preparation, folder: Path) -> Iterator[None]:
             fcntl.flock(working, fcntl.LOCK_UN)
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(working, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _remove_work_unless_kept(preparation)
+                preparation.clean_up(say)
             raise
 
 
 def _run_task(folder: Path, index: int, count: int, workers: int) -> None:
-    preparation = Preparation.frozen_in(folder)
+    preparation = Preparation.load(folder)
     parts = preparation.parts()
-    with _at_work(preparation, folder):
+    with _cleaning_up(preparation, folder):
         if not preparation.is_done:
             preparation.work.mkdir(exist_ok=True)  # a task that failed may have removed it
             run_parts(parts[index::count], workers, say)

@@ -1,4 +1,4 @@
-"""What `did prepare --tokenizer` can name: a tokenizer, or the prepared data, run or export that holds one."""
+"""Finds the tokenizer for `did prepare --tokenizer`, which may also name prepared data, a run or an export."""
 
 from pathlib import Path
 

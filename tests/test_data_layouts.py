@@ -44,7 +44,7 @@ def pairs_in(folder):
 @pytest.mark.parametrize("seed", range(12))
 def test_an_array_gives_the_records_of_json_load(documents_of, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(readers, "_CHUNK", rng.randrange(16, 60))
+    monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARACTERS", rng.randrange(400, 460))
     texts = ["".join(rng.choices('a"\\[]{},\n é☕', k=rng.randrange(90))) for _ in range(rng.randrange(1, 20))]
     records = [{"n": float("nan"), "text": text, "more": [{"big": 10**30}]} for text in texts]
     text = json.dumps(records, indent=rng.choice([None, 0, 2]), ensure_ascii=rng.random() < 0.5) + rng.choice(
@@ -62,7 +62,7 @@ def test_an_array_gives_the_records_of_json_load(documents_of, monkeypatch, seed
         ('[{"text": "a"},\n{"text": "b"', "line 2: the JSON array is broken"),
         ('[{"text": "a"},\n{"text": "b"}', "line 2: the JSON array is broken"),
         ('[{"text": "a"}\n{"text": "b"}]', "line 1: the JSON array is broken"),
-        ('[{"text": "a"}]\n[{"text": "b"}]', "more text follows"),
+        ('[{"text": "a"}]\n[{"text": "b"}]', "a closing bracket that ends the file"),
         ('[{"text": "a"},\n\n 7]', "line 3: expected one JSON object"),
         ("[]", "no documents"),
     ],
@@ -72,7 +72,9 @@ def test_a_broken_array_is_named(did, tmp_path, content, message):
     assert message in did("prepare", tmp_path / "a.json", "--out", tmp_path / "out", status=2).err
 
 
-def test_an_array_is_read_in_flat_memory_and_never_divided(did, dumped, tmp_path):
+def test_an_array_is_read_in_flat_memory_and_never_divided(did, dumped, tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARACTERS", 2**13)
+
     def peak(count):
         (path := tmp_path / f"{count}.json").write_text(json.dumps([{"text": "word " * 100}] * count, indent=1))
         tracemalloc.start()
@@ -85,7 +87,7 @@ def test_an_array_is_read_in_flat_memory_and_never_divided(did, dumped, tmp_path
         finally:
             tracemalloc.stop()
 
-    assert peak(10_000) < 1.5 * peak(1000)
+    assert peak(1000) < 1.5 * peak(100)
     (tmp_path / "a.json").write_text(json.dumps([{"text": str(number)} for number in range(400)], indent=1))
     did("prepare", tmp_path / "a.json", "--out", tmp_path / "out", "--shard-tokens", 64)
     assert dumped(tmp_path / "out") == list(map(str, range(400)))

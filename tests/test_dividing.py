@@ -8,6 +8,7 @@ import json
 import lzma
 import os
 import random
+import re
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ import pyarrow.parquet
 import pytest
 
 from did_megatron.data_pipeline import dividing, documents, line_ranges, readers
-from did_megatron.data_pipeline.documents import Documents, describe_skip
+from did_megatron.data_pipeline.documents import Documents
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.readers import ReadOptions, zstd
@@ -56,25 +57,22 @@ def save(name, texts=TEXTS, encoding="utf-8", row_group_size=7):
     return name
 
 
-def preparation(*names, out="out", **changes):
+def preparation(*names, out="out"):
     sources = find_sources(names, FindOptions(), print)
-    return Preparation(sources, SETTINGS, Tokenizer.named("bytes"), Path(out), **changes)
+    return Preparation(sources, SETTINGS, Tokenizer.named("bytes"), Path(out))
 
 
 def read(sources, options):
-    found, skips, lines = [], [], 0
-    for source in sources:
-        found += (reader := Documents([source], options, True))
-        skips += [describe_skip(skip, source, lines) for skip in reader.first_skips]
-        lines += reader.lines_read
-    return found, skips
+    """The documents, and the faults of the skipped records."""
+    documents = Documents(sources, options, True)
+    return list(documents), [skip.partition(": ")[2] for skip in documents.first_skips]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_boundary_at_any_byte_changes_nothing(monkeypatch, seed):
     monkeypatch.setattr(documents, "SHOWN_SKIPS", 99)
     monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARACTERS", 40 if seed % 5 else 99)
-    monkeypatch.setattr(line_ranges, "_STEP", 7)
+    monkeypatch.setattr(line_ranges, "_CHUNK", 7)
     rng, name = random.Random(seed), ["a.jsonl", "a.txt", "a.jsonl.gz"][seed % 3]
     lines = [line + rng.choice([b"\n", b"\n", b"\r\n", b"\r\n", b"\r"]) for line in rng.sample(LINES, len(LINES))]
     content = b"\xef\xbb\xbf" * (seed % 2) + b"".join(lines) + rng.choice([b"", LINES[1]])
@@ -83,6 +81,7 @@ def test_a_boundary_at_any_byte_changes_nothing(monkeypatch, seed):
     options = ReadOptions(encoding="cp1252" if seed > 9 else "utf-8")
     whole = read([source], options)
     assert whole[0]
+    list(reader := Documents([source], options, True))
 
     for cuts in [*([cut] for cut in range(1, len(content) + 2)), range(1, len(content))]:
         shares = [
@@ -92,15 +91,20 @@ def test_a_boundary_at_any_byte_changes_nothing(monkeypatch, seed):
         if skips := read(shares[-1:], options)[1]:
             with pytest.raises(InputError) as caught:
                 list(Documents(shares[-1:], options, False))
-            assert str(caught.value).startswith(whole[1][-len(skips)])
+            assert str(caught.value).startswith(reader.first_skips[-len(skips)])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet"])
 def test_a_divided_file_gives_the_documents_and_messages_of_a_whole_one(did, dumped, name):
-    names, said = [save("before.jsonl", ["before"]), save(name, BAD), save("after.jsonl", ["after"])], []
-    preparation(*names, out="whole", divides=False).run(1, said.append)
-    assert did("prepare", *names, "--out", "out", *OPTIONS).err.strip() == said[0]
-    assert "skipped 3 bad records" in said[0]
+    names = [save("before.jsonl", ["before"]), save(name, BAD), save("after.jsonl", ["after"])]
+    whole = did("prepare", *names, "--out", "whole", *OPTIONS[2:]).err
+    said = did("prepare", *names, "--out", "out", *OPTIONS).err
+    assert "skipped 3 bad records" in said
+    if name == "a.parquet":
+        assert said == whole
+    else:  # a share counts its lines from its start
+        assert len(re.findall(r"line \d+ after byte [\d,]+: field 'text'", said)) == 2
+        assert re.sub("line .*?:", "", said) == re.sub("line .*?:", "", whole)
     assert (dumped("out"), dumped("out/valid")) == (dumped("whole"), dumped("whole/valid"))
     assert len({path.name.split("-")[1] for path in Path("out").rglob("*.tar")}) >= 6
 
@@ -139,10 +143,11 @@ def test_a_part_reads_only_its_share_and_reports_it(monkeypatch, name):
     job = preparation(name)
     job = dataclasses.replace(job, settings=Settings(shard_tokens=len(content) // 16 // 8))
     assert sum(part.size for part in job.parts()) == len(content)
-    monkeypatch.setattr(documents, "open_source", lambda *arguments: Counted(content))
-    sizes, reports, part = [], [], job.parts()[5]
+    part = job.parts()[5]
+    monkeypatch.setattr(documents, "_open", lambda *arguments: Counted(content))
+    sizes = []
     job.work.mkdir()
-    part.run(1, lambda bytes_read, tokens: reports.append(bytes_read))
+    reports = [bytes_read for bytes_read, _ in part.run(1)]
     assert part.size / 2 < sum(sizes) < part.size + 2**17  # Parquet's footer is fetched as 64 KiB
     assert reports == sorted(reports)
     assert reports[0] < part.size == reports[-1]
@@ -155,28 +160,22 @@ def test_kills_workers_and_tasks_change_no_byte(did):
         assert forked(die_at_flush, flushes, [*command, "--out", "out"]).statuses == [-signal.SIGKILL]
     said = did(*command, "--out", "out", "--workers", 3).err
     assert "resuming: " in said
-    assert "a.jsonl, line 61" in said
-    preparation("a.jsonl", out="array").freeze_in(Path())
+    assert "skipped 2 bad records" in said
+    preparation("a.jsonl", out="array").save(Path())
     Path(".array.partial").mkdir()
     for task in (2, 0, 1):
         preparing._run_task(Path(), task, 3, 1)
     assert contents(Path("out")) == contents(Path("array")) == contents(Path("unbroken"))
 
 
-def test_work_from_before_files_were_divided_is_finished_whole_or_redone(did):
+def test_work_on_a_file_that_was_divided_differently_is_redone(did, monkeypatch):
     names = [save("a.jsonl", TEXTS[:50]), save("b.jsonl", ["b"])]
-    preparation(*names, out="whole", divides=False).run(1, print)
-    preparation(*names, out="array", divides=False).freeze_in(Path())
-    frozen = Path("preparation.json")
-    frozen.write_text(frozen.read_text().replace(', "share": null', ""))
-    Path(".array.partial").mkdir()
-    for task in (0, 1):
-        preparing._run_task(Path(), task, 2, 1)
-    assert contents(Path("array")) == contents(Path("whole"))
-
     Path(".out.partial").mkdir()
-    for part in preparation(*names, divides=False).parts():
-        part.run(1, lambda *progress: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(dividing, "HUGE", 99)
+        preparation(*names, out="whole").run(1, print)
+        for part in preparation(*names).parts():
+            list(part.run(1))
     for out in ("out", "afresh"):
         did("prepare", *names, "--out", out, *OPTIONS)
     assert contents(Path("out")) == contents(Path("afresh")) != contents(Path("whole"))

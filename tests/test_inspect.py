@@ -52,11 +52,11 @@ def test_shards_that_cannot_be_read_are_listed_too(did, tmp_path, monkeypatch):
         return read(path)
 
     monkeypatch.setattr(Path, "read_bytes", failing)
-    shards[3].write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 10240\n")
+    shards[3].write_text("cut")
     heading, *lines = did("inspect", folder, status=2).err.splitlines()
     assert f"3 of {len(shards)} shards" in heading
     assert lines[:2] == [f"{path} could not be read: no" for path in failures]
-    assert lines[2].startswith(f"{shards[3]} is a Git LFS pointer")
+    assert lines[2].startswith(f"{shards[3]} is damaged: it has 3 bytes")
 
 
 @pytest.mark.parametrize(

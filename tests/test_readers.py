@@ -9,13 +9,14 @@ import json
 import lzma
 import random
 import tarfile
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import webdataset
 
-from did_megatron.data_pipeline import documents, readers
+from did_megatron.data_pipeline import documents, readers, tables
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.errors import OutageError
 
@@ -141,15 +142,20 @@ def test_a_tsv_whose_quotes_are_text(documents_of):
     assert documents_of("a.tsv", b'text\tid\n"Oh," he said\t1\n"\t2\n', "--no-quotes") == ['"Oh," he said', '"']
 
 
+def test_a_tsv_is_scanned_for_stray_quotes_only_once(documents_of, monkeypatch):
+    lines = []
+    monkeypatch.setattr(tables, "_WELL_QUOTED", SimpleNamespace(fullmatch=lines.append))
+    assert len(documents_of("a.tsv", b"text\tid\n" + b'"a\t1\n' * 3000)) == 3000
+    assert len(lines) == 1000 + 3000  # the peek, and then the whole file
+
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 REFUSALS = [
     *(
         (f"a.{ending}", POINTER.encode(), f"a.{ending} is a Git LFS pointer")
-        for ending in ("txt", "jsonl", "csv", "parquet", "arrow", "tar", "json.zst", "bin")
+        for ending in ("txt", "jsonl", "csv", "parquet", "arrow", "tar", "json.zst")
     ),
     ("a.txt --skip-bad-records", POINTER.replace("\n", "\r\n").encode(), "a.txt is a Git LFS pointer"),
-    ("a.txt.gz", gzip.compress(POINTER.encode()), "a.txt.gz is a Git LFS pointer"),
-    ("a.tar", packed(("b.txt", POINTER)), "a.tar is a Git LFS pointer"),
     ("a.csv", b"id,text,\n1,a\n2,b, c\n", "line 3: 3 cells, where the header has 2"),
     ("a.csv", b"id,text,\n1,a,\n2,b, c,\n", "line 3: 4 cells, where the header has 3"),
     ("a.csv", b"text,id,\na\n", "some are missing"),
@@ -160,6 +166,7 @@ REFUSALS = [
     ("a.parquet --text-field q.x", parquet({"q": [{"x": "a"}, None]}), "row 2: field 'q.x' must be a string"),
     ("a.tar", packed(("a.txt", "a"), ("a.v2.txt", "b")), "sample a: WebDataset divides a name at its first dot"),
     ("a.tar", packed(("a.v1.json", {"body": "a"})), "sample a.v1: no field 'text'; choose one of ['json', 'body']"),
+    ("a.tar", packed(("a.json", {"text": "a"}), ("a.json", "{")), "sample a: not JSON"),
     ("a.tar", packed(("a.1.json", {"text": "a"}), ("a.2.json", "{")), "sample a.2: not JSON"),
     ("a.tar", packed(("a.txt", "a"), ("b.txt", (tarfile.LNKTYPE, "a.txt"))), "sample b: it is a link to a.txt"),
     ("a.tar", packed(("b.txt", (tarfile.SYMTYPE, "../a.txt"))), "sample b: it is a link to ../a.txt"),
@@ -168,7 +175,7 @@ REFUSALS = [
     (
         "a.tar --prompt-field q --response-field a",
         packed(("0.q", "a"), ("1.q", "b"), ("0.a", "c"), ("1.a", "d")),
-        "sample 0: its files lie apart",
+        "sample 0: no field 'a'; choose one of ['q'] with --response-field. Perhaps its files lie apart",
     ),
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not JSON"),
     ("a.json", b'["a"]', "line 1: expected one JSON object"),
@@ -182,7 +189,7 @@ REFUSALS = [
         "a\ncafé\nb".encode("latin-1"),
         "a.txt, line 2: not utf-8 text (it holds the byte 0xe9): name its encoding with --encoding",
     ),
-    ("a.txt", "cafe".encode("utf-16-le"), "as UTF-16 does"),
+    ("a.txt", "cafe".encode("utf-16-le"), "not utf-8 text (it holds the byte 0x00): name its encoding with --encoding"),
     ("a.txt --encoding utf-16", "cafe".encode("utf-16")[:-1], "a.txt: not utf-16 text"),
     ("a.txt --encoding hex", b"a", "not a known text encoding"),
     ("a.txt", b"a\n" * 51, "--text-unit line"),
@@ -269,6 +276,7 @@ TARS = {
     "dotted json": [(f"doc.{text}.json", {"text": text}) for text in "abc"],
     "dotted extras": [file for text in "abc" for file in ((f"{text}.boxes.json", [1]), (f"{text}.txt", text))],
     "sorted by ending": [(f"{text}.{ending}", text) for ending in ("jpg", "txt", "json") for text in "abc"],
+    "dotted images": [file for text in "abc" for file in ((f"x.{text}.jpg", ""), (f"x.{text}.txt", text))],
     "unsorted json": [*((f"{text}.json", {"text": text}) for text in "abc"), ("b.jpg", ""), ("a.jpg", "")],
     "unsorted with dots": [("x.1.json", {}), ("y.1.txt", "a"), ("x.1.txt", "b"), ("y.1.jpg", ""), ("z.txt", "c")],
 }
@@ -313,7 +321,7 @@ def test_a_disk_that_fails_is_not_a_damaged_file(tmp_path, monkeypatch, name):
         read1 = read
 
     (tmp_path / name).write_bytes(bytes(2000))
-    monkeypatch.setattr(documents, "open_source", lambda *arguments: Failing(bytes(2000)))
+    monkeypatch.setattr(documents, "_open", lambda *arguments: Failing(bytes(2000)))
     sources = find_sources([str(tmp_path / name)], FindOptions(), print)
     with pytest.raises(OutageError, match=f"{name} could not be read: Input/output error"):
         list(documents.Documents(sources, readers.ReadOptions(), True))

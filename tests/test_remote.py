@@ -55,7 +55,7 @@ def server(folder):
             if fault.isdigit():
                 return self.send_error(int(fault))
             if fault in ("drop", "stall"):
-                return time.sleep(2 * remote.SILENCE_SECONDS if fault == "stall" else 0)
+                return time.sleep(2 * remote.TIMEOUT_SECONDS if fault == "stall" else 0)
             self.send_response(200)
             if fault != "cut with no length":
                 self.send_header("Content-Length", len(content))
@@ -81,7 +81,7 @@ def cached(tmp_path):
 
 
 def test_a_server_that_keeps_failing_changes_nothing(folder, server, monkeypatch):
-    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.2)
     faults, said = itertools.cycle(FAULTS), []
     server.fault = lambda name: next(faults) if server.requests[name] <= (7 if name == "manifest.json" else 2) else ""
     assert tokens(server.url, say=said.append) == tokens(folder)
@@ -103,7 +103,7 @@ def test_retries_are_bounded(server, fault, requests, message):
 def test_ranks_share_one_round_of_retries(server, monkeypatch, fault):
     arrived, make_lock = threading.Semaphore(0), remote.FileLock
     monkeypatch.setattr(remote, "FileLock", lambda path: arrived.release() or make_lock(path))
-    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.2 if fault == "stall" else 60)
+    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.2 if fault == "stall" else 60)
     datasets = [Dataset(server.url, Access(retries=2)) for _ in range(8)]
     shard = datasets[0].manifest.shards[2]
 

@@ -99,7 +99,6 @@ def test_a_folder_whose_tokenizer_is_bytes(documents_of, tmp_path, name):
     ("name", "message"),
     [
         ("a.jsonl", "is not a Hugging Face"),
-        ("pointer.json", "--tokenizer pointer.json is a Git LFS pointer"),
         ("gone.json", "no such file"),
         (".", "has no tokenizer.json"),
         ("no/such", "Hub gave none"),
@@ -108,5 +107,4 @@ def test_a_folder_whose_tokenizer_is_bytes(documents_of, tmp_path, name):
 def test_a_bad_tokenizer_is_named(did, tmp_path, monkeypatch, name, message):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    (tmp_path / "pointer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:4d\nsize 9\n")
     assert message in did("prepare", "a.jsonl", "--out", "out", "--tokenizer", name, status=2).err

@@ -1,4 +1,4 @@
-"""`did inspect`: what prepared data holds, what training will make of it, and whether it is whole."""
+"""`did inspect`: summarizes prepared data, shows a training example, and verifies the shards."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -17,7 +17,10 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 
 ALWAYS_CHECKED_BYTES = 2**30
-_BAR_WIDTH, _SHOWN_DOCUMENTS, _SHOWN_CHARACTERS, _CORRUPTED_TOKENS, _PINNED_TOKENS = 40, 3, 200, 16, 8
+_BAR_WIDTH = 40
+_SHOWN_CHARACTERS = 200
+_CORRUPTED_TOKENS = 16
+_PINNED_TOKENS = 8
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -30,38 +33,31 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     dataset = Dataset(arguments.location, Access(retries=4, cache_gib=0, say=say))
+    manifest = dataset.manifest
     if arguments.dump:
-        _dump(dataset)
-    else:
-        _report(dataset, arguments.check, arguments.json)
-
-
-def _dump(dataset: Dataset) -> None:
+        dataset.check_present()
+        for block in map(dataset.read, manifest.shards):
+            for index in range(len(block.documents)):
+                print(json.dumps(_decoded(block, index, dataset.tokenizer)))
+        return
+    size = sum(shard.size for shard in manifest.shards)
+    checked = arguments.check or size <= ALWAYS_CHECKED_BYTES
+    empty = count_empty(manifest, _checked_blocks(dataset) if checked else [])
     dataset.check_present()
-    for block in map(dataset.read, dataset.manifest.shards):
-        for index in range(len(block.documents)):
-            print(json.dumps(_decoded(block, index, dataset.tokenizer)))
-
-
-def _report(dataset: Dataset, check: bool, as_json: bool) -> None:
-    manifest, size = dataset.manifest, sum(shard.size for shard in dataset.manifest.shards)
-    checked = check or size <= ALWAYS_CHECKED_BYTES
-    empty = count_empty(manifest, _checked_blocks(dataset) if checked else None)
-    dataset.check_present()
-    if as_json:
+    if arguments.json:
         counts = manifest.model_dump(include={"documents", "tokens", "text_bytes", "skipped_records", "has_prompts"})
         counts |= {f"empty_{kind}s": count for kind, count in empty.items()}
         tokenizer = manifest.tokenizer.model_dump(exclude={"file"})
         print(json.dumps(counts | {"shards": len(manifest.shards), "tokenizer": tokenizer, "checked": checked}))
         return
-    info, block = manifest.tokenizer, dataset.read(manifest.shards[0])
+    info = manifest.tokenizer
+    block = dataset.read(manifest.shards[0])
     skipped = f"; {manifest.skipped_records:,} bad records were skipped" if manifest.skipped_records else ""
-    notes = describe_empty(empty) + skipped
     kind = " assistant turns" if manifest.is_chat else " pairs of prompt and response" * manifest.has_prompts
     verdict = "every checksum is right" if checked else "checksums not read: add --check"
     lines = [
         dataset.location,
-        f"  documents   {manifest.documents:,}{kind}{notes}",
+        f"  documents   {manifest.documents:,}{kind}{describe_empty(empty)}{skipped}",
         f"  tokens      {manifest.tokens:,}, from {manifest.text_bytes:,} bytes of text",
         f"  tokenizer   {info.name}: {info.vocab_size:,} ids, BOS {info.bos}, separator {info.separator}",
         f"  shards      {len(manifest.shards):,}, {tqdm.format_sizeof(size, 'B')}; {verdict}",
@@ -73,7 +69,7 @@ def _report(dataset: Dataset, check: bool, as_json: bool) -> None:
 
 
 def _checked_blocks(dataset: Dataset) -> Iterator[Block]:
-    """Reads and checks every shard. It goes on past a bad one, and names them all at the end."""
+    """Reads and checks every shard. One error at the end names all the bad ones."""
     problems = []
     for shard in tqdm(dataset.manifest.shards, unit=" shards", disable=None, leave=False):
         try:
@@ -81,9 +77,8 @@ def _checked_blocks(dataset: Dataset) -> Iterator[Block]:
         except InputError as error:
             problems.append(str(error))
     if problems:
-        raise InputError(
-            "\n".join([f"{len(problems):,} of {len(dataset.manifest.shards):,} shards are bad", *problems])
-        )
+        heading = f"{len(problems):,} of {len(dataset.manifest.shards):,} shards are bad"
+        raise InputError("\n".join([heading, *problems]))
 
 
 def _decoded(block: Block, index: int, tokenizer: Tokenizer) -> dict[str, str]:
@@ -98,7 +93,8 @@ def _decoded(block: Block, index: int, tokenizer: Tokenizer) -> dict[str, str]:
 
 def _histogram(dataset: Dataset) -> Iterator[str]:
     """The lines of a length histogram. A row ends at the longest document that fits 2^k tokens with its BOS."""
-    manifest, rows = dataset.manifest, Counter[int]()
+    manifest = dataset.manifest
+    rows = Counter[int]()
     for length, count in manifest.lengths.items():
         rows[length.bit_length()] += count
     longest = max(shard.longest_document for shard in manifest.shards)
@@ -112,7 +108,7 @@ def _histogram(dataset: Dataset) -> Iterator[str]:
 
 def _examples(block: Block, tokenizer: Tokenizer) -> Iterator[str]:
     yield "\nthe first documents"
-    for index in range(min(_SHOWN_DOCUMENTS, len(block.documents))):
+    for index in range(min(3, len(block.documents))):
         texts = _decoded(block, index, tokenizer)
         for name, text in list(texts.items())[len(texts) > 1 :]:
             label = "" if name == "text" else f"{name}: "
@@ -125,7 +121,7 @@ def _corrupted_example(block: Block, tokenizer: Tokenizer) -> Iterator[str]:
     from did_megatron import n_ratio
 
     prompts = np.zeros(len(block.documents), np.int64) if block.prompt_lengths is None else block.prompt_lengths
-    # The first that is long enough, and that has a prompt if any does.
+    # Choose the first document that is long enough, and prefer one with a prompt.
     index = int((2 * (block.documents.lengths - prompts).clip(max=_CORRUPTED_TOKENS) + (prompts > 0)).argmax())
     prompt, response = np.split(block.documents[index], [prompts[index]])
     start = response[:_CORRUPTED_TOKENS]

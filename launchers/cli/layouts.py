@@ -1,4 +1,4 @@
-"""Tells from the first records what a corpus holds and, where no flag says so, which of its fields to read."""
+"""Infers from its first records what a corpus holds, and which fields to read if no flag names them."""
 
 import contextlib
 import itertools
@@ -10,10 +10,9 @@ import numpy as np
 
 from did_megatron.console import say
 from did_megatron.data_pipeline.chat import REASONING_FIELDS
-from did_megatron.data_pipeline.contents import BESIDE_IDS, BESIDE_MESSAGES, Content, is_partly_learned, learned_spans
-from did_megatron.data_pipeline.documents import open_source, read_records, value_of
-from did_megatron.data_pipeline.fields import path_to
-from did_megatron.data_pipeline.readers import BadRecord, ReadOptions
+from did_megatron.data_pipeline.contents import CHAT_FIELDS, MASK_FIELDS, Content, learned_spans, starts_with_prompt
+from did_megatron.data_pipeline.documents import open_source, read_records
+from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, path_to, value_of
 from did_megatron.data_pipeline.sources import Source
 from did_megatron.errors import InputError, OutageError
 
@@ -28,49 +27,47 @@ _LAYOUTS = (
     ("question", "answer"),
     ("question", "response"),
 )
-# Where a record of such a pair has them, they are part of its prompt.
+# These optional fields become part of a pair's prompt.
 _BEFORE_PROMPT = ("system", "system_prompt")
 _AFTER_PROMPT = ("input", "context")
 
 
 class FirstRecords:
-    """The first records of a corpus, with the fields that could matter. Their faults are left for later."""
+    """The first records of a corpus, with every field that a known layout uses. Errors wait for the real read."""
 
     def __init__(self, sources: Sequence[Source], options: ReadOptions) -> None:
-        known = (*itertools.chain(*_LAYOUTS), *_AFTER_PROMPT, *BESIDE_MESSAGES, *BESIDE_IDS, "history")
+        known = (*itertools.chain(*_LAYOUTS), *_AFTER_PROMPT, *CHAT_FIELDS, *MASK_FIELDS, "history")
         fields = tuple(dict.fromkeys((*options.fields, *known)))
         self._options = options
-        self._records = list(
-            itertools.islice(_records(sources, replace(options, fields=fields, optional=fields)), _PEEKED)
-        )
+        peeking = replace(options, fields=fields, optional=fields, is_peek=True)
+        self._records = list(itertools.islice(_records(sources, peeking), _PEEKED))
 
     def content(self, may_choose: bool) -> tuple[Content, ReadOptions]:
-        """What all records hold, and how to read it. Without `may_choose`, the fields are those of the options."""
+        """The kind of content, and how to read it. `may_choose` allows any known layout to set the fields."""
         for fields in _LAYOUTS if may_choose else [self._options.fields]:
             options = replace(self._options, fields=fields)
-            if not (self._values(fields[0]) and self._values(fields[-1])):
+            if not (values := self._values(fields[0])) or not self._values(fields[-1]):
                 continue
-            values = self._values(fields[0])
             item = next((value[0] for value in values if value and isinstance(value, list)), None)
             if any(isinstance(value, str) for value in values) and (fields == ("text",) or len(fields) > 1):
                 return "text", self._for_text(options, may_choose)
             if isinstance(item, dict):
-                return "chat", replace(options, optional=BESIDE_MESSAGES)
+                return "chat", replace(options, optional=CHAT_FIELDS)
             if isinstance(item, int) and len(fields) > 1:
                 return "ids", options
             if isinstance(item, int) or (item is not None and fields == ("input_ids",)):
                 is_labelled = any(_has_a_prompt(record, options) for record in self._records)
-                return "labelled ids" if is_labelled else "ids", replace(options, optional=BESIDE_IDS)
+                return "labelled ids" if is_labelled else "ids", replace(options, optional=MASK_FIELDS)
         return "text", self._options
 
     def unprinted_by(self, template: str, options: ReadOptions) -> list[str]:
         """The fields of these conversations that a chat template never reads."""
         turns = (turn for value in self._values(options.fields[-1]) if isinstance(value, list) for turn in value)
-        reasons = any(turn.get(key) for turn in turns if isinstance(turn, dict) for key in REASONING_FIELDS)
+        has_reasoning = any(turn.get(key) for turn in turns if isinstance(turn, dict) for key in REASONING_FIELDS)
         unread = [key for key in ("tools", "documents") if key not in template and any(self._values(key))]
-        return unread + ["the answers' reasoning"] * (
-            reasons and "reasoning" not in template and "thinking" not in template
-        )
+        if has_reasoning and "reasoning" not in template and "thinking" not in template:
+            unread.append("the answers' reasoning")
+        return unread
 
     def _for_text(self, options: ReadOptions, may_choose: bool) -> ReadOptions:
         first, *others = options.fields
@@ -80,8 +77,8 @@ class FirstRecords:
             fields = (*_BEFORE_PROMPT, first, *_AFTER_PROMPT, *others)
             say(f"reading pairs: {' + '.join(filter(self._values, fields[:-1]))} as the prompt, then {others[0]}")
             return replace(options, fields=fields, optional=_BEFORE_PROMPT + _AFTER_PROMPT)
-        matter = (*_BEFORE_PROMPT, *_AFTER_PROMPT, "history") if others else ()
-        if unread := [field for field in matter if field not in options.fields and any(self._values(field))]:
+        prompt_parts = (*_BEFORE_PROMPT, *_AFTER_PROMPT, "history") if others else ()
+        if unread := [field for field in prompt_parts if field not in options.fields and any(self._values(field))]:
             say(f"warning: {', '.join(unread)} will not be read; --prompt-field may be given for each part of a prompt")
         if may_choose and any(isinstance(labels, list) and -100 in labels for labels in self._values("labels")):
             raise InputError("these records have a text, and ids with labels: give --text-field text or input_ids")
@@ -93,7 +90,7 @@ class FirstRecords:
 
 def _has_a_prompt(record: dict[str, Any], options: ReadOptions) -> bool:
     with contextlib.suppress(BadRecord, TypeError, ValueError):
-        return is_partly_learned(learned_spans(record, np.array(value_of(record, options.fields[0], options)))[1])
+        return starts_with_prompt(learned_spans(record, np.array(value_of(record, options.fields[0], options)))[1])
     return False
 
 
@@ -101,7 +98,7 @@ def _records(sources: Sequence[Source], options: ReadOptions) -> Iterator[dict[s
     try:
         for source in itertools.takewhile(lambda source: source.format not in ("text", "webdataset"), sources):
             with open_source(source) as file:
-                # A bad record counts, so that a file of nothing else is not read to its end.
+                # A bad record counts as one, so that a file of only bad records is not read to its end.
                 yield from (one if isinstance(one, dict) else {} for _, one in read_records(file, source, options))
     except OutageError:
         raise

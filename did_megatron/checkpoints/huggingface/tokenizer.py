@@ -1,4 +1,4 @@
-"""Asks transformers what a tokenizer's files mean: its ids, its ends, its chat template and its model's stops."""
+"""Reads a tokenizer's files with transformers, for its ids, BOS, separator, chat template and stop tokens."""
 
 import codecs
 import contextlib
@@ -14,32 +14,34 @@ TEMPLATE_FILE = "chat_template.jinja"
 CONFIG_FILE = "tokenizer_config.json"
 _GENERATION_FILE = "generation_config.json"
 _MODEL_FILE = "config.json"
-_TOKENIZERS_OWN = (CONFIG_FILE, TEMPLATE_FILE, "special_tokens_map.json", "added_tokens.json")
-_READ = [*_TOKENIZERS_OWN, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
+_TOKENIZER_CONFIGS = (CONFIG_FILE, TEMPLATE_FILE, "special_tokens_map.json", "added_tokens.json")
+_READ = [*_TOKENIZER_CONFIGS, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
 
 
 def resolve_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
     """The tokenizer of a folder, of a tokenizer.json with the files beside it, or of `OWNER/NAME[@REVISION]`."""
-    folder, path = folder or tokenizer_folder(name), Path(name).expanduser()
+    folder = folder or tokenizer_folder(name)
+    path = Path(name).expanduser()
     file = path if path.is_file() else folder / FILE
-    others = (*_TOKENIZERS_OWN, _MODEL_FILE) if file.name == FILE else _TOKENIZERS_OWN
+    others = (*_TOKENIZER_CONFIGS, _MODEL_FILE) if file.name == FILE else _TOKENIZER_CONFIGS
     if file.is_file() and not any((folder / other).exists() for other in others):
         return Tokenizer.of(file.read_bytes(), name)
-    if not file.is_file() and not any(folder.glob("vocab.*")):  # or transformers would make one with no vocabulary
+    if not file.is_file() and not any(folder.glob("vocab.*")):  # transformers would make an empty vocabulary
         raise InputError(f"{file} is missing: save_pretrained in transformers writes one")
     try:
-        theirs, stops = _their_tokenizer(name, folder, file), _stops_in(folder)
-    except Exception as error:  # their errors share no base class
+        auto = _auto_tokenizer(name, folder, file)
+        stops = _stops_in(folder)
+    except Exception as error:  # its errors share no base class
         raise InputError(f"transformers cannot read the tokenizer of {name}: {first_line(error)}") from None
-    if not theirs.is_fast:
-        raise InputError(f"{name} has a {type(theirs).__name__}, which cannot be saved as a {FILE}")
-    bos = _first(theirs.bos_token_id, theirs.cls_token_id)
-    added_stops = (token for token in stops if token in theirs.added_tokens_decoder)
-    separator = _first(theirs.eos_token_id, theirs.sep_token_id, *added_stops)
-    tokenizer = Tokenizer.of(theirs.backend_tokenizer.to_str().encode(), name, bos, separator)
+    if not auto.is_fast:
+        raise InputError(f"{name} has a {type(auto).__name__}, which cannot be saved as a {FILE}")
+    bos = _first(auto.bos_token_id, auto.cls_token_id)
+    added_stops = (token for token in stops if token in auto.added_tokens_decoder)
+    separator = _first(auto.eos_token_id, auto.sep_token_id, *added_stops)
+    tokenizer = Tokenizer.of(auto.backend_tokenizer.to_str().encode(), name, bos, separator)
     return tokenizer.with_info(
-        chat_template=_template_of(theirs),
-        pad=theirs.pad_token_id,
+        chat_template=_template_of(auto),
+        pad=auto.pad_token_id,
         stops=tuple(token for token in stops if token != tokenizer.info.separator),
     )
 
@@ -52,27 +54,26 @@ def tokenizer_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
-    from did_megatron.data_pipeline.hub import patiently
+    from did_megatron.data_pipeline.hub import every_request_answered
 
-    # transformers would take a file that did not arrive for one that does not exist.
     repo, _, revision = name.partition("@")
     with disable_progress_bars(), contextlib.ExitStack() as stack:
         try:
             if not all(try_to_load_from_cache(repo, file, revision=revision or None) for file in (FILE, CONFIG_FILE)):
-                stack.enter_context(patiently())  # a copy from before serves at once if the Hub is down
+                stack.enter_context(every_request_answered())  # only a cached tokenizer may be used in an outage
             return Path(snapshot_download(repo, revision=revision or None, allow_patterns=_READ, max_workers=1))
         except Exception as error:  # the client's errors share no base class
             raise InputError(f"{name} is no tokenizer here, and the Hub gave none: {first_line(error)}") from None
 
 
-def _their_tokenizer(name: str, folder: Path, definition: Path) -> Any:
+def _auto_tokenizer(name: str, folder: Path, definition: Path) -> Any:
     from transformers import AutoTokenizer
 
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     if not Path(name).expanduser().exists() and (folder / _MODEL_FILE).is_file():
-        repo, _, revision = name.partition("@")  # it corrects some models' tokenizers by their names
+        repo, _, revision = name.partition("@")  # transformers corrects some tokenizers by their Hub names
         return AutoTokenizer.from_pretrained(repo, revision=revision or None, **options)
-    # It gets copies, since it refuses the byte-order mark that a Windows editor leaves.
+    # transformers reads copies, since it needs the name tokenizer.json and refuses a byte-order mark.
     files = {path.name: path for pattern in _READ for path in folder.glob(pattern)} | {FILE: definition}
     with tempfile.TemporaryDirectory() as copies:
         for file, path in files.items():
@@ -88,14 +89,14 @@ def _stops_in(folder: Path) -> list[int]:
     return [] if ends is None else list(map(int, ends if isinstance(ends, list) else [ends]))
 
 
-def _template_of(theirs: Any) -> str | None:
-    """The chat template, after lines that set the special tokens which it reads."""
-    template = theirs.chat_template
+def _template_of(auto: Any) -> str | None:
+    """The chat template, preceded by statements that define the special tokens which it uses."""
+    template = auto.chat_template
     if isinstance(template, dict):
         template = template.get("default")
     if not template:
         return None
-    tokens = {"bos_token": ""} | theirs.special_tokens_map
+    tokens = {"bos_token": ""} | auto.special_tokens_map
     used = {key: json.dumps(text, ensure_ascii=False) for key, text in tokens.items() if key in template}
     return "".join(f"{{% set {key} = {text} +%}}" for key, text in used.items()) + template
 
