@@ -26,11 +26,11 @@ def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Re
     unread_endings: dict[str, list[str]] = defaultdict(list)  # by stem
     field_files: dict[str, set[str]] = {}  # by key, which fields were files of their own
     without_fields = []
-    stems = set()
+    has_text_file: dict[str, bool] = {}  # by stem
     for stem, key, files in _samples(file, source, options, unread_endings):
-        stems.add(stem)
         record = _record(files, options)
         as_files = files.keys() & options.fields
+        has_text_file[stem] = has_text_file.get(stem) or bool(as_files)
         found = {field for field in options.fields if field in files or path_to(field, record)}
         if not found:
             names = record if isinstance(record, BadRecord) else dict.fromkeys(["json", *field_names(record)])
@@ -42,9 +42,9 @@ def read_webdataset(file: IO[bytes], source: Source, options: ReadOptions) -> Re
         else:
             yield key, record
     for stem, key, names in without_fields:
-        if not field_files.get(key) and (key == stem or stem not in field_files):  # or it only describes a text
+        if not has_text_file[stem] and (key == stem or stem not in field_files):  # otherwise it describes a text
             yield key, names if isinstance(names, BadRecord) else dict.fromkeys(unread_endings[stem]) | names
-    yield from ((stem, dict.fromkeys(endings)) for stem, endings in unread_endings.items() if stem not in stems)
+    yield from ((stem, dict.fromkeys(endings)) for stem, endings in unread_endings.items() if stem not in has_text_file)
 
 
 def _samples(file: IO[bytes], source: Source, options: ReadOptions, unread: dict[str, list[str]]) -> Iterator[_Sample]:

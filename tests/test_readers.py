@@ -276,6 +276,7 @@ TARS = {
     "dotted json": [(f"doc.{text}.json", {"text": text}) for text in "abc"],
     "dotted extras": [file for text in "abc" for file in ((f"{text}.boxes.json", [1]), (f"{text}.txt", text))],
     "sorted by ending": [(f"{text}.{ending}", text) for ending in ("jpg", "txt", "json") for text in "abc"],
+    "dotted extras of dotted names": [(f"x.{text}.{end}", text) for text in "abc" for end in ("boxes.json", "txt")],
     "dotted images": [file for text in "abc" for file in ((f"x.{text}.jpg", ""), (f"x.{text}.txt", text))],
     "unsorted json": [*((f"{text}.json", {"text": text}) for text in "abc"), ("b.jpg", ""), ("a.jpg", "")],
     "unsorted with dots": [("x.1.json", {}), ("y.1.txt", "a"), ("x.1.txt", "b"), ("y.1.jpg", ""), ("z.txt", "c")],
