@@ -27,7 +27,7 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 from did_megatron.launchers import preparing
 from did_megatron.launchers.slurm import batch
-from helpers import contents, forked
+from helpers import contents, forked, slow
 from test_prepare import die_at_flush
 
 PART = 1024  # bytes, with these options
@@ -68,7 +68,7 @@ def read(sources, options):
     return list(documents), [skip.partition(": ")[2] for skip in documents.first_skips]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 11, *map(slow, range(2, 11))])
 def test_a_boundary_at_any_byte_changes_nothing(monkeypatch, seed):
     monkeypatch.setattr(documents, "SHOWN_SKIPS", 99)
     monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARACTERS", 40 if seed % 5 else 99)
@@ -94,7 +94,7 @@ def test_a_boundary_at_any_byte_changes_nothing(monkeypatch, seed):
             assert str(caught.value).startswith(reader.first_skips[-len(skips)])
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet"])
+@pytest.mark.parametrize("name", [slow("a.jsonl"), "a.jsonl.gz", slow("a.jsonl.zst"), "a.parquet"])
 def test_a_divided_file_gives_the_documents_and_messages_of_a_whole_one(did, dumped, name):
     names = [save("before.jsonl", ["before"]), save(name, BAD), save("after.jsonl", ["after"])]
     whole = did("prepare", *names, "--out", "whole", *OPTIONS[2:]).err

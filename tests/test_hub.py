@@ -30,6 +30,7 @@ from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers import preparing
+from helpers import slow
 
 COMMIT = "c0" * 20
 TEXTS = [f"document {number} {number**9}" for number in range(300)]
@@ -119,6 +120,7 @@ def server(tmp_path, monkeypatch):
                 "USE_PARQUET_EXPORT": False,
             },
             huggingface_hub.utils._http: {"time": SimpleNamespace(sleep=sleep, time=time.time)},
+            huggingface_hub.file_download: {"time": SimpleNamespace(sleep=sleep, time=time.time)},
             hub.HubFile: {"DEFAULT_BLOCK_SIZE": 512},
         }.items():
             for name, value in changes.items():
@@ -166,7 +168,7 @@ def test_downloads_that_fail_in_every_way_change_nothing(did, dumped, server, ki
     assert server.tokens == {"Bearer ours"}
 
 
-@pytest.mark.parametrize("where", ["/tree/", "bytes="])
+@pytest.mark.parametrize("where", ["/tree/", slow("bytes=")])
 def test_a_request_that_stalls_is_made_again(did, dumped, server, monkeypatch, where):
     monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3)
     stalls = ["stall"]

@@ -13,7 +13,7 @@ from did_megatron.launchers import preparing
 from did_megatron.launchers.cli import main
 from did_megatron.training import loop
 from did_megatron.training.trackers import mlflow_store
-from helpers import forked, overrides, saved_steps, write_jsonl
+from helpers import forked, overrides, saved_steps, slow, write_jsonl
 from test_job_scripts import slurm  # noqa: F401
 
 
@@ -45,7 +45,7 @@ def _fail_during_a_save(folder, data, how):
 
 @pytest.mark.parametrize(
     ("how", "ranks", "steps"),
-    [("in a step", 1, [2]), ("in the save", 1, []), pytest.param("another rank dies", 2, [], marks=pytest.mark.slow)],
+    [("in a step", 1, [2]), slow("in the save", 1, []), slow("another rank dies", 2, [])],
 )
 def test_a_save_under_way_is_finished_or_removed(how, ranks, steps, data, tmp_path):
     result = forked(_fail_during_a_save, tmp_path, data, how, ranks=ranks)
@@ -87,7 +87,7 @@ def test_jobs_that_slurm_refuses(slurm, did, data, tmp_path):  # noqa: F811
     assert not (tmp_path / "out.slurm").exists()
 
 
-def test_a_task_of_did_prepare_that_meets_bad_input(slurm, did, tmp_path):  # noqa: F811
+def test_a_task_of_did_prepare_with_bad_input(slurm, did, tmp_path):  # noqa: F811
     (tmp_path / "texts.jsonl").write_text('{"text": "Rye"}\n{"text": \n')
     did("prepare", "texts.jsonl", "--out", "out", "--cluster", "cpu")
     for _ in range(2):  # the second starts after the first has tidied up

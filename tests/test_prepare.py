@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import io
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import describe
 from did_megatron.launchers.cli import main
-from helpers import contents, forked, wait_until, write_corpus, write_jsonl
+from helpers import contents, forked, prepared_pairs, slow, wait_until, write_corpus, write_jsonl
 
 COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]
 
@@ -29,6 +30,7 @@ COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.
 @pytest.fixture
 def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # hundreds of tiny shards
     return write_corpus(tmp_path / "corpus")
 
 
@@ -50,7 +52,16 @@ def test_stock_webdataset_reads_the_shards(did, texts, tmp_path):
     assert len(shards) > 3
 
 
-@pytest.mark.parametrize("workers", [3, 8])
+def test_a_shard_has_the_bytes_that_webdataset_writes(tmp_path):
+    (shard,) = prepared_pairs(tmp_path / "out", [("a", "bc")]).glob("*.tar")
+    arrays = {"tokens": np.array([*b"abc"], "<u2"), "lengths": np.array([3], "<u4")}
+    arrays["prompt_lengths"] = np.array([1], "<u4")
+    with webdataset.TarWriter(expected := io.BytesIO(), mtime=0) as writer:
+        writer.write({"__key__": f"{shard.stem}-0000"} | {f"{name}.npy": array for name, array in arrays.items()})
+    assert shard.read_bytes() == expected.getvalue()
+
+
+@pytest.mark.parametrize("workers", [slow(3), 8])
 def test_the_bytes_do_not_depend_on_the_workers(did, unbroken, tmp_path, workers):
     did(*COMMAND, "--out", "out", "--workers", workers)
     assert contents(tmp_path / "out") == unbroken
@@ -73,6 +84,7 @@ def die_at_flush(count, arguments):
     return main(arguments)
 
 
+@pytest.mark.slow
 def test_a_prepare_that_is_killed_again_and_again_gives_the_same_bytes(unbroken, tmp_path):
     rng, kills, resumed = random.Random(0), 0, 0
     while not (tmp_path / "out").exists():
@@ -84,7 +96,7 @@ def test_a_prepare_that_is_killed_again_and_again_gives_the_same_bytes(unbroken,
     assert contents(tmp_path / "out") == unbroken
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("number", [slow(signal.SIGKILL), signal.SIGINT])
 def test_workers_end_with_the_command(did, tmp_path, monkeypatch, number):
     monkeypatch.chdir(tmp_path)
     write_corpus(tmp_path / "corpus", files=2, documents=3000)

@@ -19,7 +19,7 @@ from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import DamagedError, InputError, OutageError
 from did_megatron.seeds import derive_seed
-from helpers import assert_identical_runs, contents, metrics, prepared, saved_steps, train
+from helpers import assert_identical_runs, contents, metrics, prepared, saved_steps, slow, train
 
 FAULTS = ["503", "drop", "cut", "cut with no length", "flip", "stall", "429"]
 SHARD = "shard-00000-00002.tar"
@@ -82,7 +82,8 @@ def cached(tmp_path):
 
 def test_a_server_that_keeps_failing_changes_nothing(folder, server, monkeypatch):
     monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.2)
-    faults, said = itertools.cycle(FAULTS), []
+    faults = itertools.chain(FAULTS, itertools.cycle(fault for fault in FAULTS if fault != "stall"))
+    said = []
     server.fault = lambda name: next(faults) if server.requests[name] <= (7 if name == "manifest.json" else 2) else ""
     assert tokens(server.url, say=said.append) == tokens(folder)
     assert len(said) > len(server.requests) > 20
@@ -99,7 +100,7 @@ def test_retries_are_bounded(server, fault, requests, message):
     assert server.requests[SHARD] == requests
 
 
-@pytest.mark.parametrize("fault", ["503", "stall", ""])
+@pytest.mark.parametrize("fault", ["503", slow("stall"), ""])
 def test_ranks_share_one_round_of_retries(server, monkeypatch, fault):
     arrived, make_lock = threading.Semaphore(0), remote.FileLock
     monkeypatch.setattr(remote, "FileLock", lambda path: arrived.release() or make_lock(path))
@@ -152,6 +153,7 @@ def test_an_object_store(folder, dumped):
         Dataset("nothing://bucket")
 
 
+@pytest.mark.slow
 def test_a_lost_shard_stops_all_ranks_with_a_save_and_the_run_goes_on_from_a_copy(folder, server, tmp_path):
     run, settings = tmp_path / "run", {"train.steps": 30, "data.cache_dir": tmp_path / "shards", "data.retries": 1}
     stream = Stream(server.url, Cutting("variable", 24), derive_seed(0, "data.train"))

@@ -13,7 +13,7 @@ from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.locations import absolute_mix, parse_mix
 from did_megatron.data_pipeline.stream import POOL_GROUPS, Stream
 from did_megatron.errors import InputError
-from helpers import prepared, wait_until, write_index
+from helpers import prepared, slow, wait_until, write_index
 
 BOS, GROUP = 256, 150
 TEXTS = [f"{number}:" * (number % 9) for number in range(300)]
@@ -65,7 +65,7 @@ def expected_epoch(folder, texts, cutting):
     return [joined[end - room : end] for joined in groups for end in range(room, len(joined) + 1, room)]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 30))])
 def test_each_epoch_has_every_example_once_and_a_position_is_the_same_however_it_is_reached(tmp_path, seed):
     rng = random.Random(seed)
     texts = ["x" * 70, *(f"{number}:" * rng.choice([0, 1, 2, 5, 30]) for number in range(rng.choice([1, 20, 200])))]
@@ -132,7 +132,7 @@ def test_a_small_dataset_is_read_once(data, reads):
     assert len(reads) == 1
 
 
-@pytest.mark.parametrize("mode", ["fixed", "variable"])
+@pytest.mark.parametrize("mode", [slow("fixed"), "variable"])
 def test_a_mix_keeps_its_shares_its_epochs_and_its_positions(folder, tmp_path, mode):
     long, short = [letter * 30 for letter in "abcdefg"], list("ABC") * 9
     folders = [folder, prepared(tmp_path / "long", long), prepared(tmp_path / "short", short)]

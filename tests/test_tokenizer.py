@@ -71,6 +71,7 @@ def test_ids_past_16_bits(documents_of, tmp_path):
     assert documents_of("a.txt", b"w1 w65536 w69999", "--tokenizer", tmp_path) == ["w1 w65536 w69999"]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_tokenizer_and_refuses_another(documents_of, did, data, tmp_path):
     save_tokenizer(tmp_path / "mine.json", ["<s>", "</s>"])
     documents_of("a.jsonl", JSONL, "--tokenizer", tmp_path / "mine.json")

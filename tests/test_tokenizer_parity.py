@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 import did_megatron
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.launchers.demo_text import sentences
-from helpers import examples_in, write_records
+from helpers import examples_in, slow, write_records
 
 KINDS = ("byte-level", "metaspace", "wordpiece", "unigram")
 REAL = (
@@ -128,14 +128,15 @@ def assert_same_ids(did, tmp_path, name, theirs, seed):
         assert tokens == expected[expected[0] == info.bos :]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_tokenizer_gives_the_ids_of_transformers(did, tmp_path, kind, seed):
     theirs = save_random_tokenizer(tmp_path / "tokenizer", kind, seed)
     assert_same_ids(did, tmp_path, tmp_path / "tokenizer", theirs, seed)
 
 
-@pytest.mark.parametrize("name", [REAL[0], *(pytest.param(name, marks=pytest.mark.slow) for name in REAL[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
 def test_a_real_tokenizer_gives_the_ids_of_transformers(did, tmp_path, name):
     import transformers
 
@@ -150,8 +151,8 @@ def their_score(model, theirs, prompt, text):
     return sum(float(log_probs[place - 1, ids[place]]) for place in range(given, len(ids)))
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", [0, slow(1)])
+@pytest.mark.parametrize("kind", [KINDS[0], *map(slow, KINDS[1:])])
 def test_a_source_and_its_export_score_and_write_as_in_transformers(did, tmp_path, kind, seed):
     import transformers
 
