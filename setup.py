@@ -3,8 +3,8 @@
 from setuptools import Extension, find_packages, setup
 
 # These folders are installed inside did_megatron, so that a user's own modules can have these names.
-NESTED = {f"did_megatron.{folder}": folder for folder in ("configs", "data_pipeline", "launchers")}
-FOLDERS = {"did_megatron": "did_megatron", **NESTED}
+FOLDERS = {f"did_megatron.{folder}": folder for folder in ("configs", "data_pipeline", "launchers")}
+FOLDERS["did_megatron"] = "did_megatron"
 inner = {f"{package}.{name}" for package, folder in FOLDERS.items() for name in find_packages(folder)}
 
 setup(

@@ -23,24 +23,24 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests(owns_process: bool = True) -> Iterator[StopRequest]:
-    """Notes signals for the loop to act on, as a save inside a handler would hang.
+    """Records stop signals for the training loop to act on, since a save inside a handler would hang.
 
     A second Ctrl-C quits at once. In a process that is not ours, such as a notebook's, it raises KeyboardInterrupt.
     """
-    request, interrupted = StopRequest(), False
+    request = StopRequest()
+    interrupted = False
 
-    def note(number: int, _: FrameType | None) -> None:
+    def record(number: int, _: FrameType | None) -> None:
         nonlocal interrupted
         request.number = request.number or number
-        if number == signal.SIGINT:
-            if interrupted and owns_process:
+        if number == signal.SIGINT and interrupted:
+            if owns_process:
                 os._exit(status_after(number))
-            if interrupted:
-                raise KeyboardInterrupt
-            interrupted = True
+            raise KeyboardInterrupt
+        interrupted |= number == signal.SIGINT
 
-    is_main = threading.current_thread() is threading.main_thread()  # no other may set a handler
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if is_main}
+    is_main = threading.current_thread() is threading.main_thread()  # only the main thread may set a handler
+    previous = {number: signal.signal(number, record) for number in STOP_SIGNALS if is_main}
     try:
         yield request
     finally:

@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 
 _PACKAGES = ("did-megatron", "torch", "megatron-core", "deepspeed", "flash-attn", "apex", "numpy")
-_ROOT = Path(__file__).parents[1]
 
 
 def versions() -> dict[str, str]:
@@ -21,8 +20,8 @@ def versions() -> dict[str, str]:
 
 
 @functools.cache
-def commit(root: Path = _ROOT) -> str | None:
-    """Of our own checkout, with `-dirty` if it has changes; or the one that pip installed from."""
+def commit(root: Path = Path(__file__).parents[1]) -> str | None:
+    """The commit of our checkout, with `-dirty` if it has changes, or else the commit that pip installed."""
     if (root / ".git").exists():  # not further up, where the repository would be the user's
         describe = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         with contextlib.suppress(OSError, subprocess.SubprocessError):

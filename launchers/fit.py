@@ -33,7 +33,10 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
     An override is a section, as in `train={"steps": 100}`, or a dotted key, as in `**{"train.steps": 100}`. A class
     stands for its `module:Class`. A run that a signal stops is saved, and then raises KeyboardInterrupt or SystemExit.
     """
-    words = [f"{key}={_text_of(value)}" for key, value in _dotted(overrides).items()]
+    words = []
+    for name, value in overrides.items():
+        keys = {f"{name}.{leaf}": value[leaf] for leaf in value} if isinstance(value, Mapping) else {name: value}
+        words += [f"{key}={_text_of(value)}" for key, value in keys.items()]
     resolved = resolve_recipe(os.fspath(recipe), words, trust=trust)
     if resolved.parallel.processes > 1 and "WORLD_SIZE" not in os.environ:
         status = _start_ranks(resolved, [os.fspath(recipe), *words])
@@ -50,44 +53,35 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
 
 
 def _train_here(recipe: Recipe) -> int:
-    """Trains in this process, and gives back the memory and the threads that the run took."""
+    """Trains in this process, and then frees the memory and the threads that the run used."""
     from did_megatron.parallel.layout import forget_groups
 
-    is_job = "WORLD_SIZE" in os.environ  # otherwise the process is the user's own, and must live on
+    is_job = "WORLD_SIZE" in os.environ  # otherwise the process is the user's, and must not be ended
     excepthook = sys.excepthook  # torch wraps it again for each run
     try:
-        with stop_requests(is_job) as request, torch.random.fork_rng(devices=[]):  # a run reseeds it for dropout
+        with stop_requests(is_job) as request, torch.random.fork_rng(devices=[]):  # dropout reseeds torch
             stop = train_rank(recipe, Rendezvous.from_launcher(), request, owns_process=is_job)
     finally:
         if not torch.distributed.is_initialized():
             sys.excepthook = excepthook
             forget_groups()
-        gc.collect()  # the engine is a cycle
+        gc.collect()  # the engine has reference cycles
         torch.cuda.empty_cache()
     return status_after(stop) if stop else 0
 
 
 def _start_ranks(recipe: Recipe, arguments: list[str]) -> int:
-    for name in (name for name in outside_names(recipe) if name.startswith("__main__:")):
-        raise InputError(
-            f"other processes cannot import {name}: move it to a module, or start the script with torchrun"
-        )
+    if local := [name for name in outside_names(recipe) if name.startswith("__main__:")]:
+        raise InputError(f"other processes cannot import {local[0]}: move it to a module, or use torchrun")
     check_ranks(recipe, recipe.parallel.processes, "parallel.processes")
     check_processes(recipe)
-    expected_start(Inputs.open(recipe))  # so that the usual mistakes are raised here
+    expected_start(Inputs.open(recipe))  # raises the usual input errors here, where the caller can catch them
     command = ["did_megatron.train", *trust_flag(recipe), "--", *arguments]
     path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # the ranks import what this script can
     try:
         return run_local_ranks(recipe.parallel.processes, command, Node.only(), variables=path, owns_process=False)
     finally:
         tidy_after_ranks(Path(recipe.run.dir).expanduser())
-
-
-def _dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in overrides.items():
-        values |= {f"{name}.{leaf}": value[leaf] for leaf in value} if isinstance(value, Mapping) else {name: value}
-    return values
 
 
 def _text_of(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Starts this machine's ranks, passes on requests to stop, and ends them all when one fails or the launcher dies."""
+"""Starts this machine's ranks, forwards stop signals to them, and ends them all if one fails or the launcher dies."""
 
 import ctypes
 import math
@@ -8,28 +8,23 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from did_megatron.console import status_after
+from did_megatron.console import say, status_after
 from did_megatron.signals import StopRequest, stop_requests
 
 _PR_SET_PDEATHSIG = 1
-# Long enough for the ranks that remain to print their message, or their stack.
-_GRACE_SECONDS = 5
-# After a stop, the first rank still has its tracker to close.
-_CLOSING_SECONDS = 40
+_GRACE_SECONDS = 5  # after a failure, for the other ranks to print their message or stack
+_CLOSING_SECONDS = 40  # after a stop, for rank 0 to close its trackers
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """This machine's place in the job."""
 
     address: str  # of the first node
     port: int
-    index: int = 0
-    count: int = 1
+    number: int = 0
+    nodes: int = 1
 
     @classmethod
     def only(cls) -> "Node":
@@ -43,14 +38,15 @@ def start(
 ) -> subprocess.Popen[bytes]:
     """Starts a Python module in a process that does not outlive this one."""
     launcher = os.getpid()
+    libc = ctypes.CDLL(None)
 
     def die_with_launcher() -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != launcher:  # it died before the request was made
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != launcher:  # the launcher died before that call
             os._exit(1)
 
     return subprocess.Popen(
-        # -P keeps the user's own modules, in the working folder, from shadowing ours.
+        # -P keeps modules in the working folder from shadowing ours.
         [sys.executable, "-P", "-m", *module_and_arguments],
         env=os.environ | variables,
         stdout=output,
@@ -59,10 +55,9 @@ def start(
     )
 
 
-def pass_on(request: StopRequest, processes: Iterable[subprocess.Popen[bytes]]) -> None:
-    # They get a terminal's Ctrl-C by themselves, and would take a copy of it for a second one.
-    for process in processes:
-        process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
+def forward_signal(request: StopRequest, process: subprocess.Popen[bytes]) -> None:
+    # A child gets the terminal's Ctrl-C directly, and would take another SIGINT for a second press.
+    process.send_signal(signal.SIGTERM if request.number == signal.SIGINT else request.number)
 
 
 def run_local_ranks(
@@ -74,19 +69,16 @@ def run_local_ranks(
     owns_process: bool = True,
 ) -> int:
     """Runs the ranks and returns their exit status. Once asked to stop, they are killed after `patience` seconds."""
-    shared = {
-        "MASTER_ADDR": node.address,
-        "MASTER_PORT": node.port,
-        "WORLD_SIZE": node.count * count,
-        **(variables or {}),
-    }
+    shared = {"MASTER_ADDR": node.address, "MASTER_PORT": node.port, "WORLD_SIZE": node.nodes * count}
     ranks: dict[int, subprocess.Popen[bytes]] = {}
     with stop_requests(owns_process) as request:
         try:
             for local_rank in range(count):
-                rank = node.index * count + local_rank
-                own = shared | {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count}
-                ranks[rank] = start(module_and_arguments, {name: str(value) for name, value in own.items()})
+                rank = node.number * count + local_rank
+                values = (
+                    shared | {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": count} | (variables or {})
+                )
+                ranks[rank] = start(module_and_arguments, {name: str(value) for name, value in values.items()})
             return _supervise(ranks, request, patience)
         finally:
             for process in ranks.values():
@@ -95,22 +87,27 @@ def run_local_ranks(
 
 
 def _supervise(ranks: dict[int, subprocess.Popen[bytes]], request: StopRequest, patience: float) -> int:
-    running, first_status, deadline, passed_on = dict(ranks), 0, math.inf, False
+    running = dict(ranks)
+    first_status = 0
+    deadline = math.inf
+    is_stopping = False
     while running and time.monotonic() < deadline:
         time.sleep(0.05)
-        if request.number and not passed_on:
-            passed_on, deadline = True, min(deadline, time.monotonic() + patience)
-            pass_on(request, running.values())
+        if request.number and not is_stopping:
+            is_stopping = True
+            deadline = min(deadline, time.monotonic() + patience)
+            for process in running.values():
+                forward_signal(request, process)
         for rank, process in list(running.items()):
             if (status := process.poll()) is None:
                 continue
             del running[rank]
             if status < 0 and not request.number:
-                print(f"error: rank {rank} was killed by signal {-status}", file=sys.stderr, flush=True)
+                say(f"error: rank {rank} was killed by signal {-status}")
             if status and not first_status:
                 first_status = status_after(-status) if status < 0 else status
-                has_saved = status > status_after(0)
+                has_saved = status > status_after(0)  # a rank exits in this way after a stop signal
                 deadline = min(deadline, time.monotonic() + (_CLOSING_SECONDS if has_saved else _GRACE_SECONDS))
     if running and not first_status:
-        print(f"error: the ranks did not stop within {patience:g} seconds, and were killed", file=sys.stderr)
+        say(f"error: the ranks did not stop within {patience:g} seconds, and were killed")
     return status_after(request.number) if request.number and (running or first_status) else first_status

@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 
+from did_megatron.comparison import plots
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from helpers import evaluate, metrics, objective_of, small_recipe
 
@@ -67,7 +68,8 @@ def compare(did, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("did_megatron.comparison.plots._svg", lambda axes: "")
+    for name in ("bound_plots", "sample_plots", "length_plots"):
+        monkeypatch.setattr(plots, name, lambda arms: [])
 
 
 def test_seeds_are_averaged_and_a_repeated_seed_is_not(compare, no_plots, tmp_path):
@@ -176,7 +178,7 @@ def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_
     assert axes == [
         "steps",
         "FLOPs",
-        "seconds of training",
+        "minutes of training",
         *["sampling steps", "seconds a sample"] * 2,
         *["length in tokens"] * 2,
     ]
@@ -187,12 +189,17 @@ def test_the_page_has_every_plot_fetches_nothing_and_keeps_names_and_samples_as_
     assert "\x1b" not in printed.out + printed.err
 
 
+def test_runs_with_no_bound_get_no_plot_of_it(compare, tmp_path):
+    compare(write_run(tmp_path / "ilm", None, {"objective.name": "ilm"}))
+    assert Page(tmp_path / "comparison.html").plots == []
+
+
 def test_a_run_records_which_cpu_it_had(finished_run):
     hardware = json.loads((finished_run / "facts.json").read_text())["hardware"]
     assert hardware.endswith(f", {torch.cpu.get_capabilities()['cpu_name']}")
 
 
-def test_a_real_run_with_no_checkpoint_or_facts_left(compare, run_copy, data):
+def test_a_real_run_with_no_checkpoint_or_facts_left(compare, no_plots, run_copy, data):
     report = evaluate(run_copy, "--data", data, "--samples", 3, "--steps", 5, "--judge", "none").report
     shutil.rmtree(run_copy / "checkpoints")
     (run_copy / "facts.json").unlink()
@@ -265,6 +272,7 @@ def test_task_figures_that_were_measured_differently_have_rows_of_their_own(comp
     assert rows == {label: (2, number + 0.25) for number, label in enumerate(options)}
 
 
+@pytest.mark.slow
 def test_a_phone_shows_every_name_and_bound_without_scrolling_sideways(compare, no_plots, tmp_path):
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")

@@ -11,7 +11,7 @@ import pytest
 
 from did_megatron.console import IN_JOB, status_for
 from did_megatron.errors import DamagedError, InputError, OutageError
-from did_megatron.launchers.slurm.jobs import Job
+from did_megatron.launchers.slurm.jobs import queued_jobs
 from helpers import overrides, train
 
 STAND_INS = {
@@ -35,15 +35,8 @@ def slurm(did, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def submit(*words, status=0):
-        return did(
-            "submit",
-            "tiny",
-            *overrides({"run.dir": "run", "data.train": data}),
-            "--cluster",
-            "cpu",
-            *words,
-            status=status,
-        )
+        keys = overrides({"run.dir": "run", "data.train": data})
+        return did("submit", "tiny", *keys, "--cluster", "cpu", *words, status=status)
 
     def calls(name):
         path = programs / f"{name}.calls"
@@ -63,17 +56,25 @@ def test_what_is_requeued_and_how_hard_it_tries(status, failures, tries, slurm):
     slurm.submit()
     log = slurm.run(slurm.submit("--dry-run").out, STATUS=status, FAILURES=failures)
     assert slurm.calls("scontrol") == ["requeue 7"] * tries
-    assert ("did not requeue" in log, "would meet the same error" in log) == (failures == 99, status == 2)
+    assert ("did not requeue" in log, "would fail in the same way" in log) == (failures == 99, status == 2)
 
 
-def test_only_in_a_job_does_an_outage_end_otherwise_than_a_mistake(monkeypatch):
+def test_an_array_requeues_only_the_task_that_failed(slurm, tmp_path):
+    slurm.submit("--sweep", "run.seed=1,2")
+    script = slurm.submit("--sweep", "run.seed=1,2", "--dry-run").out
+    slurm.run(script, STATUS=1, SLURM_JOB_ID=9, SLURM_ARRAY_JOB_ID=7, SLURM_ARRAY_TASK_ID=1)
+    assert slurm.calls("scontrol") == ["requeue 7_1"]
+    assert [path.parts[-3] for path in tmp_path.rglob("attempts.log")] == ["run.seed=2"]
+
+
+def test_an_outage_has_a_different_status_only_in_a_job(monkeypatch):
     errors = [InputError(), DamagedError(), OutageError(), OSError()]
     assert list(map(status_for, errors)) == [2, 2, 2, 2]
     monkeypatch.setenv(IN_JOB, "1")
     assert list(map(status_for, errors)) == [2, 2, 75, 75]
 
 
-def test_every_rank_of_a_job_knows_an_outage_that_one_met(data, tmp_path):
+def test_every_rank_of_a_job_exits_with_the_outage_of_one(data, tmp_path):
     (tmp_path / "metrics.jsonl").mkdir()
     train(tmp_path, data, ranks=2, status=75, environment={IN_JOB: "1"})
 
@@ -155,12 +156,14 @@ def test_a_copy_has_no_job_and_a_moved_folder_keeps_its_one(released, slurm, did
     (slurm.programs / "queue").write_text("7|PENDING|0:00|(Priority)\n")
     shutil.copytree("run", "copy")
     assert "no job in the queue" in did("cancel", "copy").out
-    assert f"run={tmp_path}/copy\n" in did("submit", "copy/slurm/recipe.yaml", "--cluster", "cpu", "--dry-run").out
+    assert (
+        f"runs=(\n  {tmp_path}/copy\n)" in did("submit", "copy/slurm/recipe.yaml", "--cluster", "cpu", "--dry-run").out
+    )
     sweep = did("submit", "copy/slurm/recipe.yaml", "--cluster", "cpu", "--sweep", "run.seed=1,2", "--dry-run").out
     assert f"{tmp_path}/copy/run.seed=1\n" in sweep
     assert f"{tmp_path}/run/" not in sweep
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    assert Job.of(moved).in_queue().state == "PENDING"
+    assert queued_jobs([moved])[moved][1].state == "PENDING"
     assert did("logs", moved).out == "slurm/7.log"
 
 

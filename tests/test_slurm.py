@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from did_megatron.launchers.slurm.jobs import Job
+from did_megatron.launchers.slurm.jobs import Job, queued_jobs
 from helpers import (
     assert_identical_runs,
     contents,
@@ -66,7 +66,7 @@ def submit(did, data, braked):
 
 
 def wait_for_the_end(folder):
-    wait_until(lambda: Job.of(folder).in_queue() is None, 400, 0.5)
+    wait_until(lambda: not queued_jobs([folder]), 400, 0.5)
     log = Job.of(folder).log
     return log.read_text() if log.exists() else ""  # a job may be cancelled before it starts
 
@@ -149,7 +149,7 @@ def test_a_cancelled_run_has_longer_to_save_than_slurm_would_give_it(submit, did
 def test_an_input_error_is_not_requeued(submit, tmp_path):
     submit(tmp_path / "run", {"kernels.attention": "flash-attn", "cluster.nodes": 2})
     log = wait_for_the_end(tmp_path / "run")
-    assert (log.count("would meet the same error"), log.count("requeueing")) == (1, 0)
+    assert (log.count("would fail in the same way"), log.count("requeueing")) == (1, 0)
 
 
 def test_a_job_that_always_crashes_is_given_up(submit, did, tmp_path):

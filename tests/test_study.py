@@ -12,12 +12,13 @@ import torch
 from did_megatron.checkpoints.huggingface.gpt2 import Gpt2
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli import main
+from did_megatron.launchers.studies import running
 from did_megatron.launchers.studies.members import members_of
 from did_megatron.launchers.studies.reading import load_study
-from did_megatron.launchers.studies.running import _slots
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.recipes.yaml_files import shipped_names
+from did_megatron.recipes.yaml_files import SHIPPED, shipped_names
 from helpers import assert_identical_runs, forked, metrics, overrides, saved_steps, train, wait_until
+from test_launchers import run_module
 
 SPEEDRUNS = ("speedrun", "speedrun-5m", "speedrun-bpe")
 TWO_RUNS = """
@@ -98,10 +99,61 @@ def test_a_runs_keys_beat_the_studys_and_the_command_line_beats_both(planned, tm
     assert requests == [(4, True, 8), (8, False, 8)]
 
 
+def test_a_study_extends_another_whose_recipes_are_found_beside_it(tmp_path):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/deep.yaml").write_text("extends: tiny\nmodel.layers: 3")
+    (tmp_path / "lab/deeper.yaml").write_text("extends: tiny\nmodel.layers: 5")
+    base = "study: {recipe: deep.yaml, seeds: 2, draws: 3}\ntrain.steps: 5\nruns:\n  a:\n  b: {recipe: deeper.yaml}"
+    (tmp_path / "lab/base.yaml").write_text(base)
+    (path := tmp_path / "mine.yaml").write_text("extends: lab/base.yaml\nstudy.seeds: 4\ntrain.tokens: 900")
+    settings, entries = load_study(str(path), ["data.train=x"])
+    assert (settings.seeds, settings.draws) == (4, 3)
+    assert {name: entry.recipe.model.layers for name, entry in entries.items()} == {"a": 3, "b": 5}
+    recipe = entries["a"].recipe
+    assert (recipe.run.dir, recipe.train.steps, recipe.train.tokens) == ("runs/mine", None, 900)
+
+    path.write_text("extends: lab/base.yaml\nruns:\n  c:")
+    assert list(load_study(str(path), ["data.train=x"]).entries) == ["c"]
+
+
+def test_outside_code_in_an_extended_study_needs_trust(tmp_path):
+    (tmp_path / "base.yaml").write_text("train.callbacks: outside:Recorder\nruns:\n  a:")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml")
+    with pytest.raises(InputError, match=r"base\.yaml, line 1: .*--trust"):
+        load_study(str(tmp_path / "mine.yaml"), ["data.train=x"])
+
+
+SPEEDRUN_KEYS = """study.recipe=tiny study.draws=1 study.samples=0 study.judge=none study.target=paper-* eval.samples=0
+data.seq_len=128 data.long_documents=truncate train.batch_size=16
+optimizer.schedule=wsd optimizer.decay_fraction=0.5 optimizer.final_lr_ratio=0"""
+# Every shared key of the shipped studies that extend another. The results in docs/ were measured with these.
+PUBLISHED = {
+    "speedrun-5m": f"""{SPEEDRUN_KEYS} data.mode=fixed model.layers=6 model.width=256 train.steps=1500
+    checkpoint.every=500 eval.every=500 eval.sequences=512""",
+    "speedrun-bpe": f"""{SPEEDRUN_KEYS} study.seeds=3 data.mode=variable model.width=96 train.steps=3000
+    checkpoint.every=1000 eval.every=1000 eval.sequences=1024""",
+    "cpu-stories": """study.recipe=tiny-fast study.seeds=2 study.draws=4 study.samples=128 study.sample_steps=4,16,64
+    study.judge=openai-community/gpt2 data.seq_len=128 data.long_documents=truncate model.width=96 train.steps=800
+    train.batch_size=32 eval.every=400 eval.sequences=512 eval.samples=0""",
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_shipped_study_that_extends_another_keeps_its_published_settings(name, tmp_path):
+    runs = (SHIPPED / "studies" / f"{name}.yaml").read_text().partition("\nruns:")[2]
+    keys = "\n".join(PUBLISHED[name].split()).replace("=", ": ")
+    (tmp_path / f"{name}.yaml").write_text(f"{keys}\nruns:{runs}")
+    data = ["data.train=x", "data.valid=y"]
+    assert load_study(name, data) == load_study(str(tmp_path / f"{name}.yaml"), data)
+
+
 @pytest.mark.parametrize(
     ("text", "change", "message"),
     [
-        ("extends: tiny", "", "is not a study"),
+        ("train.steps: 3", "", "is not a study"),
+        ("extends: tiny", "", "no study 'tiny'"),
+        ("extends: mine.yaml", "", "extends itself"),
+        ("extends: laptop\nruns:", "", "is not a study"),
         ("runs: [a]", "", "is not a study"),
         ("runs:\n  ../a:", "", "line 2: a run's name"),
         ("runs:\n  a:\n  A:", "", "two runs are called A"),
@@ -109,7 +161,7 @@ def test_a_runs_keys_beat_the_studys_and_the_command_line_beats_both(planned, tm
         ("runs:\n  a: {objective.nam: ilm}", "", "line 2: unknown key objective.nam; the nearest is objective.name"),
         ("runs:\n  a: {run.dir: x}", "", "cannot have its own"),
         ("runs:\n  a: {equal_flops: a}", "", "a length of its own"),
-        ("runs:\n  a: {recipe: absent}", "", "no recipe 'absent'"),
+        ("runs:\n  a: {recipe: absent}", "", "no recipe '.*/absent'"),
         ("study: {seed: 2}\nruns:\n  a:", "", "the nearest is .*seed"),
         ("runs:\n  a:", "study.sample_steps=4,x", "study.sample_steps.1=x"),
         ("runs:\n  a:", "study.draws=99999", "draws must be"),
@@ -147,12 +199,10 @@ def test_a_run_is_made_longer_only_if_its_rates_so_far_were_the_longer_runs(did,
 def test_jobs_get_gpus_of_their_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
-    members = [
-        SimpleNamespace(inputs=SimpleNamespace(recipe=load_recipe("tiny", ["data.train=x", "parallel.processes=2"])))
-    ]
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in _slots(2, members)] == ["1,3", "5,7"]
+    recipes = [load_recipe("tiny", ["data.train=x", "parallel.processes=2"])]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running._slots(2, recipes)] == ["1,3", "5,7"]
     with pytest.raises(InputError, match="needs 6 GPUs"):
-        _slots(3, members)
+        running._slots(3, recipes)
 
 
 def command_for(text, data, folder, settings=None):
@@ -161,12 +211,23 @@ def command_for(text, data, folder, settings=None):
     return ["study", str(path), *overrides(keys | (settings or {}))]
 
 
-def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, data, tmp_path):
+def _fork_and_wait(command, variables, output):
+    """Stands in for `start`. A forked process does not have to import torch."""
+    result = forked(run_module, *command, environment=variables)
+    output.write(result.stderr.encode())
+    return SimpleNamespace(poll=lambda: result.statuses[0], wait=lambda: result.statuses[0])
+
+
+STARTS = [pytest.param(_fork_and_wait, id="forked"), pytest.param(running.start, id="real", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(start, did, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "start", start)
     command = [*command_for(TWO_RUNS, data, folder := tmp_path / "a b$c"), "--jobs", "2"]
-    first = forked(main, command)
-    assert first.statuses == [0], first.stderr
+    first = did(*command)
     again = did(*command)
-    assert (again.out, again.err.count("steps, done")) == (first.stdout, 2)
+    assert (again.out, again.err.count("steps, done")) == (first.out, 2)
     assert (folder / "comparison.html").read_text().count("<svg") == 5
     assert "the best of masked-seed0" in again.out
 
@@ -179,7 +240,7 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(did, d
     assert {row["options"] for row in tables["samples"][:4]} == {"grid=adaptive"}
     assert tables["samples"][0]["network_calls"] > tables["samples"][2]["network_calls"] == 2
     assert did(*command, "study.sample_steps=2,9", "--dry-run").err.count("to evaluate") == 2
-    assert "trained otherwise: optimizer.lr was" in did(*command, "optimizer.lr=1", status=2).err
+    assert "other settings: optimizer.lr was" in did(*command, "optimizer.lr=1", status=2).err
 
 
 @pytest.mark.slow

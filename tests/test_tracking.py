@@ -6,6 +6,8 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -19,6 +21,13 @@ from did_megatron.training.trackers import mlflow_store
 from helpers import as_version_1, contents, evaluate, forked, metrics, train
 
 TRACKED = {"log.mlflow": "true"}
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    """A database to copy. MLflow takes over a second to make one."""
+    mlflow_store._create_store(path := tmp_path_factory.mktemp("store") / "mlflow.db")
+    return path
 
 
 def only_run(uri):
@@ -59,6 +68,13 @@ def test_one_mlflow_run_holds_each_step_once_across_a_resume(data, tmp_path):
     assert samples == ["samples/step-00000003.txt", "samples/step-00000006.txt"]
 
 
+def test_what_a_kill_left_of_a_store_is_removed(tmp_path, monkeypatch):
+    (tmp_path / ".mlflow.db.1234.partial-journal").touch()
+    monkeypatch.setattr("mlflow.MlflowClient", lambda uri: Path(uri.removeprefix("sqlite:///")).touch() or Mock())
+    mlflow_store._create_store(tmp_path / "mlflow.db")
+    assert [path.name for path in tmp_path.iterdir()] == ["mlflow.db"]
+
+
 def _die_while_mlflow_makes_its_tables():
     from sqlalchemy import Engine, event
 
@@ -68,6 +84,7 @@ def _die_while_mlflow_makes_its_tables():
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_kill_while_the_store_is_made_does_not_spoil_it(data, tmp_path):
     train(tmp_path, data, TRACKED, status=-signal.SIGKILL, prelude=_die_while_mlflow_makes_its_tables)
     assert "warning" not in train(tmp_path, data, TRACKED).stderr
@@ -91,7 +108,8 @@ def broken_server():
         yield f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def test_a_broken_tracker_only_warns_and_a_later_one_catches_up(broken_server, data, tmp_path):
+def test_a_broken_tracker_only_warns_and_a_later_one_catches_up(broken_server, empty_store, data, tmp_path):
+    shutil.copy(empty_store, tmp_path)
     environment = {"MLFLOW_TRACKING_URI": f"http://me:secret@{broken_server}"}
     result = train(tmp_path, data, TRACKED, environment=environment)
     assert result.stderr.count("warning: MLflow failed") == 1
@@ -119,7 +137,8 @@ def test_speeds_are_consistent(finished_run):
         assert line["kept_tokens_per_second"] < line["clean_tokens_per_second"]
 
 
-def test_evaluations_reach_mlflow_once_even_while_the_run_holds_the_store(data, tmp_path):
+def test_evaluations_reach_mlflow_once_even_while_the_run_holds_the_store(empty_store, data, tmp_path):
+    shutil.copy(empty_store, tmp_path)
     train(tmp_path, data, TRACKED | {"checkpoint.every": 3})
     with FileLock(tmp_path / ".mlflow.lock"):
         first = evaluate(tmp_path / "checkpoints/step-00000003", "--data", data, prelude=wait_less)
@@ -140,8 +159,10 @@ def test_evaluations_reach_mlflow_once_even_while_the_run_holds_the_store(data, 
     assert client.get_run(run.info.run_id).info.status == "FINISHED"
 
 
-def test_a_run_can_be_copied_and_moved(data, tmp_path):
+def test_a_run_can_be_copied_and_moved(empty_store, data, tmp_path):
     first, copy, moved = (tmp_path / name for name in ("first", "copy 100%", "moved"))
+    first.mkdir()
+    shutil.copy(empty_store, first)
     train(first, data, TRACKED | {"train.steps": 2})
     as_version_1(first)
     before = contents(shutil.copytree(first, copy))
@@ -155,6 +176,10 @@ def test_a_run_can_be_copied_and_moved(data, tmp_path):
     client, run = only_run(f"sqlite:///{moved}/mlflow.db")
     assert_mirrors(client, run, moved)
     assert (run.info.run_name, len(metrics(moved))) == ("moved", 4)
+    assert (run.data.params["train.steps"], run.data.tags["now.train.steps"]) == ("2", "4")
+    assert run.info.artifact_uri.startswith(moved.as_uri())
+    assert [one.name for one in client.search_experiments()] == ["did-megatron", "Default"]
+    assert [len(client.get_metric_history(run.info.run_id, key)) for key in run.data.metrics if "nats" in key] == [1]
     assert len(client.list_artifacts(run.info.run_id, "samples")) == 3
     assert len(client.list_artifacts(run.info.run_id, "eval")) == 1
 
@@ -167,16 +192,17 @@ def test_a_recipe_that_was_edited_in_its_folder_means_what_it_says(run_copy, fin
     assert resolve_recipe(str(recipe)).run.dir == "new"
 
 
-def shared_store(folder):
+def shared_store(empty_store, folder):
     """As a server's would be: outside the run's folder, with its files in `folder`."""
     from mlflow import MlflowClient
 
+    shutil.copy(empty_store, f"{folder}.db")
     client = MlflowClient(uri := f"sqlite:///{folder}.db")
     return client, client.create_experiment("did-megatron", folder.as_uri()), TRACKED | {"log.mlflow_uri": uri}
 
 
-def test_in_a_shared_store_a_copy_has_its_own_record_and_a_moved_run_keeps_its_one(data, tmp_path):
-    client, experiment, keys = shared_store(tmp_path / "store")
+def test_in_a_shared_store_a_copy_has_its_own_record_and_a_moved_run_keeps_its_one(empty_store, data, tmp_path):
+    client, experiment, keys = shared_store(empty_store, tmp_path / "store")
     train(tmp_path / "a", data, keys | {"train.steps": 2})
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     train(tmp_path / "b", data, keys | {"train.steps": 3, "optimizer.lr": 0.1})
@@ -199,14 +225,14 @@ def _retry_at_once_and_count_downloads():
 
     def slowly(*arguments):
         log_metrics(*arguments)
-        time.sleep(0.2)
+        time.sleep(0.1)
 
     MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log = counted, slowly
-    mlflow_tracker.RETRY_SECONDS = mlflow_tracker.SEND_EVERY_SECONDS = mlflow_tracker.LOOK_SECONDS = 0.02
+    mlflow_tracker.RETRY_SECONDS = mlflow_tracker.SEND_EVERY_SECONDS = 0.02
 
 
-def test_a_store_that_takes_no_files_holds_back_nothing_else(data, tmp_path):
-    client, experiment, keys = shared_store(files := tmp_path / "store")
+def test_a_store_that_takes_no_files_holds_back_nothing_else(empty_store, data, tmp_path):
+    client, experiment, keys = shared_store(empty_store, files := tmp_path / "store")
     files.write_text("in the way")
     train(folder := tmp_path / "run", data, keys | {"train.steps": 1})
     names = [f"eval/{evaluate(folder, '--data', data, '--draws', draws).report['name']}" for draws in (2, 3)]

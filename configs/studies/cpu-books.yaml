@@ -21,4 +21,4 @@ eval:
 runs:
   masked: {objective.name: masked}
   did-s:
-  did-t: {train.steps: 1800}  # which take no longer than masked's on one core
+  did-t: {train.steps: 1800}  # on one core, these take no longer than the masked run's steps

@@ -1,30 +1,17 @@
-# `speedrun` with ten times the parameters, and half the steps.
+# `speedrun` with ten times the parameters and half the steps.
+extends: speedrun
 study:
-  recipe: tiny
-  draws: 1
-  samples: 0
-  judge: none
-  target: paper-*
-data:
-  mode: fixed
-  seq_len: 128
-  long_documents: truncate
+  seeds: 1
 model:
   layers: 6
   width: 256
 train:
   steps: 1500
-  batch_size: 16
-optimizer:
-  schedule: wsd
-  decay_fraction: 0.5
-  final_lr_ratio: 0
 checkpoint:
   every: 500
 eval:
   every: 500
   sequences: 512
-  samples: 0
 runs:
   paper-3.75e-4: {optimizer.lr: 3.75e-4}
   paper-7.5e-4: {optimizer.lr: 7.5e-4}

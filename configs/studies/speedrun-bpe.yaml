@@ -1,30 +1,7 @@
-# `speedrun` for word pieces at variable length, where `tiny-fast` needs more steps and both sides lower rates.
-study:
-  recipe: tiny
-  seeds: 3
-  draws: 1
-  samples: 0
-  judge: none
-  target: paper-*
+# `speedrun` for word pieces at variable length. Here `tiny-fast` needs more steps and lower learning rates.
+extends: speedrun
 data:
   mode: variable
-  seq_len: 128
-  long_documents: truncate
-model:
-  width: 96
-train:
-  steps: 3000
-  batch_size: 16
-optimizer:
-  schedule: wsd
-  decay_fraction: 0.5
-  final_lr_ratio: 0
-checkpoint:
-  every: 1000
-eval:
-  every: 1000
-  sequences: 1024
-  samples: 0
 runs:
   paper-7.5e-4: {optimizer.lr: 7.5e-4}
   paper-1.5e-3: {optimizer.lr: 1.5e-3}

@@ -1,4 +1,4 @@
-# What `tiny-fast` needs to reach the best bound of the paper's recipe, with one schedule and three rates each.
+# What `tiny-fast` needs to reach the best bound of the paper's recipe. Both have one schedule and three learning rates.
 study:
   recipe: tiny
   seeds: 3

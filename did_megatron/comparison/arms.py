@@ -1,20 +1,19 @@
-"""Groups runs that differ only in their seed into arms, whose metrics are means over the seeds."""
+"""Groups runs into arms. The runs of an arm differ only in their seed, and its metrics are their means."""
 
+import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from did_megatron.comparison.runs import RunRecord, SavedReport
-from did_megatron.recipes.schema import Recipe
 
-DEFAULT_STEPS = 128
 _SEED_IN_NAME = re.compile(r"[-_,]?(?:run\.seed=|seed[-_=]?)\d+")
+_ERROR_KEYS = {"nats_per_token": "stderr", "valid_bound": "valid_stderr"}  # any other metric's is NAME_stderr
 
 
 class Estimate(NamedTuple):
@@ -23,30 +22,28 @@ class Estimate(NamedTuple):
     mean: float
     stderr: float | None
 
-    @classmethod
-    def over_seeds(cls, metrics: Iterable[tuple[float | None, float | None]]) -> "Estimate | None":
-        """Pools each seed's value and error. A few seeds can agree by luck, so their own errors are a floor."""
-        pairs = list(metrics)
-        if not pairs or any(value is None or not math.isfinite(value) for value, _ in pairs):
-            return None  # a mean of the others would hide a run that diverged
-        values, errors = np.array(pairs, dtype=float).T
-        between = values.std(ddof=1) if len(values) > 1 else math.nan
-        error = float(np.fmax(between, np.sqrt(np.mean(errors**2))) / math.sqrt(len(values)))
-        return cls(float(values.mean()), error if math.isfinite(error) else None)
+
+def over_seeds(seeds: Iterable[dict[str, Any]], name: str) -> Estimate | None:
+    """Averages one of each seed's metrics. A few seeds can agree by luck, so their separate errors are a floor."""
+    error_key = _ERROR_KEYS.get(name, f"{name}_stderr")
+    values, errors = np.array([(seed.get(name), seed.get(error_key)) for seed in seeds], float).reshape(-1, 2).T
+    if not values.size or not np.isfinite(values).all():
+        return None  # a mean of the others would hide a run that diverged
+    between = values.std(ddof=1) if len(values) > 1 else math.nan
+    error = float(np.fmax(between, np.sqrt(np.mean(errors**2))) / math.sqrt(len(values)))
+    return Estimate(float(values.mean()), error if math.isfinite(error) else None)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The reports of an arm's seeds on samples that were drawn and judged in one way."""
+class Sampling(NamedTuple):
+    """Each seed's report on samples that were drawn and judged in the same way."""
 
+    options: str
+    judge: str
     steps: int
-    options: str  # any others that were given
-    judge: str | None
     reports: list[SavedReport]
 
-    def metric(self, name: str, whose: str = "samples") -> Estimate | None:
-        parts = [report.content[whose] for report in self.reports if whose in report.content]
-        return Estimate.over_seeds((part.get(name), part.get(f"{name}_stderr")) for part in parts)
+    def metric(self, name: str, source: str = "samples") -> Estimate | None:
+        return over_seeds((report.content[source] for report in self.reports if source in report.content), name)
 
     def length_counts(self) -> np.ndarray | None:
         parts = [counts for report in self.reports if (counts := report.length_counts("samples")) is not None]
@@ -54,69 +51,54 @@ class Sampling:
         return np.sum([np.pad(part, (0, size - len(part))) for part in parts], 0) if parts else None
 
 
-@dataclass(frozen=True)
 class Arm:
     """The runs that differ only in their seed."""
 
-    runs: list[RunRecord]
-
-    @property
-    def name(self) -> str:
-        names = [run.name for run in self.runs]
-        stems = {_SEED_IN_NAME.sub("", name).strip(",") for name in names}
-        return stems.pop() if len(names) > 1 and len(stems) == 1 and all(stems) else ", ".join(names)
+    def __init__(self, runs: list[RunRecord]) -> None:
+        self.runs = runs
+        self.recipe = runs[0].recipe
+        self.facts = runs[0].facts
+        self.reports = [report for run in runs for report in run.reports]
+        self.has_bound = "bound" in runs[0].metrics[-1]  # asking the objective could import outside code
+        stem, *others = {_without_seed(run.name) for run in runs}
+        self.name = stem if stem and not others and len(runs) > 1 else ", ".join(run.name for run in runs)
 
     def is_called(self, pattern: str) -> bool:
-        """Whether a shell pattern fits its first run's name, with or without the seed."""
-        name = self.runs[0].name
-        return fnmatchcase(name, pattern) or fnmatchcase(_SEED_IN_NAME.sub("", name).strip(","), pattern)
+        """Whether a shell pattern matches the first run's name, with or without its seed."""
+        return fnmatchcase(self.runs[0].name, pattern) or fnmatchcase(_without_seed(self.runs[0].name), pattern)
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.runs[0].recipe
+    def curves(self, key: str, metric: str) -> np.ndarray:
+        """[seeds, points] of `key`, at the steps where `metric` is finite for every seed."""
+        logged = (run.series("step")[np.isfinite(run.series(metric))] for run in self.runs)
+        steps = functools.reduce(np.intersect1d, logged)
+        return np.array([run.series(key)[np.isin(run.series("step"), steps)] for run in self.runs])
 
-    @property
-    def has_bound(self) -> bool:
-        """Whether the arm's objective has an ELBO. It is read from the log, so no outside objective is imported."""
-        return "bound" in self.runs[0].metrics[-1]
-
-    def estimate(self, metric: Callable[[RunRecord], float]) -> Estimate | None:
-        return Estimate.over_seeds((metric(run), None) for run in self.runs)
-
+    @functools.cached_property
     def samplings(self) -> list[Sampling]:
-        """The arm's sample reports, grouped by setting. Of a run's two in a group, the one with more samples counts."""
+        """The reports on samples, grouped by their settings. If a run has two in a group, the larger one counts."""
         groups: dict[tuple[str, str, int], dict[str, SavedReport]] = defaultdict(dict)
-        sampled = [(run, report) for run in self.runs for report in run.reports if "samples" in report.content]
-        for run, report in sorted(sampled, key=lambda pair: (pair[1].settings["samples"], "data" in pair[1].content)):
-            given = dict(report.settings["sampling"])
-            steps = report.content.get("sampling_steps", given.pop("steps", DEFAULT_STEPS))
+        sampled = [report for report in self.reports if "samples" in report.content]
+        for report in sorted(sampled, key=lambda report: (report.settings["samples"], "data" in report.content)):
+            given = report.settings["sampling"] | report.weights_option
+            steps = report.content.get("sampling_steps", given.pop("steps", 128))
             if (grid := report.content.get("sampling_grid", "uniform")) != "uniform":
                 given["grid"] = grid
-            given |= run.weights_option(report)
             options = " ".join(f"{name}={value}" for name, value in sorted(given.items()))
-            groups[options, report.settings["judge"] or "", steps][run.name] = report
-        return [
-            Sampling(steps, options, judge or None, [own[name] for name in sorted(own)])
-            for (options, judge, steps), own in sorted(groups.items())
-        ]
+            groups[options, report.settings["judge"] or "", steps][report.run.name] = report
+        return [Sampling(*key, [runs[name] for name in sorted(runs)]) for key, runs in sorted(groups.items())]
 
     def real_lengths(self) -> np.ndarray | None:
-        counts = (report.length_counts("data") for run in self.runs for report in run.reports)
-        return next((one for one in counts if one is not None), None)
+        return next((counts for report in self.reports if (counts := report.length_counts("data")) is not None), None)
 
 
 def arms_of(runs: list[RunRecord]) -> list[Arm]:
     """Groups runs into arms. A run that repeats a seed is no new evidence, so it starts another arm."""
     groups: list[tuple[Any, list[RunRecord]]] = []
     for run in runs:
-        facts = (
-            run.facts.model_dump(include={"parameters", "train_fingerprint", "valid_fingerprint"})
-            if run.facts
-            else None
-        )
+        facts = run.facts and (run.facts.parameters, run.facts.train_fingerprint, run.facts.valid_fingerprint)
+        # Nulls are left out, since an older run lacks the keys that a plug-in has gained.
         values = run.recipe.flat() | {"run.dir": None, "run.seed": None}
-        # An older run lacks a plug-in's newer keys, which are null.
-        kind = {key: value for key, value in values.items() if value is not None}, run.step, facts
+        kind = ({key: value for key, value in values.items() if value is not None}, run.step, facts)
         for other, members in groups:
             if other == kind and all(member.recipe.run.seed != run.recipe.run.seed for member in members):
                 members.append(run)
@@ -124,3 +106,7 @@ def arms_of(runs: list[RunRecord]) -> list[Arm]:
         else:
             groups.append((kind, [run]))
     return [Arm(members) for _, members in groups]
+
+
+def _without_seed(name: str) -> str:
+    return _SEED_IN_NAME.sub("", name).strip(",")

@@ -1,41 +1,43 @@
-"""Warnings about the metrics of a comparison that are not comparable."""
+"""Warnings about differences between runs that make their metrics incomparable."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from did_megatron.comparison.arms import Arm
 from did_megatron.comparison.comparison import Comparison
-from did_megatron.training.run_folder import Facts
+from did_megatron.comparison.runs import RunRecord
 
-_APART = "so their bounds are not comparable"
-
-Trait = Callable[[Arm], Any]
+_BOUNDS = "so their bounds are not comparable"
 
 
 def warnings_for(comparison: Comparison) -> Iterator[str]:
-    arms, bounded = comparison.arms, comparison.bounded
-    recorded = [arm for arm in arms if arm.runs[0].facts]
-    # If a run has no facts on record, all data goes by its name.
-    train, valid = (_fact("train_fingerprint"), _fact("valid_fingerprint")) if recorded == arms else (None, None)
-    yield from _differ("were trained on different data", arms, _key("data.train"), train)
+    arms = comparison.arms
+    bounded = comparison.bounded
+    for part, problem, affected in (
+        ("train", "were trained on different data", arms),
+        ("valid", f"were validated on different data, {_BOUNDS}", [arm for arm in bounded if arm.recipe.data.valid]),
+    ):
+        # Data is identified by its contents, or by its path if any run lacks its facts.
+        contents = [getattr(arm.facts, f"{part}_fingerprint") for arm in affected if arm.facts]
+        paths = {arm: arm.recipe.flat()[f"data.{part}"] for arm in affected}
+        yield from _differ(problem, paths, contents if all(arm.facts for arm in arms) else None)
+
+    tokenizers = {arm: arm.facts.tokenizer for arm in arms if arm.facts}
+    firsts = (next(other for other in tokenizers if _same_ids(arm.runs[0], other.runs[0])) for arm in tokenizers)
     yield from _differ(
-        f"have different tokenizers, {_APART}, nor are entropies or lengths",
-        recorded,
-        lambda arm: _facts(arm).tokenizer.name,
-        lambda arm: _tokenizer_identity(next(other for other in recorded if _same_ids(arm, other))),
+        f"have different tokenizers, {_BOUNDS}, nor are entropies or lengths",
+        {arm: info.name for arm, info in tokenizers.items()},
+        (hashlib.sha256(tokenizers[first].model_dump_json().encode()).hexdigest() for first in firsts),
     )
-    validated = [arm for arm in bounded if arm.recipe.data.valid]
-    yield from _differ(f"were validated on different data, {_APART}", validated, _key("data.valid"), valid)
     variable = [arm for arm in bounded if arm.recipe.data.mode == "variable"]
     for key, affected in (("data.mode", bounded), ("data.seq_len", bounded), ("data.long_documents", variable)):
-        yield from _differ(f"differ in {key}, {_APART}", affected, _key(key))
-
-    machines = [part for arm in recorded for part in _by_hardware(arm)]
-    yield from _differ("had different hardware, so their times are not comparable", machines, _fact("hardware"))
-    judged = list(filter(_judges, arms))
-    yield from _differ("had different judges, so their samples' perplexities are not comparable", judged, _judges)
+        yield from _differ(f"differ in {key}, {_BOUNDS}", {arm: arm.recipe.flat()[key] for arm in affected})
+    hardware = {run: run.facts.hardware for arm in arms for run in arm.runs if run.facts}
+    yield from _differ("had different hardware, so their times are not comparable", hardware)
+    judges = {arm: " and ".join(sorted({one.judge for one in arm.samplings if one.judge})) for arm in arms}
+    judges = {arm: names for arm, names in judges.items() if names}
+    yield from _differ("had different judges, so their samples' perplexities are not comparable", judges)
     for arm in arms:
         if not arm.has_bound:
             yield f"{arm.name} has the objective {arm.recipe.objective.name}, which has no bound: compare its samples"
@@ -43,59 +45,32 @@ def warnings_for(comparison: Comparison) -> Iterator[str]:
             yield f"{arm.name} has no bound on held-out text: set data.valid, or run `did eval --data` on each run"
 
 
-def _differ(problem: str, arms: list[Arm], label: Trait, identity: Trait | None = None) -> Iterator[str]:
+def _differ(problem: str, labels: dict[Any, Any], hashes: Iterable[str] | None = None) -> Iterator[str]:
+    """Yields a warning unless the arms or runs have equal labels. If there are hashes, those are compared instead."""
     sides = defaultdict(list)
-    for arm in arms:
-        sides[(identity or label)(arm)].append(arm)
-    if len(sides) > 1:
-        labels = [str(label(side[0])) for side in sides.values()]
-        named = []
-        for own, (contents, side) in zip(labels, sides.items(), strict=True):
-            # Two folders may have one name, as may a folder that was prepared again.
-            detail = f" with contents {str(contents)[:8]}" if labels.count(own) > 1 else ""
-            named.append(f"{own}{detail} ({', '.join(arm.name for arm in side)})")
-        yield f"the runs {problem}: {' against '.join(named)}"
+    for identity, (member, label) in zip(hashes or labels.values(), labels.items(), strict=True):
+        sides[identity].append((label, member.name))
+    shown = [side[0][0] for side in sides.values()]
+    parts = []
+    for label, (identity, side) in zip(shown, sides.items(), strict=True):
+        detail = f" with contents {str(identity)[:8]}" if shown.count(label) > 1 else ""
+        parts.append(f"{label}{detail} ({', '.join(name for _, name in side)})")
+    if len(parts) > 1:
+        yield f"the runs {problem}: {' against '.join(parts)}"
 
 
-def _same_ids(first: Arm, second: Arm) -> bool:
-    """Whether two arms' tokenizers give each id the same meaning. One vocabulary can be saved as different files."""
-    ours, theirs = _facts(first).tokenizer, _facts(second).tokenizer
-    if (ours.vocab_size, ours.bos, ours.separator) != (theirs.vocab_size, theirs.bos, theirs.separator):
+def _same_ids(first: RunRecord, second: RunRecord) -> bool:
+    """Whether two runs' tokenizers give each id the same meaning. One vocabulary can be saved as different files."""
+    assert first.facts and second.facts
+    one, other = (facts.tokenizer for facts in (first.facts, second.facts))
+    if (one.vocab_size, one.bos, one.separator) != (other.vocab_size, other.bos, other.separator):
         return False
-    if not ours.file or not theirs.file:
-        return ours.file == theirs.file
-    if ours.file.sha256 == theirs.file.sha256:
+    if not one.file or not other.file:
+        return one.file == other.file
+    if one.file.sha256 == other.file.sha256:
         return True
-    if (one := first.runs[0].tokenizer) and (other := second.runs[0].tokenizer):
-        return one.same_as(other)
-    # Only the logs are left. Data that came out as the same ids had the same tokenizer.
-    data = [{_facts(arm).train_fingerprint, _facts(arm).valid_fingerprint} - {None} for arm in (first, second)]
+    if first.tokenizer and second.tokenizer:
+        return first.tokenizer.same_as(second.tokenizer)
+    # No checkpoint is left to ask. Runs that share any prepared data had the same tokenizer.
+    data = [{facts.train_fingerprint, facts.valid_fingerprint} - {None} for facts in (first.facts, second.facts)]
     return bool(data[0] & data[1])
-
-
-def _tokenizer_identity(arm: Arm) -> str:
-    info = _facts(arm).tokenizer
-    fields = info.vocab_size, info.bos, info.separator, info.file and info.file.sha256
-    return hashlib.sha256(repr(fields).encode()).hexdigest()
-
-
-def _key(name: str) -> Trait:
-    return lambda arm: arm.recipe.flat()[name]
-
-
-def _fact(name: str) -> Trait:
-    return lambda arm: getattr(_facts(arm), name)
-
-
-def _facts(arm: Arm) -> Facts:
-    assert arm.runs[0].facts
-    return arm.runs[0].facts
-
-
-def _by_hardware(arm: Arm) -> list[Arm]:
-    alone = [Arm([run]) for run in arm.runs]
-    return alone if len(set(map(_fact("hardware"), alone))) > 1 else [arm]
-
-
-def _judges(arm: Arm) -> str:
-    return " and ".join(sorted({sampling.judge for sampling in arm.samplings() if sampling.judge}))

@@ -1,33 +1,31 @@
 """Prints a comparison's tables and warnings, and writes its page."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.mismatches import warnings_for
 from did_megatron.comparison.page import write_page
-from did_megatron.comparison.speedrun import target_of
-from did_megatron.comparison.tables import Table, tables_of
+from did_megatron.comparison.tables import tables_of
 from did_megatron.console import format_table, printable, say
 from did_megatron.errors import InputError
 
 
 def compare(folders: list[Path], page: Path, as_json: bool, target: str | None) -> None:
-    comparison = Comparison.of(folders, target)
-    if target is not None and not target_of(comparison):
+    comparison = Comparison(folders, target)
+    tables = tables_of(comparison)
+    if target is not None and "speedrun" not in tables:
         raise InputError(f"the target {target!r} names no run that has a validation bound")
-    tables, warnings = tables_of(comparison), list(warnings_for(comparison))
     write_page(comparison, page)
+    warnings = list(warnings_for(comparison))
     for warning in warnings:
         say(f"warning: {warning}")
     if as_json:
-        print(json.dumps({table.name: table.records() for table in tables} | {"warnings": warnings}))
+        print(json.dumps({name: table.records() for name, table in tables.items()} | {"warnings": warnings}))
     else:
-        print("\n\n".join("\n".join(_lines(table)) for table in tables))
+        for name, table in tables.items():
+            columns = table.columns()
+            rows = [[column.title for column in columns], *([one.text(row) for one in columns] for row in table.rows)]
+            print(printable(f"{name}: {table.note}"))
+            print(format_table(rows, [bool(column.number_format) for column in columns]), end="\n\n")
     say(f"wrote {page}")
-
-
-def _lines(table: Table) -> Iterator[str]:
-    yield printable(f"{table.name}: {table.note}")
-    yield format_table(table.texts(), [bool(column.form) for column in table.columns])

@@ -7,14 +7,11 @@ from did_megatron.outputs import PAGE, check_output
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    command.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or a study")
-    command.add_argument(
-        "--out", type=Path, default=Path("comparison.html"), metavar="FILE", help="the page (default: comparison.html)"
-    )
-    command.add_argument(
-        "--target", metavar="NAME", help="show what each run needs to reach the best bound of this one; * is a wildcard"
-    )
-    command.add_argument("--json", action="store_true", help="print the tables as JSON")
+    add = command.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or a study")
+    add("--out", type=Path, default="comparison.html", metavar="FILE", help="the page (default: comparison.html)")
+    add("--target", metavar="NAME", help="show what each run needs to reach this run's best bound; * is a wildcard")
+    add("--json", action="store_true", help="print the tables as JSON")
 
 
 def run(arguments: Namespace) -> None:

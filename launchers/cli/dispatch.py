@@ -9,8 +9,9 @@ import sys
 from did_megatron.console import INPUT_ERROR_STATUS, print_error, status_after
 from did_megatron.errors import InputError
 from did_megatron.recipes.places import looks_like_url
+from did_megatron.versions import versions
 
-# Each has a module of its name, with `add_arguments` and `run`. It imports torch only in `run`, so help is quick.
+# Each command is a module with `add_arguments` and `run`. Only `run` imports torch, so that help is quick.
 COMMANDS = {
     "prepare": "Turn text into token shards. Run the same command again to resume.",
     "tokenizer": "Fit a byte-level BPE tokenizer to some text.",
@@ -36,8 +37,6 @@ COMMANDS = {
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from did_megatron.versions import versions
-
         found = versions()
         commit = f" (commit {found['commit']})" if "commit" in found else ""
         print(f"did-megatron {found.get('did-megatron', 'not installed')}{commit}")

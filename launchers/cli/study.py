@@ -2,11 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from did_megatron.launchers.cli.options import (
-    PROFILES,
-    add_overrides,
-    add_trust,
-)
+from did_megatron.launchers.cli.options import PROFILES, add_overrides, add_trust
 from did_megatron.recipes.yaml_files import yaml_choices
 
 

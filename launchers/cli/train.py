@@ -4,9 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from did_megatron.launchers.cli.options import (
-    add_recipe,
-)
+from did_megatron.launchers.cli.options import add_recipe
 
 
 def add_arguments(command: ArgumentParser) -> None:

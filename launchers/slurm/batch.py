@@ -1,4 +1,4 @@
-"""A job's batch script, and its way into the queue."""
+"""Writes a job's batch script and submits it."""
 
 import contextlib
 import io
@@ -10,23 +10,20 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 from submitit.helpers import clean_env
 
 from did_megatron.errors import InputError
+from did_megatron.launchers.slurm import requeueing
 from did_megatron.launchers.slurm.cluster import Cluster
 from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, CANCELLED_FILE, FOLDER, Job
 from did_megatron.launchers.slurm.node import FIRST_NODE, run_node
-from did_megatron.launchers.slurm.requeueing import NEWEST_CHECKPOINT, after_any_failure, until_done
 
 QUEUE_EVALUATIONS = f"{FOLDER}/queue-evaluations.sh"
-_QUEUE_SECONDS = 30
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_ACCOUNT")
-# They would beat the options of the Slurm commands in a script.
-_UNSET_OPTIONS = 'unset "${!SBATCH_@}" "${!SQUEUE_@}" "${!SCANCEL_@}"'
 
 
 def require_slurm() -> None:
@@ -37,12 +34,11 @@ def require_slurm() -> None:
 class _Executor(SlurmExecutor):
     @classmethod
     def affinity(cls) -> int:
-        return 2  # it can write a script on a machine with no Slurm
+        return 2  # lets a dry run write its script on a machine with no Slurm
 
 
-@dataclass(frozen=True)
-class Task:
-    """The command and folder of one job, or of one element of an array."""
+class Task(NamedTuple):
+    """The folder and command of one job, or of one element of an array."""
 
     folder: Path
     module_and_arguments: list[str]  # what each rank runs
@@ -51,43 +47,39 @@ class Task:
 
 @dataclass(frozen=True)
 class BatchScript:
-    """The batch script of one Slurm job, or of an array if there are several tasks."""
+    """The batch script of a Slurm job. Several tasks make an array. An evaluation's script has no tasks."""
 
     folder: Path
     cluster: Cluster
     ranks: int  # on each node
     tasks: list[Task]
     requeues: bool = True
-    saved: str = NEWEST_CHECKPOINT  # a shell command whose output changes when the task in `$run` gets further
+    saved: str = requeueing.NEWEST_CHECKPOINT  # a shell command that shows the progress of the task in `$run`
     evaluates: bool = False  # whether each task's folder has a script that queues evaluations
-    prefix: str = ""  # of the job's name and its log's
 
     def __post_init__(self) -> None:
         if {"%", "\\"} & set(str(self.folder)) or not str(self.folder).isprintable():
             raise InputError(f"Slurm cannot write a log under {str(self.folder)!r}: avoid %, \\ and line breaks")
 
-    def script(self) -> str:
+    def script(self, python_arguments: str | None = None) -> str:
+        """The script's text. It runs the tasks, or else Python with these arguments, which are shell text."""
         executor = self._executor()
-        if self._is_array:
+        if len(self.tasks) > 1:
             executor.parameters["map_count"] = len(self.tasks)
-        return executor._make_submission_file_text(executor._submitit_command_str, "")
-
-    def script_for(self, arguments: str) -> str:
-        """The script of a job that runs Python with these arguments, which are shell text, in place of any task."""
-        executor = self._executor()
-        return executor._make_submission_file_text(f"{executor.python} {arguments}", "")
+        command = f"{executor.python} {python_arguments}" if python_arguments else executor._submitit_command_str
+        return executor._make_submission_file_text(command, "")
 
     def submit(self) -> list[Job]:
-        # Ranks that have not stopped by then are killed, which leaves the script time to requeue.
-        node = partial(run_node, self.ranks, 0.9 * self.cluster.save_seconds)
+        """Submits the tasks, and records each one's job in its folder."""
         for task in self.tasks:
             (task.folder / FOLDER).mkdir(parents=True, exist_ok=True)
-            for name in (ATTEMPTS_FILE, CANCELLED_FILE):
-                (task.folder / name).unlink(missing_ok=True)
+            (task.folder / ATTEMPTS_FILE).unlink(missing_ok=True)
+            (task.folder / CANCELLED_FILE).unlink(missing_ok=True)
+        seconds = self.cluster.save_seconds
+        node = partial(run_node, self.ranks, 0.9 * seconds)  # the script needs the rest of the time to requeue
         site = {name: value for name, value in os.environ.items() if name.startswith(_SITE_VARIABLES)}
         try:
-            # Or a job submitted from inside another would inherit its cores and memory, and SBATCH_ variables
-            # would beat the script.
+            # Slurm's variables would override the script, for example with the size of the job that we are in.
             with clean_env(), contextlib.redirect_stderr(io.StringIO()) as warnings:
                 os.environ.update(site)
                 submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])
@@ -95,49 +87,34 @@ class BatchScript:
             raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
         sys.stderr.write(warnings.getvalue())
         jobs = []
-        for task, job in zip(self.tasks, submitted, strict=True):
-            log = self._log.replace("%A_%a" if self._is_array else "%j", job.job_id)
-            own = {"steps": task.steps, "folder": task.folder.absolute(), "save_seconds": self.cluster.save_seconds}
-            jobs.append(Job.model_validate({"id": job.job_id, "name": self._name, "log": log} | own))
-            jobs[-1].record_in(task.folder)
+        for (folder, _, steps), job in zip(self.tasks, submitted, strict=True):
+            log = self.folder / FOLDER / f"{job.job_id}.log"
+            jobs.append(Job(job.job_id, self._name, log, steps, folder.absolute(), seconds))
+            jobs[-1].record_in(folder)
         return jobs
 
-    def command_of(self, task: Task) -> str:
-        """The shell command that each rank of a task runs."""
-        return f"{self._python} -m {shlex.join(task.module_and_arguments)}"
-
     @property
-    def _python(self) -> str:
-        """The command that starts Python. -P keeps the user's modules, in the working folder, from shadowing ours."""
+    def python(self) -> str:
+        """The command that starts Python. -P keeps modules in the working folder from shadowing ours."""
         return f"{self.cluster.python or shlex.quote(sys.executable)} -P"
 
     @property
-    def _is_array(self) -> bool:
-        return len(self.tasks) > 1
-
-    @property
     def _name(self) -> str:
-        return f"did-{self.prefix}" + re.sub(r"[^\w.-]", "_", self.folder.name, flags=re.ASCII)[:60]
-
-    @property
-    def _log(self) -> str:
-        """The path pattern of a job's log, which is one file for all nodes and attempts."""
-        return str(self.folder / FOLDER / f"{self.prefix}{'%A_%a' if self._is_array else '%j'}.log")
+        return ("did-" if self.tasks else "did-eval-") + re.sub(r"[^\w.-]", "_", self.folder.name, flags=re.ASCII)[:60]
 
     def _executor(self) -> SlurmExecutor:
         cluster = self.cluster
         cpus = cluster.cpus or 8 * cluster.gpus or self.ranks
-        options: dict[str, Any] = {"output": self._log, "requeue" if self.requeues else "no-requeue": True}
+        # All nodes and attempts of a job append to one log.
+        log = str(self.folder / FOLDER / {0: "eval-%j.log", 1: "%j.log"}.get(len(self.tasks), "%A_%a.log"))
+        options: dict[str, Any] = {"output": log, "requeue" if self.requeues else "no-requeue": True}
         for name, value in cluster.sbatch.items():
             if value.lower() != "false":
-                options[name] = value.lower() in ("true", "") or value
-        srun = [
-            *("srun", "--unbuffered", "--output", self._log, "--open-mode=append", f"--cpus-per-task={cpus}"),
-            # When one node's ranks have ended, the others get a minute to save or to print their stacks.
-            *("--kill-on-bad-exit=0", "--wait=60"),
-            *("--export=ALL", *cluster.srun),  # or it would inherit sbatch's --export=NONE
-        ]
-        executor = _Executor(self.folder / FOLDER, python=f"{shlex.join(srun)} {self._python}")
+                options[name] = True if value.lower() in ("true", "") else value
+        srun = ["srun", "--unbuffered", "--output", log, "--open-mode=append", f"--cpus-per-task={cpus}"]
+        srun += ["--kill-on-bad-exit=0", "--wait=60"]  # when one node ends, the others get a minute to save
+        srun += ["--export=ALL", *cluster.srun]  # srun would inherit sbatch's --export=NONE
+        executor = _Executor(self.folder / FOLDER, python=f"{shlex.join(srun)} {self.python}")
         executor.update_parameters(
             job_name=self._name,
             partition=cluster.partition,
@@ -153,30 +130,27 @@ class BatchScript:
             stderr_to_stdout=True,
             additional_parameters=options,
             setup=self._setup(),
-            use_srun=False,  # it would name a log of its own
-            teardown=self._teardown(),
+            use_srun=False,  # submitit's srun would write a separate log
+            teardown=self._teardown() if self.requeues else None,
         )
         return executor
 
     def _setup(self) -> list[str]:
-        variables = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
-        own = ["set -e", *self.cluster.setup, "set +e"] if self.cluster.setup else []
-        lines = [*own, *variables, _UNSET_OPTIONS, f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR"]
-        lines += self._which_task() if self.requeues and self.tasks else []
+        lines = ["set -e", *self.cluster.setup, "set +e"]
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.env.items()]
+        lines.append('unset "${!SBATCH_@}" "${!SQUEUE_@}" "${!SCANCEL_@}"')  # they would affect the commands below
+        lines.append(f"export {FIRST_NODE}=$SLURMD_NODENAME SUBMITIT_LOG_LEVEL=ERROR")
+        lines += ["runs=(", *(f"  {shlex.quote(str(task.folder))}" for task in self.tasks), ")"]
+        lines.append("run=${runs[${SLURM_ARRAY_TASK_ID:-0}]}")
         if self.evaluates:
-            lines += [f'while sleep {_QUEUE_SECONDS}; do bash "$run/{QUEUE_EVALUATIONS}"; done &', "watcher=$!"]
+            lines += [f'while sleep 30; do bash "$run/{QUEUE_EVALUATIONS}"; done &', "watcher=$!"]
         return lines
 
-    def _which_task(self) -> list[str]:
-        folders = [shlex.quote(str(task.folder)) for task in self.tasks]
-        if not self._is_array:
-            return [f"run={folders[0]}", "job=$SLURM_JOB_ID"]
-        runs = ["runs=(", *(f"  {folder}" for folder in folders), ")"]
-        return [*runs, "run=${runs[$SLURM_ARRAY_TASK_ID]}", "job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"]
-
-    def _teardown(self) -> list[str] | None:
-        if not self.requeues:
-            return None
-        last_look = ['kill "$watcher"', f'bash "$run/{QUEUE_EVALUATIONS}"'] if self.evaluates else []
-        retries = self.cluster.retries
-        return ["status=$?", *last_look, until_done(self.saved, retries) if self.tasks else after_any_failure(retries)]
+    def _teardown(self) -> list[str]:
+        lines = ["status=$?"]
+        if self.evaluates:
+            lines += ['kill "$watcher"', f'bash "$run/{QUEUE_EVALUATIONS}"']
+        lines.append(requeueing.EXIT_IF_DONE)
+        if self.tasks:
+            return [*lines, requeueing.requeue_while_progressing(self.saved, self.cluster.retries)]
+        return [*lines, requeueing.requeue_after_any_failure(self.cluster.retries)]

@@ -7,29 +7,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError, field_validator, model_validator
+from pydantic import ValidationError, model_validator
 
 from did_megatron.console import say
 from did_megatron.errors import InputError
-from did_megatron.recipes.keys import explain, known_key, split_override
+from did_megatron.recipes.keys import explain, from_text, known_key, split_override
 from did_megatron.recipes.places import check_local
-from did_megatron.recipes.schema import NULLS, Section, key
+from did_megatron.recipes.schema import Section, key
 from did_megatron.recipes.yaml_files import find_yaml, read_yaml
 
 PREFIX = "cluster."
-_TABLES, _LISTS = ("env", "sbatch"), ("setup", "srun")
-# Requeueing, the rendezvous and the log depend on these, or a key of their own sets them.
+_TABLES = ("env", "sbatch")
+_LISTS = ("setup", "srun")
+# Another key sets each of these sbatch options, or requeueing and the log depend on it.
 _RESERVED_OPTIONS = {
     *("array", "signal", "requeue", "no-requeue", "job-name", "output", "error", "open-mode", "wrap"),
     *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "time"),
 }
-# The SBATCH_ variables that may say what a profile does not, and their options.
-_FROM_THE_SHELL = {"MEM_PER_NODE": "mem"} | {
-    name.upper().replace("-", "_"): name
-    for name in (
-        *("account", "partition", "qos", "reservation", "constraint", "wckey", "clusters", "exclusive"),
-        *("mem-per-cpu", "mem-per-gpu", "network", "gres-flags", "threads-per-core"),
-    )
+# The sbatch options that the shell's SBATCH_ variables may set, if the profile does not.
+_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}  # these exclude each other
+_SHELL_OPTIONS = _MEMORY_OPTIONS | {
+    *("account", "partition", "qos", "reservation", "constraint", "wckey", "clusters", "exclusive"),
+    *("network", "gres-flags", "threads-per-core"),
 }
 _TIME = re.compile(r"(?P<minutes>\d{1,7})|(?:(?P<days>\d{1,4})-)?(?P<h>\d{1,5}):(?P<m>\d\d):(?P<s>\d\d)", re.ASCII)
 
@@ -62,13 +61,8 @@ class Cluster(Section):
         minutes, days, hours, more_minutes, seconds = map(int, match.groups("0"))
         return minutes + (24 * days + hours) * 60 + more_minutes + math.ceil(seconds / 60)
 
-    @field_validator("partition", "account", "qos", "gpu_memory", "cpus", "python", mode="before")
-    @classmethod
-    def _read_null(cls, value: Any) -> Any:
-        return None if isinstance(value, str) and value.lower() in NULLS else value
-
     @model_validator(mode="after")
-    def _fits_a_script(self) -> Self:
+    def _check(self) -> Self:
         if self.save_seconds >= 60 * self.minutes:
             raise InputError(f"cluster.save_seconds={self.save_seconds} leaves no time of cluster.time={self.time}")
         for name in self.env:
@@ -91,35 +85,37 @@ CLUSTER_KEYS = {PREFIX + name: field for name, field in Cluster.model_fields.ite
 
 
 def take_cluster(name: str, overrides: Sequence[str]) -> tuple[Cluster, list[str]]:
-    """A profile with the `cluster.` overrides applied, and the other overrides."""
+    """Reads a profile and applies the `cluster.` overrides. Also returns the other overrides."""
     values = _read(find_yaml(name, "cluster profile", "clusters"))
-    for full_key, value in (split_override(override) for override in overrides if override.startswith(PREFIX)):
+    for full_key, text in (split_override(override) for override in overrides if override.startswith(PREFIX)):
         field, dot, entry = full_key.removeprefix(PREFIX).partition(".")
-        known_key(PREFIX + field if field in _TABLES else full_key, CLUSTER_KEYS)
-        if field in _TABLES and not dot:
+        if field not in _TABLES:
+            known_key(full_key, CLUSTER_KEYS)
+            values[field] = [text] if field in _LISTS else from_text(text, CLUSTER_KEYS[full_key])
+        elif dot:
+            values.setdefault(field, {})[entry] = text
+        else:
             raise InputError(f"{full_key} is a table: write {full_key}.NAME=value")
-        values[field] = values.get(field, {}) | {entry: value} if dot else [value] if field in _LISTS else value
-    values["sbatch"] = _with_the_shells_options(values)
+    _add_shell_options(values)
     try:
         return Cluster.model_validate(values), [override for override in overrides if not override.startswith(PREFIX)]
     except ValidationError as error:
         raise InputError(explain(error, CLUSTER_KEYS, PREFIX)) from None
 
 
-def _with_the_shells_options(values: dict[str, Any]) -> dict[str, str]:
-    """The sbatch options, with the shell's SBATCH_ variables only where the profile is silent."""
-    options, ignored = dict(values.get("sbatch", {})), []
+def _add_shell_options(values: dict[str, Any]) -> None:
+    """Adds the shell's SBATCH_ variables to the sbatch options, where the profile does not set them."""
+    options = values.setdefault("sbatch", {})
+    ignored = []
     for variable in sorted(name for name in os.environ if name.startswith("SBATCH_")):
-        option = _FROM_THE_SHELL.get(variable.removeprefix("SBATCH_"), "")
-        # The ways to ask for memory exclude each other.
-        is_set = option.startswith("mem") and options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
-        if not option or is_set or option in options or values.get(option, "").lower() not in NULLS:
+        option = variable.removeprefix("SBATCH_").removesuffix("_PER_NODE").lower().replace("_", "-")
+        rivals = _MEMORY_OPTIONS if option in _MEMORY_OPTIONS else {option}
+        if option not in _SHELL_OPTIONS or rivals & options.keys() or values.get(option):
             ignored.append(variable)
         elif os.environ[variable] or option == "exclusive":
             options[option] = os.environ[variable]
     if ignored:
         say(f"warning: the profile decides, so this shell's {', '.join(ignored)} will be ignored; see cluster.sbatch")
-    return options
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -131,6 +127,8 @@ def _read(path: Path) -> dict[str, Any]:
         if name in _TABLES:
             entries = {} if value.scalar == "" else value.table()
             values[name] = {entry: inner.text(f"{key}.{entry}") for entry, inner in entries.items()}
+        elif name in _LISTS:
+            values[name] = list(filter(None, value.texts(key)))
         else:
-            values[name] = list(filter(None, value.texts(key))) if name in _LISTS else value.text(key)
+            values[name] = from_text(value.text(key), CLUSTER_KEYS[key])
     return values

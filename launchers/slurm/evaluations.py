@@ -1,20 +1,16 @@
-"""`did submit --eval`: a job for each checkpoint that a run keeps for good."""
+"""The scripts that evaluate a run's checkpoints, each in a separate Slurm job."""
 
 import shlex
 from pathlib import Path
-from typing import NamedTuple
 
-from did_megatron.checkpoints.store import folder_for
-from did_megatron.console import say
-from did_megatron.evaluation.evaluation import EvalRequest
 from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, BatchScript
 from did_megatron.launchers.slurm.cluster import Cluster
 from did_megatron.launchers.slurm.jobs import FOLDER
-from did_megatron.recipes.plugins import trust_flag
 from did_megatron.training.inputs import Inputs
 
-_JOB_SCRIPT, _QUEUED = f"{FOLDER}/evaluate.sh", f"{FOLDER}/evaluations"
-# The training job's script runs this now and then, outside any container. A refused job is tried again the next time.
+QUEUED = f"{FOLDER}/evaluations"  # holds a file for each checkpoint whose evaluation was queued
+_JOB_SCRIPT = f"{FOLDER}/evaluate.sh"
+# The training job runs this periodically, outside any container. A job that Slurm refuses is tried again next time.
 _QUEUE = """\
 run={run}
 mkdir -p "$run/{queued}" && exec 9> "$run/{queued}/.lock" && flock 9 || exit
@@ -32,41 +28,14 @@ done
 """
 
 
-class EvalJob(NamedTuple):
-    """Options of `did eval`, and what they ask for."""
+def evaluation_scripts(arguments: str, every: int, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
+    """Scripts, by path, that run Python on the checkpoint of every so many steps, and on the last.
 
-    words: list[str]
-    request: EvalRequest
-
-
-def evaluation_scripts(job: EvalJob, runs: list[Inputs], cluster: Cluster, dry_run: bool) -> dict[Path, str]:
-    """The runs' evaluation scripts, by path. The options are checked now, and not first in a job a week from now."""
-    request, files = job.request, dict[Path, str]()
-    for inputs in runs:
-        recipe = inputs.recipe
-        request.open_data(recipe, inputs.train.tokenizer, say)
-        words = [
-            f"--processes={recipe.parallel.processes}",
-            f"--device={recipe.run.device}",
-            *trust_flag(recipe),
-            *job.words,
-        ]
-        arguments = f'-m did_megatron.launchers.cli eval "$1" {shlex.join(words)}'
-        files |= scripts_for(arguments, recipe.checkpoint.keep_every or inputs.steps, inputs, cluster)
-    request.fetch(with_weights=not dry_run)
-    return files
-
-
-def scripts_for(arguments: str, every: int, inputs: Inputs, cluster: Cluster) -> dict[Path, str]:
-    """Scripts that run Python every so many steps. Its arguments are shell text, in which `$1` is the checkpoint."""
-    run_dir, one_node = Path(inputs.recipe.run.dir), cluster.model_copy(update={"nodes": 1})
-    job = BatchScript(run_dir, one_node, inputs.recipe.parallel.processes, [], prefix="eval-")
+    `arguments` is shell text, in which `$1` is the checkpoint.
+    """
+    run_dir = inputs.folder
+    job = BatchScript(run_dir, cluster.model_copy(update={"nodes": 1}), inputs.recipe.parallel.processes, [])
     queue = _QUEUE.format(
-        run=shlex.quote(str(run_dir)), queued=_QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
+        run=shlex.quote(str(run_dir)), queued=QUEUED, job_script=_JOB_SCRIPT, last=inputs.steps, every=every
     )
-    return {run_dir / _JOB_SCRIPT: job.script_for(arguments), run_dir / QUEUE_EVALUATIONS: queue}
-
-
-def allow_again(run_dir: Path, step: int) -> None:
-    """Lets the next job queue an evaluation of a step that has had one."""
-    (run_dir / _QUEUED / folder_for(run_dir, step).name).unlink(missing_ok=True)
+    return {run_dir / _JOB_SCRIPT: job.script(arguments), run_dir / QUEUE_EVALUATIONS: queue}

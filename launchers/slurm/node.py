@@ -10,14 +10,13 @@ from did_megatron.console import IN_JOB
 from did_megatron.launchers.local import Node, run_local_ranks
 
 FIRST_NODE = "DID_FIRST_NODE"  # the batch script sets it to the node that it runs on
-# Below the ports that Linux hands out by itself.
-_PORTS = range(20_000, 30_000)
+_PORTS = range(20_000, 30_000)  # below Linux's ephemeral ports
 
 
 def run_node(ranks: int, patience: float, module_and_arguments: list[str]) -> None:
-    """Runs this node's ranks, which meet on the batch script's node. Slurm gives its IP, so names need not resolve."""
+    """Runs this node's ranks. Rank 0 is on the batch script's node, whose IP Slurm gives, so no DNS is needed."""
     names = sorted(JobEnvironment().hostnames, key=lambda name: name != os.environ[FIRST_NODE])
-    # Each attempt has its own port, in case the last one's was taken.
+    # The port changes with each attempt, in case the last one was in use.
     attempt = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     port = _PORTS[zlib.crc32(attempt.encode()) % len(_PORTS)]
     node = Node(os.environ["SLURM_LAUNCH_NODE_IPADDR"], port, names.index(os.environ["SLURMD_NODENAME"]), len(names))

@@ -1,11 +1,12 @@
-"""Evaluates a study's finished run and renews the study's page. A study starts it, here or in a Slurm job."""
+"""A program that evaluates one finished run of a study and rewrites the study's page, locally or in a Slurm job."""
 
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.page import write_page
@@ -16,11 +17,12 @@ from did_megatron.launchers.local import Node, run_local_ranks
 from did_megatron.parallel.world import Rendezvous, as_rank
 
 MODULE = "did_megatron.launchers.studies.measuring"
-ORDER_FILE = "study-evaluations.json"
+PLAN_FILE = "study-evaluations.json"
 
 
-class Order(BaseModel):
-    """The evaluations that a study wants of one run, and the comparison page to renew after them."""
+@dataclass(frozen=True)
+class EvaluationPlan:
+    """The evaluations that a study wants of one run, and the comparison page to rewrite after them."""
 
     requests: list[EvalRequest]
     device: str
@@ -29,17 +31,20 @@ class Order(BaseModel):
     page: Path
     target: str | None = None
 
+    def to_json(self) -> str:
+        return TypeAdapter(EvaluationPlan).dump_json(self, indent=1).decode()
+
 
 def main(run_dir: Path, trust: bool) -> int:
-    order = Order.model_validate_json((run_dir / ORDER_FILE).read_bytes())
-    if order.processes > 1 and "WORLD_SIZE" not in os.environ:
-        return run_local_ranks(order.processes, [MODULE, *sys.argv[1:]], Node.only())
+    plan = TypeAdapter(EvaluationPlan).validate_json((run_dir / PLAN_FILE).read_bytes())
+    if plan.processes > 1 and "WORLD_SIZE" not in os.environ:
+        return run_local_ranks(plan.processes, [MODULE, *sys.argv[1:]], Node.only())
 
     def work(ranks: Rendezvous) -> int:
-        measure(ranks, order.requests, EvalOptions(run_dir, trust=trust, device=order.device))
+        measure(ranks, plan.requests, EvalOptions(run_dir, trust=trust, device=plan.device))
         if ranks.rank == 0:
-            with FileLock(order.page.with_name(".comparison.lock")):  # or an older view could be written last
-                write_page(Comparison.of(list(filter(has_metrics, order.runs)), order.target), order.page)
+            with FileLock(plan.page.with_name(".comparison.lock")):  # so that the newest results are written last
+                write_page(Comparison(list(filter(has_metrics, plan.runs)), plan.target), plan.page)
         return 0
 
     return as_rank(work)

@@ -1,44 +1,43 @@
-"""Runs what a study still lacks, on this machine or under Slurm."""
+"""Trains and evaluates what a study still lacks, on this machine or under Slurm."""
 
 import contextlib
 import os
 import shlex
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from did_megatron.checkpoints.store import folder_for
 from did_megatron.comparison.printing import compare
 from did_megatron.comparison.runs import has_metrics
 from did_megatron.console import say, status_after
 from did_megatron.data_pipeline.files import exclusive, replace_text
 from did_megatron.errors import InputError
-from did_megatron.launchers.local import pass_on, start
+from did_megatron.launchers.local import forward_signal, start
 from did_megatron.launchers.slurm.cluster import Cluster, take_cluster
-from did_megatron.launchers.slurm.evaluations import allow_again, scripts_for
+from did_megatron.launchers.slurm.evaluations import QUEUED, evaluation_scripts
 from did_megatron.launchers.slurm.jobs import refuse_if_queued
-from did_megatron.launchers.slurm.submit import MAX_SWEEP, fitted_to, queue, review
-from did_megatron.launchers.studies.measuring import MODULE, ORDER_FILE, Order
+from did_megatron.launchers.slurm.submit import fitted_to, submit_runs
+from did_megatron.launchers.slurm.sweeps import MAX_RUNS
+from did_megatron.launchers.studies.measuring import MODULE, PLAN_FILE, EvaluationPlan
 from did_megatron.launchers.studies.members import Member, members_of
 from did_megatron.launchers.studies.reading import load_study
 from did_megatron.recipes.constraints import check_ranks
 from did_megatron.recipes.plugins import trust_flag
-from did_megatron.signals import stop_requests
+from did_megatron.recipes.schema import Recipe
+from did_megatron.signals import StopRequest, stop_requests
 from did_megatron.training.run_folder import sole_writer, tidy_after_ranks
 
-PAGE = "comparison.html"
-_RECIPE_FILE, _OUTPUT_FILE = "study-recipe.yaml", "study.log"
-
-Process = subprocess.Popen[bytes]
+_RECIPE_FILE = "study-recipe.yaml"
 
 
 def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: int, dry_run: bool, trust: bool) -> int:
-    if not 1 <= jobs <= MAX_SWEEP:
-        raise InputError(f"--jobs must be from 1 to {MAX_SWEEP:,}")
+    if not 1 <= jobs <= MAX_RUNS:
+        raise InputError(f"--jobs must be from 1 to {MAX_RUNS:,}")
     cluster, overrides = take_cluster(profile, overrides) if profile else (None, overrides)
     if stray := [override for override in overrides if override.startswith("cluster.")]:
         raise InputError(f"{stray[0]} goes with --cluster")
@@ -53,103 +52,103 @@ def run_study(name: str, overrides: Sequence[str], profile: str | None, jobs: in
     for request in downloads.values():
         request.fetch(with_weights=bool(cluster) and not dry_run)
 
-    page, folders = members[0].folder.parent / PAGE, [member.folder for member in members]
-    pending = [member for member in members if member.needs_training or member.requests]
-    comparison = {"runs": folders, "page": page, "target": study.settings.target}
-    orders = {member.folder / ORDER_FILE: _order(member, comparison) for member in pending}
+    folders = [member.folder for member in members]
+    page = folders[0].parent / "comparison.html"
+    target = study.settings.target
+    pending = []
+    plans = {}
     for member in members:
-        state = "to train" if member.needs_training else "to evaluate" if member.requests else "done"
-        say(f"{member.folder}: {member.inputs.recipe.objective.name}, {member.inputs.steps:,} steps, {state}")
+        recipe = member.inputs.recipe
+        state = "to train" if not member.start.is_complete else "to evaluate" if member.requests else "done"
+        say(f"{member.folder}: {recipe.objective.name}, {member.inputs.steps:,} steps, {state}")
+        if state != "done":
+            pending.append(member)
+            plan = EvaluationPlan(member.requests, recipe.run.device, recipe.parallel.processes, folders, page, target)
+            plans[member.folder / PLAN_FILE] = plan.to_json()
+    if not dry_run:
+        refuse_if_queued(*(member.folder for member in pending))
     if cluster and pending:
-        _submit(pending, orders, cluster, page, dry_run)
-    if dry_run or (cluster and pending):
-        return 0
-    status = _run_here(pending, orders, jobs) if pending else 0
-    if status == 0:
-        compare(list(filter(has_metrics, folders)) or folders, page, as_json=False, target=study.settings.target)
-    return status
+        _submit(pending, plans, cluster, page, dry_run)
+    elif not dry_run:
+        if pending and (status := _run_here(pending, plans, jobs)):
+            return status
+        compare(list(filter(has_metrics, folders)) or folders, page, as_json=False, target=target)
+    return 0
 
 
-def _order(member: Member, comparison: dict[str, Any]) -> str:
-    recipe = member.inputs.recipe
-    machine = {"device": recipe.run.device, "processes": recipe.parallel.processes}
-    return Order.model_validate(machine | comparison | {"requests": member.requests}).model_dump_json(indent=1)
+def _evaluation_command(member: Member) -> list[str]:
+    return [MODULE, str(member.folder), *trust_flag(member.inputs.recipe)]
 
 
-def _submit(members: list[Member], orders: dict[Path, str], cluster: Cluster, page: Path, dry_run: bool) -> None:
-    files = dict(orders)
-    if not dry_run:
-        refuse_if_queued(*(member.folder for member in members))
+def _submit(members: list[Member], plans: dict[Path, str], cluster: Cluster, page: Path, dry_run: bool) -> None:
+    files = dict(plans)
     for member in members:
-        arguments = shlex.join(["-m", MODULE, str(member.folder), *trust_flag(member.inputs.recipe)])
-        files |= scripts_for(arguments, member.inputs.steps, member.inputs, cluster)
-        if not dry_run:
-            allow_again(member.folder, member.inputs.steps)
-    review([member.start for member in members], cluster)
-    queue(page.parent, [member.inputs for member in members], cluster, files, dry_run)
+        steps = member.inputs.steps
+        files |= evaluation_scripts(f"-m {shlex.join(_evaluation_command(member))}", steps, member.inputs, cluster)
+        if not dry_run:  # lets the job evaluate the last step again, for requests that are new
+            (member.folder / QUEUED / folder_for(member.folder, steps).name).unlink(missing_ok=True)
+    submit_runs(page.parent, [member.start for member in members], cluster, files, dry_run)
     if not dry_run:
-        say(f"each run is evaluated in a job of its own when it ends, and then joins {page}")
+        say(f"each run is evaluated in a separate job when it ends, and then joins {page}")
 
 
-def _run_here(members: list[Member], orders: dict[Path, str], jobs: int) -> int:
-    """Trains and evaluates the runs on this machine, and returns the first failure's status. The others go on."""
-    folder, slots = members[0].folder.parent, _slots(jobs, members)
+def _run_here(members: list[Member], plans: dict[Path, str], jobs: int) -> int:
+    """Trains and evaluates runs on this machine, and returns the status of a failure. The other runs go on."""
+    slots = _slots(jobs, [member.inputs.recipe for member in members])
+    folder = members[0].folder.parent
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder, f"another study or run is at work in {folder}"), stop_requests() as request:
-        refuse_if_queued(*(member.folder for member in members))
         for member in members:
             with sole_writer(member.folder):
                 replace_text(member.folder / _RECIPE_FILE, member.inputs.recipe.to_yaml())
-                replace_text(member.folder / ORDER_FILE, orders[member.folder / ORDER_FILE])
-        waiting, passed_on = iter(members), False
-        statuses: list[int] = []
-        workers = [_work(waiting, variables, statuses, quiet=len(slots) > 1) for variables in slots]
-        running = {worker: process for worker in workers if (process := next(worker, None))}
-        while running:
-            time.sleep(0.1)
-            if request.number and not passed_on:
-                passed_on = True
-                pass_on(request, running.values())
-            for worker in [worker for worker, process in running.items() if process.poll() is not None]:
-                del running[worker]
-                if not request.number and (process := next(worker, None)):
-                    running[worker] = process
-    if request.number or statuses:
+                replace_text(member.folder / PLAN_FILE, plans[member.folder / PLAN_FILE])
+        waiting = iter(members)  # shared by the threads
+
+        def work(variables: dict[str, str]) -> int:
+            return max((_run_member(member, variables, request, jobs > 1) for member in waiting), default=0)
+
+        with ThreadPoolExecutor(jobs) as threads:
+            status = max(threads.map(work, slots))
+    if request.number or status:
         say(f"the study is not complete{'' if request.number else ', as a run failed'}; the same command resumes")
-    return status_after(request.number) if request.number else next(iter(statuses), 0)
+    return status_after(request.number) if request.number else status
 
 
-def _work(waiting: Iterator[Member], variables: dict[str, str], failures: list[int], quiet: bool) -> Iterator[Process]:
-    """Trains and evaluates waiting runs, yielding each process that it starts. It is resumed when that has ended."""
-    for member in waiting:
-        log, stages = member.folder / _OUTPUT_FILE, {}
-        if member.needs_training:
-            stages["training"] = [
-                "did_megatron.launchers.cli",
-                "train",
-                str((member.folder / _RECIPE_FILE).absolute()),
-                *trust_flag(member.inputs.recipe),
-            ]
-        if member.requests:
-            stages["evaluating"] = [MODULE, str(member.folder), *trust_flag(member.inputs.recipe)]
-        for stage, command in stages.items():
-            say(f"{time.strftime('%H:%M:%S')} {stage} {member.folder}{f'; its output is in {log}' * quiet}")
-            with log.open("ab") if quiet else contextlib.nullcontext(sys.stderr) as output:
-                process = start(command, variables, output)
-            yield process
-            if status := process.returncode:
-                tidy_after_ranks(member.folder)
-                failures.append(status_after(-status) if status < 0 else status)
-                last = log.read_text(errors="replace").splitlines()[-1:] if quiet else []
-                say(": ".join([f"error: {stage} {member.folder} failed with status {failures[-1]}", *last]))
-                break
+def _stages(member: Member) -> Iterator[tuple[str, list[str]]]:
+    if not member.start.is_complete:
+        recipe = str((member.folder / _RECIPE_FILE).absolute())
+        yield "training", ["did_megatron.launchers.cli", "train", recipe, *trust_flag(member.inputs.recipe)]
+    if member.requests:
+        yield "evaluating", _evaluation_command(member)
 
 
-def _slots(jobs: int, members: list[Member]) -> list[dict[str, str]]:
-    """Variables that give each of the jobs its own share of the cores and GPUs."""
+def _run_member(member: Member, variables: dict[str, str], request: StopRequest, to_file: bool) -> int:
+    """Trains and evaluates one run in child processes, and returns their exit status."""
+    log = member.folder / "study.log"
+    for stage, command in _stages(member):
+        if request.number:
+            break
+        say(f"{time.strftime('%H:%M:%S')} {stage} {member.folder}" + (f"; its output is in {log}" if to_file else ""))
+        with log.open("ab") if to_file else contextlib.nullcontext(sys.stderr) as output:
+            process = start(command, variables, output)
+        while process.poll() is None and not request.number:
+            time.sleep(0.1)
+        if request.number:
+            forward_signal(request, process)
+        if status := process.wait():
+            tidy_after_ranks(member.folder)
+            status = status_after(-status) if status < 0 else status
+            last_line = log.read_text(errors="replace").splitlines()[-1:] if to_file else []
+            if not request.number:
+                say(": ".join([f"error: {stage} {member.folder} failed with status {status}", *last_line]))
+            return status
+    return 0
+
+
+def _slots(jobs: int, recipes: list[Recipe]) -> list[dict[str, str]]:
+    """Environment variables that give each job a separate share of the cores and GPUs."""
     if jobs == 1:
         return [{}]
-    recipes = [member.inputs.recipe for member in members]
     ranks = max(recipe.parallel.processes for recipe in recipes)
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // (jobs * ranks)))
     slots = [{"OMP_NUM_THREADS": threads} for _ in range(jobs)]

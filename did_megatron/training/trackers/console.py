@@ -5,6 +5,10 @@ from did_megatron.training.callbacks import Callback, Metrics, RunInfo, Status
 from did_megatron.training.run_log import RunLog
 
 _SHOWN_CHARACTERS = 300
+_LINE = (
+    "loss {loss:.4f}  grad norm {grad_norm:.3f}  lr {lr:.2e}  "
+    "{clean_tokens_per_second:,.0f} clean tokens/s  MFU {mfu:.0%}  {peak_memory_gib:.1f} GiB"
+)
 
 
 class Console(Callback):
@@ -16,10 +20,8 @@ class Console(Callback):
 
     def on_log(self, step: int, metrics: Metrics) -> None:
         reserved = f" ({gib:.1f} reserved)" if (gib := metrics.get("reserved_memory_gib")) else ""
-        line = (
-            "step {0}/{1}  loss {loss:.4f}  grad norm {grad_norm:.3f}  lr {lr:.2e}  "
-            "{clean_tokens_per_second:,.0f} clean tokens/s  MFU {mfu:.0%}  {peak_memory_gib:.1f} GiB{2}  {3}"
-        ).format(step, self._steps, reserved, time_left(self._steps - step, metrics["steps_per_second"]), **metrics)
+        left = time_left(self._steps - step, metrics["steps_per_second"])
+        line = f"step {step}/{self._steps}  {_LINE.format(**metrics)}{reserved}  {left}"
         if self._log.bar.disable:
             self._log.say(line)
         else:
@@ -32,7 +34,8 @@ class Console(Callback):
         for key, value in metrics.items():
             name, slash, source = key.removeprefix("valid_").partition("/")
             if name != "stderr":
-                error, where = metrics[f"valid_stderr{slash}{source}"], f" on {source}" * bool(source)
+                error = metrics[f"valid_stderr{slash}{source}"]
+                where = f" on {source}" if source else ""
                 self._log.say(f"step {step}: validation {name} {value:.4f} ± {error:.4f} nats a token{where}")
 
     def on_end(self, status: Status) -> None:

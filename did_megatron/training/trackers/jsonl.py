@@ -1,4 +1,4 @@
-"""Writes metrics.jsonl, the run's own record of its metrics."""
+"""Writes metrics.jsonl, which has a line for each logged step."""
 
 import json
 import math
@@ -22,13 +22,13 @@ class JsonLines(Callback):
         self._write(json.dumps({"step": step} | finite(metrics)))
 
     def on_eval(self, step: int, metrics: Metrics, samples: list[str]) -> None:
-        """Adds the metrics to the line of their step, which had to be on disk before its checkpoint."""
+        """Appends the metrics to their step's line, which was written early so that it precedes the checkpoint."""
         if metrics:
-            self._write(", " + json.dumps(finite(metrics)).removeprefix("{"), over=len("}\n"))
+            self._write(", " + json.dumps(finite(metrics)).removeprefix("{"), overwrite=len("}\n"))
 
-    def _write(self, line: str, over: int = 0) -> None:
+    def _write(self, line: str, overwrite: int = 0) -> None:
         with naming(self._file), self._file.open("r+b") as file:
-            file.seek(-over, os.SEEK_END)
+            file.seek(-overwrite, os.SEEK_END)
             file.write(f"{line}\n".encode())
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must not reach the disk ahead of its steps' lines

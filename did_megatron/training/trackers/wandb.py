@@ -1,4 +1,4 @@
-"""Sends a run's metrics and samples to Weights & Biases, which its own `WANDB_` variables configure."""
+"""Sends a run's metrics and samples to Weights & Biases, which the `WANDB_` variables configure."""
 
 import os
 from typing import Any
@@ -25,7 +25,7 @@ class WeightsAndBiases(Callback):
         except wandb.errors.CommError as error:  # an outage must not end a job that has just been requeued
             run.say(f"warning: Weights & Biases failed, so it logs offline for `wandb sync`: {first_line(error)}")
             self._run = wandb.init(mode="offline", **options)
-        # W&B drops a step of its own that comes twice, as it does after a crash. So the x axis is a metric.
+        # W&B drops data whose built-in step repeats, as steps do after a crash. So the x axis is a metric.
         self._run.define_metric("*", step_metric="step")
 
     def on_log(self, step: int, metrics: Metrics) -> None:
