@@ -69,9 +69,8 @@ class Documents:
             if start:
                 with open_source(source) as file:
                     head: Any = LineRange(DECOMPRESSORS[source.compression](file), 0, start)
-                    place = int(place) + sum(
-                        1 for _ in text_files.numbered_lines(text_files.decoded(head, self._options))
-                    )
+                    lines_before = text_files.numbered_lines(text_files.decoded(head, self._options))
+                    place = int(place) + sum(1 for _ in lines_before)
             advice = " (or leave such records out with --skip-bad-records)" if self._options.has_flags else ""
             raise InputError(f"{place_of(source, place)}: {fault}{advice}") from None
         self.skipped += 1
@@ -117,7 +116,8 @@ def read_records(file: IO[bytes], source: Source, options: ReadOptions) -> Recor
         with text_files.decoded(content, options) as text:
             yield from _TEXT_READERS[source.format](text, source, options)
     except UnicodeError as error:
-        raise InputError(f"{source.name}: {text_files.wrong_encoding(options, error)}") from None
+        reason = error.reason if isinstance(error, UnicodeDecodeError) else error  # its position is within a chunk
+        raise InputError(f"{source.name}: {text_files.wrong_encoding(options, reason)}") from None
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import constants, get_session, hf_hub_url, parse_hf_uri
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, http_backoff, httpx
 
 from did_megatron.errors import InputError, OutageError, first_line
@@ -27,15 +28,15 @@ class HubFile(AbstractBufferedFile):
             response = http_backoff(
                 "GET", url, max_retries=8, max_wait_time=60, headers=headers, timeout=TIMEOUT_SECONDS
             )
+        except OfflineModeIsEnabled as error:
+            raise InputError(str(error)) from None
         except httpx.HTTPError as error:
             raise _outage(url, first_line(error)) from None
         if response.is_client_error:
             advice = "; if it is gated or private, see `hf auth login`" if response.status_code in (401, 403) else ""
             raise InputError(f"the Hub refused {self.path}: {response.status_code} {response.reason_phrase}{advice}")
         if not response.is_success or len(response.content) != end - start:
-            raise _outage(
-                url, f"status {response.status_code}, with {len(response.content):,} of {end - start:,} bytes"
-            )
+            raise _outage(url, f"status {response.status_code}, {len(response.content):,} of {end - start:,} bytes")
         return response.content
 
 

@@ -67,6 +67,14 @@ class PartRecord(BaseModel):
     first_skips: list[str] = []
     splits: dict[str, Written] = {TRAIN: Written(), VALID: Written()}
 
+    def add(self, other: "PartRecord") -> None:
+        self.skipped += other.skipped
+        self.first_skips += other.first_skips
+        for split, written in other.splits.items():
+            self.splits[split].shards += written.shards
+            self.splits[split].counts.update(written.counts)
+            self.splits[split].lengths.update(written.lengths)
+
 
 @dataclass(frozen=True)
 class Part:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,7 @@ from pydantic import TypeAdapter
 from did_megatron.data_pipeline.dividing import HUGE, divide
 from did_megatron.data_pipeline.documents import skipped_warning
 from did_megatron.data_pipeline.files import exclusive, flush, publish, refuse_occupied, replace_text
-from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, PartRecord, Settings
+from did_megatron.data_pipeline.parts import TRAIN, VALID, Part, PartRecord, Settings, Written
 from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.sources import Source, listed
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
@@ -102,31 +101,31 @@ class Preparation:
 
     def assemble(self, say: Say) -> dict[Path, Manifest]:
         """Writes the manifests and publishes the folder. Every part must be finished."""
-        records = [part.record() for part in self.parts()]
-        if not all(record.finished for record in records):
-            raise InputError(f"{self.work} was changed while it was being written: run the command again")
-        if skipped := sum(record.skipped for record in records):
-            say(skipped_warning(skipped, [skip for record in records for skip in record.first_skips]))
+        total = PartRecord(key="")
+        for part in self.parts():
+            if not (record := part.record()).finished:
+                raise InputError(f"{self.work} was changed while it was being written: run the command again")
+            total.add(record)
+        if total.skipped:
+            say(skipped_warning(total.skipped, total.first_skips))
         fraction = self.settings.valid_fraction
         splits = [TRAIN, VALID] if fraction else [TRAIN]
-        documents = [sum(record.splits[split].lengths.total() for record in records) for split in splits]
+        documents = [total.splits[split].lengths.total() for split in splits]
         if not any(documents):
             raise InputError(f"no documents in {listed(list({source.name: None for source in self.sources}))}")
         if not all(documents):
             shutil.rmtree(self.work / "data")
             side = "none" if documents[0] else "all"
             raise InputError(f"--valid-fraction {fraction:g} takes {side} of {sum(documents):,} documents")
-        manifests = [self._manifest(split, records) for split in splits]
+        manifests = [self._manifest(total.splits[split], total.skipped) for split in splits]
         self._check_unknown(manifests, say)
 
         for split, manifest in zip(splits, manifests, strict=True):
             folder = self.work / "data" / split
-            for name in {path.name for path in folder.iterdir()} - {
-                *splits,
-                *(shard.name for shard in manifest.shards),
-            }:
-                stale = folder / name  # left by an attempt with other input
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            wanted = {*splits, *(shard.name for shard in manifest.shards)}
+            for path in folder.iterdir():  # an attempt with other input may have left more
+                if path.name not in wanted:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
             self.tokenizer.store_in(folder)
             manifest.write(folder)
             for path in folder.glob("*.json"):
@@ -135,23 +134,18 @@ class Preparation:
         shutil.rmtree(self.work, ignore_errors=True)
         return {self.out / split: manifest for split, manifest in zip(splits, manifests, strict=True)}
 
-    def _manifest(self, split: str, records: list[PartRecord]) -> Manifest:
-        written = [record.splits[split] for record in records]
-        shards = [shard for part in written for shard in part.shards]
-        lengths = Counter[int]()
-        for part in written:
-            lengths.update(part.lengths)
+    def _manifest(self, written: Written, skipped: int) -> Manifest:
         return Manifest(
             tokenizer=self.tokenizer.info,
             has_prompts=self.settings.has_prompts,
             is_chat=self.settings.content == "chat",
-            documents=lengths.total(),
-            tokens=sum(shard.tokens for shard in shards),
-            text_bytes=sum(part.counts["bytes"] for part in written),
-            unknown_tokens=sum(part.counts["unknown"] for part in written),
-            skipped_records=sum(record.skipped for record in records),
-            lengths=dict(sorted(lengths.items())),
-            shards=shards,
+            documents=written.lengths.total(),
+            tokens=sum(shard.tokens for shard in written.shards),
+            text_bytes=written.counts["bytes"],
+            unknown_tokens=written.counts["unknown"],
+            skipped_records=skipped,
+            lengths=dict(sorted(written.lengths.items())),
+            shards=written.shards,
         )
 
     def _check_unknown(self, manifests: list[Manifest], say: Say) -> None:

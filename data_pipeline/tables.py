@@ -73,10 +73,10 @@ def _has_stray_quotes(text: IO[str], options: ReadOptions) -> bool:
 
 def _delimiter_of(header: str, source: Source) -> str:
     """Guesses the delimiter from the header alone, since the prose under it is full of commas."""
+    if source.format == "tsv" and "\t" in header:
+        return "\t"
     try:
-        return (
-            "\t" if source.format == "tsv" and "\t" in header else csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
-        )
+        return csv.Sniffer().sniff(header[:1000], ",;\t|").delimiter
     except csv.Error:
         return "\0"  # the table has one column
 
@@ -88,9 +88,8 @@ def _header(cells: list[str], place: str, options: ReadOptions) -> list[str]:
     names = [name if name in options.fields else missing.get(name.lower(), name) for name in names]
     for field in options.fields or filter(None, names):
         if field not in names and field not in options.optional:
-            raise InputError(
-                f"{place}, which must be the header: {missing_field(field, dict.fromkeys(names), options)}"
-            )
+            fault = missing_field(field, dict.fromkeys(names), options)
+            raise InputError(f"{place}, which must be the header: {fault}")
         if names.count(field) > 1:
             raise InputError(f"{place}: {names.count(field)} columns are called {field!r}")
     return names

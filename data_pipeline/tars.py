@@ -87,10 +87,8 @@ def _members(file: IO[bytes]) -> Iterator[tuple[PurePosixPath, IO[bytes] | BadRe
         if info.isfile():
             yield path, archive.extractfile(info)
         elif info.issym() or (info.islnk() and PurePosixPath(info.linkname) != path):  # tar links a repeat to itself
-            yield (
-                path,
-                BadRecord(f"it is a link to {info.linkname}: pack it with `tar --dereference --hard-dereference`"),
-            )
+            advice = "pack it with `tar --dereference --hard-dereference`"
+            yield path, BadRecord(f"it is a link to {info.linkname}: {advice}")
     # tarfile and webdataset take a cut or broken header for the end of the tar. A whole tar ends in zeros.
     rest = file.read(2**24)
     if not rest or rest.strip(b"\0"):

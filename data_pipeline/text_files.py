@@ -12,7 +12,6 @@ from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, Record, R
 from did_megatron.data_pipeline.sources import Source
 from did_megatron.errors import InputError
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a zero byte, or a byte that could not be decoded
 _ARRAY_START = re.compile(r"\s*\[\s*(?=[{\]])")
 _ARRAY_COMMA = re.compile(r"\s*,\s*")
 _ARRAY_END = re.compile(r"\s*\]\s*")
@@ -24,8 +23,12 @@ def decoded(file: IO[bytes], options: ReadOptions) -> IO[str]:
 
 
 def fault_in(text: str, options: ReadOptions, advice: str = "") -> BadRecord | None:
-    if bad := _NOT_TEXT.search(text):
-        return wrong_encoding(options, f"it holds the byte {ord(bad[0]) % 256:#04x}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return wrong_encoding(options, f"it holds the byte {ord(text[error.start]) % 256:#x}")
+    if "\0" in text:  # valid UTF-8, but a file in a wider encoding would otherwise be misread
+        return wrong_encoding(options, "it holds the byte 0x00")
     return over_the_limit(advice) if len(text) > readers.MAX_DOCUMENT_CHARACTERS else None
 
 
@@ -55,7 +58,7 @@ def read_text(text: IO[str], source: Source, options: ReadOptions) -> Records:
         joined = io.StringIO()
         for number, line in lines:  # noqa: B007
             joined.write(line)
-            if joined.tell() > readers.MAX_DOCUMENT_CHARACTERS + 1 or _NOT_TEXT.search(line):
+            if joined.tell() > readers.MAX_DOCUMENT_CHARACTERS + 1 or fault_in(line.removesuffix("\n"), options):
                 break
         document = joined.getvalue().removesuffix("" if source.text_unit == "file" else "\n")
         if not is_blank(document):
@@ -95,10 +98,8 @@ def _array_items(text: IO[str], source: Source, options: ReadOptions) -> Records
                 raise ValueError("expected a comma, or a closing bracket that ends the file")
             end = json.JSONDecoder().raw_decode(buffer, start)[1]
         except (ValueError, RecursionError) as error:
-            problem = (
-                f"the JSON array is broken here ({getattr(error, 'msg', error)}), or an item is {over_the_limit()}"
-            )
-            raise InputError(f"{place_of(source, line)}: {problem}") from None
+            problem = f"the JSON array is broken here ({getattr(error, 'msg', error)})"
+            raise InputError(f"{place_of(source, line)}: {problem}, or an item is {over_the_limit()}") from None
         yield line, json_object(buffer[start:end], options)
         line += buffer.count("\n", start, end)
         separator = _ARRAY_COMMA

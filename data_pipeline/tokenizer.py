@@ -151,9 +151,8 @@ class Tokenizer:
         return self._definition == other._definition or self._backend.get_vocab() == other._backend.get_vocab()
 
     def same_as(self, other: "Tokenizer") -> bool:
-        return (
-            self.info.bos == other.info.bos and self.info.separator == other.info.separator and self.has_ids_of(other)
-        )
+        has_same_ends = self.info.bos == other.info.bos and self.info.separator == other.info.separator
+        return has_same_ends and self.has_ids_of(other)
 
     def encode(self, texts: list[str]) -> Sequences:
         """Each text's ids, with no BOS or separator, in the type that shards hold."""

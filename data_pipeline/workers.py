@@ -64,9 +64,8 @@ def _run_in_processes(parts: Sequence[Part], processes: int, threads: int, show:
                     job.result()
                 show()
         except BrokenProcessPool:
-            raise InputError(
-                "a worker was killed. The same command resumes; if memory ran out, lower --workers"
-            ) from None
+            advice = "The same command resumes; if memory ran out, lower --workers"
+            raise InputError(f"a worker was killed. {advice}") from None
         finally:
             _counters[-1] = 1
 

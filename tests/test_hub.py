@@ -218,6 +218,13 @@ def test_a_refusal_is_not_waited_out(did, server, fault, message):
     assert server.clock == 0
 
 
+def test_a_worker_in_offline_mode_says_so(server, tmp_path, monkeypatch):
+    job = preparation(tmp_path / "out")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"^Cannot reach .* offline mode"):
+        job.run(1, print)
+
+
 def test_a_pointer_on_the_hub(did, server):
     server.files["data/c.jsonl.gz"] = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d\nsize 9\n"
     assert "c.jsonl.gz is a Git LFS pointer" in prepare(did, status=2)
