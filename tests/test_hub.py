@@ -168,11 +168,10 @@ def test_downloads_that_fail_in_every_way_change_nothing(did, dumped, server, ki
     assert server.tokens == {"Bearer ours"}
 
 
-@pytest.mark.parametrize("where", ["/tree/", slow("bytes=")])
-def test_a_request_that_stalls_is_made_again(did, dumped, server, monkeypatch, where):
+def test_a_download_that_stalls_is_made_again(did, dumped, server, monkeypatch):
     monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3)
     stalls = ["stall"]
-    server.fault = lambda request: stalls.pop() if stalls and where in request else ""
+    server.fault = lambda request: stalls.pop() if stalls and "bytes=" in request else ""
     prepare(did)
     assert dumped("out") == TEXTS
     assert server.clock == 1
@@ -184,13 +183,16 @@ def test_a_request_that_stalls_is_made_again(did, dumped, server, monkeypatch, w
         ("README.md", "cut"),
         (".huggingface.yaml", "503"),  # `datasets` would continue without it
         ("/tree/", "drop"),
+        slow("/tree/", "stall"),
         ("/revision/", "429"),
         ("a b.jsonl", "drop"),
         ("c.jsonl.gz", "short"),
         ("a.parquet", "503"),
     ],
 )
-def test_a_failure_that_lasts_is_an_outage(server, tmp_path, where, fault):
+def test_a_failure_that_lasts_is_an_outage(server, tmp_path, monkeypatch, where, fault):
+    if fault == "stall":
+        monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3)
     if "parquet" in where:
         as_parquet(server)
     server.fault = lambda request: fault if where in request else ""
@@ -200,13 +202,11 @@ def test_a_failure_that_lasts_is_an_outage(server, tmp_path, where, fault):
         assert server.clock == 183
 
 
-@pytest.mark.parametrize(
-    ("where", "headers"), [("bytes=", {"Retry-After": "97"}), ("/tree/", {"RateLimit": '"api";r=0;t=97'})]
-)
-def test_the_pause_that_the_hub_asks_for_is_kept(did, server, where, headers):
+@pytest.mark.parametrize("headers", [{"Retry-After": "97"}, {"RateLimit": '"api";r=0;t=97'}])
+def test_the_pause_that_the_hub_asks_for_is_kept(did, server, headers):
     refusals = ["429"]
     server.headers = headers
-    server.fault = lambda request: refusals.pop() if refusals and where in request else ""
+    server.fault = lambda request: refusals.pop() if refusals and "bytes=" in request else ""
     prepare(did)
     assert server.clock == 98
 
