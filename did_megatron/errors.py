@@ -5,11 +5,9 @@ import importlib.metadata
 import shlex
 from collections.abc import Callable, Iterator
 
+from did_megatron.core.config import InputError as InputError
+
 Say = Callable[[str], None]  # takes a warning, or a line of progress
-
-
-class InputError(ValueError):
-    """A bad file, key or set-up. Commands print its message and no stack."""
 
 
 class DamagedError(InputError):

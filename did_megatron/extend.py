@@ -1,17 +1,18 @@
-"""The names that an objective, an optimizer or a callback of your own needs. docs/extending.md describes them."""
+"""The names for an objective, a sampler, an optimizer or a callback of your own. docs/extending.md describes them."""
 
-from did_megatron.errors import InputError
-from did_megatron.model.architecture import BackboneSpec
-from did_megatron.model.roles import CLOSED, FREE, OPEN
-from did_megatron.objectives.base import ModelCard, Objective
-from did_megatron.objectives.batches import Loss, NoisyBatch, Targets
-from did_megatron.objectives.in_place import InPlaceObjective
+from did_megatron.core.batch import CLOSED, FREE, OPEN, NoisyBatch, Targets
+from did_megatron.core.config import BackboneSpec, InputError
+from did_megatron.core.process import Loss
+from did_megatron.core.samplers import Sampler
+from did_megatron.objectives.base import InPlaceObjective, ModelCard, Objective
+from did_megatron.objectives.built_in import DID, Masked
 from did_megatron.optim.base import Optimizer
 from did_megatron.recipes.schema import CallbackSettings, ObjectiveSettings, OptimizerSettings, key
 from did_megatron.training.callbacks import Callback
 
 __all__ = [
     "CLOSED",
+    "DID",
     "FREE",
     "OPEN",
     "BackboneSpec",
@@ -20,12 +21,14 @@ __all__ = [
     "InPlaceObjective",
     "InputError",
     "Loss",
+    "Masked",
     "ModelCard",
     "NoisyBatch",
     "Objective",
     "ObjectiveSettings",
     "Optimizer",
     "OptimizerSettings",
+    "Sampler",
     "Targets",
     "key",
 ]

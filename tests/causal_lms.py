@@ -5,8 +5,8 @@ import functools
 import tokenizers
 import torch
 
+from did_megatron.core.batch import ModelInput, Packing
 from did_megatron.launchers.demo_text import sentences
-from did_megatron.ops.packing import Packing
 from helpers import CPU, UNSET
 
 IDS = 301
@@ -55,7 +55,9 @@ def our_log_probs(network, sequences, noise=0.4):
     """Of several sequences in one pack, whose first tokens are pinned."""
     tokens, packing = torch.cat(sequences), Packing.of(torch.tensor(list(map(len, sequences))), CPU)
     with torch.no_grad():
-        hidden, _ = network(tokens, (packing.position < 3).long(), packing, torch.full([len(sequences)], noise))
+        hidden, _ = network(
+            ModelInput(tokens, (packing.position < 3).long(), packing, torch.full([len(sequences)], noise))
+        )
         return network.token_logits(hidden).log_softmax(-1)
 
 

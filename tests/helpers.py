@@ -20,6 +20,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
@@ -27,12 +28,12 @@ from did_megatron.data_pipeline.readers import ReadOptions
 from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.initialization import initialize_weights
 from did_megatron.launchers.cli import main
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.tensor_shards import shards_of
 from did_megatron.training.corruption import corrupt_for_training
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe
@@ -123,7 +124,7 @@ def random_network(recipe, vocab_size, kernels=None, recompute=False):
     network = Transformer(objective_of(recipe, vocab_size).architecture, kernels or Kernels(), recompute)
     initialize_weights(network, 0)
     generator = torch.Generator().manual_seed(1)
-    for shard in network.shards():
+    for shard in shards_of(network):
         shard.values.add_(0.1 * torch.randn(shard.values.shape, generator=generator))
     return network
 

@@ -8,16 +8,19 @@ import torch
 import torch.nn.functional as F
 
 from did_megatron.extend import (
+    DID,
     FREE,
     BackboneSpec,
     Callback,
     CallbackSettings,
     Loss,
+    Masked,
     NoisyBatch,
     Objective,
     ObjectiveSettings,
     Optimizer,
     OptimizerSettings,
+    Sampler,
     Targets,
     key,
 )
@@ -78,6 +81,40 @@ class Unfinished(Objective):
 
 class Untyped(NextToken):
     Settings = dict
+
+
+class Same(DID):
+    pass
+
+
+class SameMasked(Masked):
+    pass
+
+
+class Wider(DID):
+    def backbone(self):
+        return replace(super().backbone(), extra_logits=2)
+
+
+class NeverWhole(DID):
+    def noise_level(self, t):
+        return t / 2
+
+
+class OwnNoise(DID):
+    def corrupt(self, clean, t, rng):
+        return super().corrupt(clean, rng.permutation(t), rng)
+
+
+class OnlyZ(Sampler):
+    """Tries to put a z into every open gap, in falling order, whatever the room."""
+
+    fits = DID
+
+    def step(self, network, state, next_t):
+        gaps = (state.roles != 2).nonzero()[:, 0].flip(0)
+        state.insert(gaps, torch.full_like(gaps, ord("z")))
+        return next_t
 
 
 class StockRmsProp(Optimizer):

@@ -12,10 +12,10 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from did_megatron.core.state import SamplerState
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.objectives import objective_for
-from did_megatron.objectives.sampler_state import SamplerState
 from did_megatron.serving.access import AccessRules
 from did_megatron.serving.app import create_app
 from did_megatron.serving.batcher import Batcher

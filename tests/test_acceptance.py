@@ -15,9 +15,8 @@ from did_megatron.diagnostics import kernels as diagnostics
 from did_megatron.launchers.doctor.acceptance import kernels, parts, ranks, running, slow_paths
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.acceptance.parts import Check
-from did_megatron.model import modules
-from did_megatron.objectives import did as did_objective
-from did_megatron.ops import attention, head, linear, sdpa
+from did_megatron.ops import head, linear, sdpa
+from did_megatron.ops import kernels as fast_kernels
 from did_megatron.ops.gradient_sums import GradientSum, sum_of
 from did_megatron.ops.segments import Segments
 from did_megatron.parallel import buckets
@@ -77,13 +76,13 @@ def _scaled(function, factor):
 
 def _break(kernel, patch):
     if kernel == "the C++ N-ratio":
-        n_ratio = did_objective.n_ratio
-        patch(did_objective, "n_ratio", lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2].round()))
+        n_ratio = fast_kernels.n_ratio
+        patch(fast_kernels, "n_ratio", lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2].round()))
     elif kernel == "attention sdpa in float32":
-        attend = attention.attend_by_length
+        attend = sdpa.attend
         patch(
-            attention,
-            "attend_by_length",
+            sdpa,
+            "attend",
             lambda groups, causal, query, key, value: attend(groups, causal, query, key.detach() + 0 * key, value),
         )
     elif kernel == "the layers' products":
@@ -94,7 +93,7 @@ def _break(kernel, patch):
     elif kernel == "adaLN's sums":
         patch(Segments, "sum", _scaled(Segments.sum, torch.nan))
     elif kernel == "torch's norms":
-        patch(modules.F, "rms_norm", lambda *_: sys.modules["no such kernel"])
+        patch(torch.nn.functional, "rms_norm", lambda *_: sys.modules["no such kernel"])
     elif kernel == "torch's fused AdamW":
         patch(
             diagnostics,
@@ -127,21 +126,23 @@ def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, tmp_
 
 
 def test_attention_is_tried_with_grouped_heads(monkeypatch):
-    attend = sdpa.sdpa
+    attend = sdpa.widened_sdpa
 
     def interleaving(query, key, value, *pattern):
         """Right unless heads share a key."""
         shared = (x.repeat(1, query.shape[1] // x.shape[1], 1, 1) for x in (key, value))
         return attend(query, *shared, *pattern)
 
-    monkeypatch.setattr(sdpa, "sdpa", interleaving)
+    monkeypatch.setattr(sdpa, "widened_sdpa", interleaving)
     assert diagnostics.attention_error("sdpa", torch.device("cpu"), torch.float32) > 0.5
 
 
 def _look_for_slow_paths(assignment, is_faulty):
     if is_faulty:
-        buckets._ALIGNMENT, attend = 1, sdpa.F.scaled_dot_product_attention
-        sdpa.F.scaled_dot_product_attention = torch.profiler.record_function("aten::_scaled_dot_product_cudnn")(attend)
+        buckets._ALIGNMENT, attend = 1, torch.nn.functional.scaled_dot_product_attention
+        torch.nn.functional.scaled_dot_product_attention = torch.profiler.record_function(
+            "aten::_scaled_dot_product_cudnn"
+        )(attend)
     slow_paths.slow_paths(assignment)
 
 

@@ -40,6 +40,7 @@ def test_the_search_finds_each_form(code):
 
 def test_no_code_outside_the_objectives_tests_an_objectives_name():
     outside = {path: tree for path, tree in SOURCES.items() if not path.startswith("did_megatron/objectives/")}
+    del outside["did_megatron/exporting/modeling_did.py"]  # an export has no recipes, so it has its own table
     assert [(path, found) for path, tree in outside.items() for found in choices_by_name(tree)] == []
 
 

@@ -11,14 +11,13 @@ import pytest
 import torch
 
 import did_megatron
+from did_megatron.core.batch import NoisyBatch, PinnedSequences
+from did_megatron.core.model import Outputs
 from did_megatron.data_pipeline.sequences import Batch, Body, Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.model.transformer import Outputs
 from did_megatron.objectives import elbo
-from did_megatron.objectives.batches import NoisyBatch
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.training.corruption import corrupt_for_training
 from exact import count, ratios_by_definition
 from helpers import CPU, evaluate, metrics, needs_gpu, objective_of, prepared, random_network, small_recipe, train
@@ -63,7 +62,7 @@ class Conditionals(Oracle):
         super().__init__(recipe.data.mode)
         self.architecture, self.rows_of = objective_of(recipe, 3).architecture, rows_of
 
-    def __call__(self, tokens, roles, packing, deleted):
+    def outputs(self, tokens, roles, packing, deleted):
         self.sequences_seen += len(deleted)
         parts = tokens.split(packing.lengths.tolist())
         rows = torch.vstack([self.rows_of(self.mode, tuple(part.tolist())) for part in parts])

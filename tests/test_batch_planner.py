@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from did_megatron.core.batch import FREE
 from did_megatron.data_pipeline.sequences import Batch, Body
-from did_megatron.model.roles import FREE
 from did_megatron.optim.lr_schedule import learning_rate
 from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
 from did_megatron.recipes.loading import load_recipe

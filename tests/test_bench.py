@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from did_megatron.bench.timing import Timings, WorkDone
-from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
+from did_megatron.diagnostics.paper_algorithm import PaperKernels
 from did_megatron.launchers.cli import main
-from did_megatron.objectives import did as did_objective
+from did_megatron.ops import kernels as fast_kernels
 from did_megatron.ops.kernels import Kernels
 from exact import ratios_by_full_table
 from helpers import CPU, forked, needs_gpu, prepared_pairs, random_corrupted, slow, small_recipe
@@ -35,7 +35,7 @@ def bench(what, *arguments, status=0, prelude=None, device="cpu"):
 def test_the_baselines_table_is_exact(mode, vocab_size):
     recipe = small_recipe({"data.mode": mode, "objective.pinned_fraction": 0})
     batch = random_corrupted(recipe, vocab_size, count=20)
-    entries = PaperAlgorithm.of(recipe, vocab_size, 0).n_ratios(batch, Kernels(), CPU)
+    entries = PaperKernels().n_ratios(batch.clean, batch.noisy, CPU)
     actual, expected = torch.zeros(2, len(batch.noisy.tokens), vocab_size)
     actual[entries[:2]] = entries[2]
     for index, first in enumerate(batch.noisy.offsets[:-1]):
@@ -101,13 +101,11 @@ def test_the_table_on_text_of_ones_own(data):
 
 def _spoil(what):
     if what == "sample":
-        from did_megatron.objectives import sampler_state as sampler
-
-        log_probs = sampler.token_log_probs
-        sampler.token_log_probs = lambda hidden, *rest: log_probs(hidden.roll(1, 0), *rest)
+        log_probs = Kernels.token_log_probs
+        Kernels.token_log_probs = lambda self, hidden, *rest: log_probs(self, hidden.roll(1, 0), *rest)
     else:
-        n_ratio = did_objective.n_ratio
-        did_objective.n_ratio = lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2] * 1.03)
+        n_ratio = fast_kernels.n_ratio
+        fast_kernels.n_ratio = lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2] * 1.03)
 
 
 @pytest.mark.parametrize("what", ["n-ratio", "train", "sample"])

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import yaml
 
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import InputError
 from did_megatron.launchers.studies.reading import load_study
-from did_megatron.seeds import derive_seed
 from did_megatron.training import loop
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import resolve_recipe

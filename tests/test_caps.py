@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 
+from did_megatron.core.batch import FREE, OPEN
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.samplers import Generated
 from did_megatron.generation.answers import AnswerReader
 from did_megatron.generation.pretrained import Model
-from did_megatron.generation.sampler import Generated
 from did_megatron.generation.templates import Template
 from did_megatron.launchers.cli import bulk, chat
-from did_megatron.model.roles import FREE, OPEN
-from did_megatron.objectives.decoding import SamplerSettings
 from small_servers import model_of, reciter, served, tokenizer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`

@@ -12,15 +12,15 @@ import pytest
 import did_megatron
 from causal_lms import CONFIGS, IDS, NO_SHAPE, their_log_probs
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core import state
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.samplers import Sampler, sample
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Sampler, sample
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.demo_text import sentences
-from did_megatron.model import kv_cache
-from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.elbo import ElboEstimator
-from did_megatron.objectives.pinning import PinnedSequences
 from helpers import (
     CPU,
     evaluate,
@@ -53,7 +53,7 @@ def test_the_likelihoods_of_all_texts_add_up_to_1_and_are_the_samples_frequencie
     assert sum(chances.values()) == pytest.approx(1, abs=1e-5)
 
     made = sample(
-        network, objective, prompts(*[[2]] * count), np.full(count, 4), SamplerSettings(steps=1), range(count)
+        network, Sampler(objective), prompts(*[[2]] * count), np.full(count, 4), SamplerSettings(steps=1), range(count)
     )
     seen = Counter(tuple(one.tokens[1:]) for one in made)
     assert seen.keys() <= chances.keys()
@@ -63,9 +63,9 @@ def test_the_likelihoods_of_all_texts_add_up_to_1_and_are_the_samples_frequencie
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_greedy_texts_from_the_cache_are_transformers_as_sequences_join_and_leave(family, causal_lm, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_GROWTH", 2)
+    monkeypatch.setattr(state, "_CACHE_GROWTH", 2)
     ours, theirs = InferenceModel.of(find_weights(causal_lm(family).folder), CPU), causal_lm(family).model
-    sampler, made, reads = Sampler(ours.network, ours.objective), {}, []
+    sampler, made, reads = ours.new_batch(), {}, []
     ours.network.embedding.register_forward_hook(lambda _, inputs, output: reads.append(len(output)))
     joining = {0: ([5, 9, 200], 30), 1: ([7], 6), 4: ([3, 1, 4, 1, 5, 9, 2, 6], 40), 33: ([8, 8], 5)}
     for step in range(40):

@@ -13,10 +13,11 @@ import torch
 from mlflow import MlflowClient
 
 from did_megatron.checkpoints import saver
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.dataset import Dataset
-from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
+from did_megatron.tensor_shards import shards_of
 from did_megatron.training import loop
 from did_megatron.training.run_folder import sole_writer
 from did_megatron.training.trackers import mlflow as mlflow_tracker
@@ -263,7 +264,7 @@ def test_saving_pins_little_more_memory_than_it_needs(data, tmp_path):
 def test_so_does_the_1b_model():
     with torch.device("meta"):
         network = Transformer(objective_of(load_recipe("1.1b", ["data.train=unused"]), 32_000).architecture, Kernels())
-        shapes = 3 * [shard.values.shape for shard in network.shards()]
+        shapes = 3 * [shard.values.shape for shard in shards_of(network)]
         buffers = saver.host_buffers(shapes, pinned=False)
     assert [buffer.shape for buffer in buffers] == shapes
     assert 1 <= _pinned_over_needed(buffers) < 1.001

@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from did_megatron.core.layers import TransformerBlock
 from did_megatron.estimates.network import Traffic
-from did_megatron.model.block import TransformerBlock
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing
 from did_megatron.parallel.engine import Engine
@@ -146,11 +146,11 @@ def _make_passes_and_transfers_wait_for_each_other():
         layer_ran.clear()
         os.write(2, f"<sent {sent.wait(20)}>".encode())
 
-    def running(block, x, context):
+    def running(block, x, **named):
         if block is state.get("first") and x.requires_grad:
             layer_ran.set()
             x.register_hook(end_backward_pass)
-        return forward(block, x, context)
+        return forward(block, x, **named)
 
     loop.take_step, dist.all_gather_into_tensor, TransformerBlock.forward = stepping, held, running
     buckets.reduce_scatter = lambda *arguments: reduce(*arguments) or sent.set()

@@ -11,16 +11,17 @@ import did_megatron
 from causal_lms import CONFIGS, IDS, NO_SHAPE, our_log_probs, random_sequences, their_log_probs
 from did_megatron.checkpoints.loading import FOLDED_NOISE, load_shards, load_weights
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
 from did_megatron.extend import BackboneSpec
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.templates import Template
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import BUILT_IN
-from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
+from did_megatron.tensor_shards import placements_of, shards_of
 from helpers import CPU, UNSET, assert_near, curve, metrics, saved, slow, start_of, train, train_each
 from outside import NextToken
 
@@ -63,7 +64,7 @@ def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, sta
     noisy = objective.corrupt(clean, np.full(400, t), np.random.default_rng(0))
     batch = objective.micro_batch(network, noisy, 1, CPU)
     with torch.no_grad():
-        outputs = network(batch.tokens, batch.roles, batch.packing, batch.noise)
+        outputs = network(batch)
     rates = objective.log_rates(outputs, batch.roles, batch.packing, batch.noise, None).exp()
     assert rates.sum().item() / 400 == pytest.approx(30 * t, rel=0.05)
 
@@ -123,7 +124,7 @@ def test_any_stretches_of_the_weights_convert_as_the_whole_does(source, name, so
     network = Transformer(start.inputs.architecture, Kernels())
     for rank in range(7):
         shards = []
-        for weight, placement in network.placements:
+        for weight, placement in placements_of(network):
             first, end = (weight.numel() * edge // 7 for edge in (rank, rank + 1))
             shards += placement.shards(weight.detach().view(-1)[first:end], first)
         load_shards(start.weights, network, shards, start.converts, 0)
@@ -152,7 +153,7 @@ def test_in_the_llama_style_the_folded_model_has_adalns_shift_too(name, llamas, 
     theirs, sequences = InferenceModel.of(find_weights(llamas / "did"), CPU).network, random_sequences((20, 5), 257)
     ours = first_network(start)
     torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
-    assert start.inputs.architecture.parameters == sum(shard.values.numel() for shard in ours.shards())
+    assert start.inputs.architecture.parameters == sum(shard.values.numel() for shard in shards_of(ours))
 
 
 def test_the_bias_that_holds_the_shift_stays_with_the_weights(llamas, data, did, tmp_path):

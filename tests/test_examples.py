@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from did_megatron import extend
+from did_megatron.core.model import Outputs
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
 from did_megatron.launchers.cli import main
-from did_megatron.model.transformer import Outputs
 from examples.lion import TorchLion
 from helpers import (
     ROOT,
@@ -51,7 +51,7 @@ KEYS = {key: value for key, value in BASE.items() if key != "optimizer.eps"} | {
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_is_short_and_imports_only_public_names(path):
     text = path.read_text()
-    assert len(text.splitlines()) < 120
+    assert len(text.splitlines()) < (80 if path.stem == "uniform_diffusion" else 60)
     ours = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)]
     (node,) = (node for node in ours if "did_megatron" in ast.unparse(node))
     assert node.module == "did_megatron.extend"
@@ -149,7 +149,7 @@ class Posterior(Oracle):
     def __init__(self, objective):
         self.architecture, self.texts = objective.architecture, torch.tensor([padded(x) for x in LANGUAGES["variable"]])
 
-    def __call__(self, tokens, roles, packing, noise):
+    def outputs(self, tokens, roles, packing, noise):
         count = int((packing.lengths == LENGTH).sum())
         y, level = tokens[: count * LENGTH].view(count, 1, LENGTH), noise[:count, None, None].double()
         same = y == self.texts  # [sequences, texts, positions]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from did_megatron.core.model import CHUNK_LOGITS
 from did_megatron.data_pipeline.sequences import Batch, Body
-from did_megatron.ops import head
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.load_balancing import filler_for
 from did_megatron.parallel.model_stage import ModelStage, StageSpec
@@ -32,7 +32,7 @@ def _second_of_two_ranks(sequence_parallel):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    return StageSpec(TensorParallel(dist.group.WORLD, 1, 2, sequence_parallel))
+    return StageSpec(TensorParallel(group=dist.group.WORLD, rank=1, size=2, sequence_parallel=sequence_parallel))
 
 
 def _packs(recipe, network):
@@ -72,7 +72,7 @@ def _compile_for_an_h100(name, sequence_parallel, fp8):
 
     generated, mode = generate_code_for_an_h100(), FakeTensorMode(allow_non_fake_inputs=True)
     compile_once()
-    head.CHUNK_LOGITS["cpu"] = head.CHUNK_LOGITS["cuda"]
+    CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
     recipe = load_recipe(name, ["data.train=unused", "model.layers=2"])
     architecture = objective_of(recipe, recipe.data.assumed_vocab_size).architecture
     stage = _second_of_two_ranks(True) if sequence_parallel else StageSpec()

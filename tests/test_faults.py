@@ -11,8 +11,8 @@ from functools import partial
 
 import pytest
 
+from did_megatron.core.did import DeletionInsertion
 from did_megatron.data_pipeline.epochs import Epochs
-from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.training import loop
 from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train
 

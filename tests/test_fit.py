@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import did_megatron
+from did_megatron.core.model import Transformer
 from did_megatron.extend import Callback
-from did_megatron.model.transformer import Transformer
 from examples.uniform_diffusion import UniformDiffusion
 from helpers import SMALL, assert_identical_runs, curve, forked, metrics, saved_steps, train
 

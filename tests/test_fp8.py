@@ -9,7 +9,7 @@ import torch
 
 import did_megatron
 from did_megatron.errors import InputError
-from did_megatron.ops.kernels import choose_kernels
+from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.recipes.schema import KernelSettings
 from helpers import CPU, assert_near, compile_once, curve, metrics, needs_gpu, saved, slow, small_recipe, train
 from test_layouts import ALL

@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from did_megatron.bench.setting import _prepare_text
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.sequences import Batch, Body
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.base import Objective
-from did_megatron.ops.compiling import without_dropout
 from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.pointwise import without_dropout
 from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.load_balancing import filler_for
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.signals import StopRequest
+from did_megatron.tensor_shards import shards_of
 from did_megatron.training.corruption import corrupt_for_training
 from did_megatron.training.loop import take_steps
 from did_megatron.training.run import opened_run
@@ -152,7 +153,7 @@ def _compare_gradients(name, vocab_size, fp8, rewrite=str):
     objective, length = objective_of(recipe, vocab_size), recipe.data.seq_len
     network = Transformer(objective.architecture, Kernels())
     generator = torch.Generator().manual_seed(0)
-    for shard in network.shards():
+    for shard in shards_of(network):
         shard.values.normal_(
             float("norm.weight" in shard.name), 0.3 / shard.values.shape[1] ** 0.5, generator=generator
         )

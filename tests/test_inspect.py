@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from did_megatron.core.batch import NoisyBatch, PinnedSequences
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.launchers.cli import inspect
-from did_megatron.objectives.batches import NoisyBatch
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
-from helpers import CPU, objective_of, prepared, prepared_pairs, small_recipe
+from helpers import CPU, prepared, prepared_pairs
 
 
 def test_the_report(did, tmp_path):
@@ -94,7 +93,7 @@ def test_a_prompt_is_pinned_as_in_training(did, tmp_path):
 
     sides = (Sequences.of([[256, *(prompt + text).encode()]]) for text in (response, left))
     corrupted = NoisyBatch(*(PinnedSequences.after_prompts(side, len(prompt)) for side in sides), np.array([0.5]))
-    gap, token, ratio = objective_of(small_recipe({})).n_ratios(corrupted, Kernels(), CPU)
+    gap, token, ratio = Kernels().n_ratios(corrupted.clean, corrupted.noisy, CPU)
     for number, line in enumerate(gaps, len(prompt)):
         targets = {letter: ratio[(gap == number) & (token == ord(letter))].sum().item() for letter in "ab"}
         expected = {(f"{value:.2g}", letter) for letter, value in targets.items() if value}

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 
-from did_megatron.objectives.did import DeletionInsertion
 from did_megatron.ops import attention, segments
 from did_megatron.ops.kernels import Kernels
 from did_megatron.training import run
@@ -55,13 +54,13 @@ def test_a_plain_run_has_nothing_to_check(finished_run):
 
 
 def _spoil_the_n_ratio():
-    n_ratios = DeletionInsertion.n_ratios
+    n_ratios = Kernels.n_ratios
 
-    def spoiled(self, corrupted, kernels, device):
-        gap, token, ratio = n_ratios(self, corrupted, kernels, device)
+    def spoiled(kernels, *batch):
+        gap, token, ratio = n_ratios(kernels, *batch)
         return gap, token, ratio.round() if kernels.n_ratio == "cuda" else ratio
 
-    DeletionInsertion.n_ratios = spoiled
+    Kernels.n_ratios = spoiled
 
 
 def _spoil_attention(factor):

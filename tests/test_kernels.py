@@ -8,18 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from did_megatron.core.batch import Packing, PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.layers import Dropout
+from did_megatron.core.model import CHUNK_LOGITS
+from did_megatron.core.samplers import Sampler, sample
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
-from did_megatron.generation.sampler import sample
-from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops import head
-from did_megatron.ops import kernels as choosing
-from did_megatron.ops.attention import packed_attention
-from did_megatron.ops.compiling import Dropout, without_dropout
-from did_megatron.ops.kernels import Kernels, choose_kernels, import_problem
-from did_megatron.ops.packing import Packing
+from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.pointwise import without_dropout
 from did_megatron.parallel.load_balancing import filler_for
+from did_megatron.recipes import kernels as choosing
+from did_megatron.recipes.kernels import choose_kernels, import_problem
 from did_megatron.recipes.schema import KernelSettings
 from fake_flash import give_flash_attention_a_cpu_kernel, plain_attention, stand_in_for_flash_attention_4
 from helpers import (
@@ -74,7 +74,7 @@ def test_attention_and_its_gradient(lengths, causal, kernel, device, dtype, tole
         }
 
     expected = run(plain_attention(*qkv.double().unbind(2), packing.cu_seqlens, causal))
-    assert_near(run(packed_attention(kernel, packing, 512, causal)(*qkv.unbind(2))), expected, tolerance)
+    assert_near(run(Kernels(kernel).packed_attention(packing, 512, causal)(*qkv.unbind(2))), expected, tolerance)
 
 
 def _attend_with_a_stand_in_for_version_3():
@@ -82,7 +82,11 @@ def _attend_with_a_stand_in_for_version_3():
     torch.nn.attention.register_flash_attention_impl("FA3", register_fn=lambda: activated.append(1) or object())
     packing, qkv = Packing.of(torch.tensor([3, 5]), CPU), torch.randn(3, 8, 2, 8)
     for _ in range(2):
-        assert packed_attention("flash-attn-3", packing, 8)(*qkv).equal(plain_attention(*qkv, packing.cu_seqlens))
+        assert (
+            Kernels("flash-attn-3")
+            .packed_attention(packing, 8, False)(*qkv)
+            .equal(plain_attention(*qkv, packing.cu_seqlens))
+        )
     assert activated == [1]
 
 
@@ -108,7 +112,9 @@ def _attend_causally_with_each():
     _library, packing = give_flash_attention_a_cpu_kernel(), Packing.of(torch.tensor([3, 25, 1]), CPU)
     qkv, upstream = torch.randn(3, 29, 2, 8, requires_grad=True), torch.randn(29, 2, 8)
     for kernel in ("sdpa", "torch-flash", "flash-attn-4"):
-        attend = torch.compile(packed_attention(kernel, packing, 32, causal=True), backend="aot_eager", fullgraph=True)
+        attend = torch.compile(
+            Kernels(kernel).packed_attention(packing, 32, causal=True), backend="aot_eager", fullgraph=True
+        )
         outputs = attend(*qkv), plain_attention(*qkv, packing.cu_seqlens, causal=True)
         torch.testing.assert_close(*([output, *torch.autograd.grad(output, qkv, upstream)] for output in outputs))
 
@@ -132,7 +138,7 @@ def test_cpu_attention_costs_the_sum_of_squared_lengths(monkeypatch):
         return sdpa(query, key, *others, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", counting)
-    packed_attention("sdpa", Packing.of(lengths, CPU), 2000)(*torch.zeros(3, int(lengths.sum()), 1, 2))
+    Kernels("sdpa").packed_attention(Packing.of(lengths, CPU), 2000, False)(*torch.zeros(3, int(lengths.sum()), 1, 2))
     assert 1 <= sum(cells) / lengths.square().sum() < 1.25
 
 
@@ -142,7 +148,7 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
     compile_once(backend)
     stand_in_for_flash_attention_4()
     _library = give_flash_attention_a_cpu_kernel()
-    head.CHUNK_LOGITS["cpu"] = 25 * 128
+    CHUNK_LOGITS["cpu"] = 25 * 128
     recipe = small_recipe(settings)
     plain = random_network(recipe, 70)
     fast = random_network(recipe, 70, Kernels(attention, compile=True, products="fused"), recompute)
@@ -150,7 +156,7 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
         corrupted = random_corrupted(recipe, 70, count, seed=count)
         assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
     loss_and_gradients(fast, recipe, corrupted.select([]), filler_for(0, 24))  # what an idle rank gets
-    head.CHUNK_LOGITS["cpu"] = 128 * (objective_of(recipe, 70).micro_batch(fast, corrupted, 1, CPU).head_rows - 1)
+    CHUNK_LOGITS["cpu"] = 128 * (objective_of(recipe, 70).micro_batch(fast, corrupted, 1, CPU).head_rows - 1)
     assert_near(*(loss_and_gradients(network, recipe, corrupted)[1] for network in (fast, plain)), 1e-4)
     assert counters["stats"]["unique_graphs"] == 3, counters["stats"]  # the layer, the last norm and the head
 
@@ -158,7 +164,7 @@ def _compiled_model_matches_eager_without_breaks_or_recompiles(settings, recompu
     fast = random_network(recipe, 70, Kernels(attention, compile_inference=True))
     given, limits = PinnedSequences.after_prompts(Sequences.of([[69]] * 3)), np.full(3, recipe.data.seq_len)
     first, second = (
-        sample(network.eval(), objective_of(recipe, 70), given, limits, SamplerSettings(8), range(3))
+        sample(network.eval(), Sampler(objective_of(recipe, 70)), given, limits, SamplerSettings(8), range(3))
         for network in (fast, plain)
     )
     assert first == second
@@ -186,6 +192,7 @@ def test_the_compiled_path_is_one_graph_for_all_layers_and_sizes(settings, recom
 def _switch_compiled_dropout():
     compile_once("aot_eager")
     dropout, ones = Dropout(0.25), torch.ones(10_000)
+    dropout.kernels = Kernels()
     compiled = torch.compile(dropout.forward)
     for _ in range(2):
         assert compiled(ones).unique().tolist() == pytest.approx([0, 4 / 3])

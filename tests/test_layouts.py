@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import did_megatron
-from did_megatron.model.block import TransformerBlock
+from did_megatron.core.layers import TransformerBlock
 from helpers import GPT2, QWEN, assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP

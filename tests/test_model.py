@@ -8,14 +8,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import plain_torch
+from did_megatron.core.batch import ModelInput, NoisyBatch, Packing, PinnedSequences
+from did_megatron.core.model import CHUNK_LOGITS, Transformer
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives.batches import NoisyBatch
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops import head
+from did_megatron.initialization import initialize_weights
 from did_megatron.ops.kernels import Kernels
-from did_megatron.ops.packing import Packing
 from helpers import CPU, assert_near, loss_and_gradients, objective_of, random_corrupted, random_network, small_recipe
 
 VOCAB = 7
@@ -26,7 +23,7 @@ both_modes = pytest.mark.parametrize("mode", ["fixed", "variable"])
 @pytest.mark.parametrize("name", ["did", "masked", "ilm"])
 @pytest.mark.parametrize(("style", "weighting"), [("gpt", "bound"), ("llama", "simple"), ("gpt", "soft")])
 def test_loss_and_gradients_equal_plain_torch(mode, name, style, weighting, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 64)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 5 * 64)
     recipe = small_recipe(
         {"data.mode": mode, "model.style": style, "objective.weighting": weighting, "data.seq_len": 48}
         | {"objective.name": name, "model.short_conv": weighting == "soft"}
@@ -58,13 +55,15 @@ def test_a_sequence_does_not_depend_on_its_neighbours(mode):
     network = random_network(small_recipe({"data.mode": mode, "data.seq_len": 90, "model.short_conv": True}), VOCAB)
     network.embedding.weight.data[0] = torch.nan  # only the neighbours hold token 0
     own = torch.randint(1, VOCAB, (20,), generator=torch.Generator().manual_seed(0))
-    alone = network(own, torch.zeros_like(own), Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3]))
+    alone = network(ModelInput(own, torch.zeros_like(own), Packing.of(torch.tensor([20]), CPU), torch.tensor([0.3])))
     tokens = torch.cat([torch.zeros(25).long(), own, torch.zeros(91).long()])
     packed = network(
-        tokens,
-        torch.zeros_like(tokens),
-        Packing.of(torch.tensor([25, 20, 1, 90]), CPU),
-        torch.tensor([0.9, 0.3, 0.1, 0.5]),
+        ModelInput(
+            tokens,
+            torch.zeros_like(tokens),
+            Packing.of(torch.tensor([25, 20, 1, 90]), CPU),
+            torch.tensor([0.9, 0.3, 0.1, 0.5]),
+        )
     )
     for together, single in zip(packed, alone, strict=True):
         torch.testing.assert_close(together[25:45], single, rtol=1e-5, atol=1e-5)
@@ -145,7 +144,9 @@ def test_initial_weights_depend_on_seed_and_name_alone_and_adaln_starts_at_zero(
     assert torch.equal(initial(2, 0).get_parameter(name), initial(3, 0).get_parameter(name))
     assert not torch.equal(initial(2, 0).get_parameter(name), initial(2, 1).get_parameter(name))
     network, tokens = initial(2, 0), torch.arange(5)
-    hidden = network(tokens, torch.zeros_like(tokens), Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5])).hidden
+    hidden = network(
+        ModelInput(tokens, torch.zeros_like(tokens), Packing.of(torch.tensor([5]), CPU), torch.tensor([0.5]))
+    ).hidden
     torch.testing.assert_close(hidden, network.norm(network.embedding(tokens)))
 
 

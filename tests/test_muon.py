@@ -8,6 +8,7 @@ import plain_torch
 from did_megatron.estimates.memory import checkpoint_bytes
 from did_megatron.optim import build_optimizer, layer_matrices
 from did_megatron.optim.layer_matrices import LayerMatrices, deal
+from did_megatron.tensor_shards import placements_of
 from did_megatron.training.forecast import Hardware, model_of
 from did_megatron.training.origins import NO_DATA
 from helpers import QWEN, assert_near, curve, objective_of, random_network, saved, small_recipe, train
@@ -18,11 +19,12 @@ MUON = {"optimizer.name": "muon", "optimizer.lr": 0.1, "optimizer.weight_decay":
 def moves(recipe, dtype, reference_for):
     """How far three steps move the layers' matrices, with our optimizer and with another."""
     network, generator = random_network(recipe, 257), torch.Generator().manual_seed(0)
-    matrices = LayerMatrices(network.placements, torch.empty(0, dtype=dtype))
+    matrices = LayerMatrices(placements_of(network), torch.empty(0, dtype=dtype))
     ours = {placement.name: weight for weight, placement in matrices.placements.items()}
     start = {name: weight.detach().double() for name, weight in ours.items()}
     theirs = {name: weight.clone() for name, weight in start.items()}
-    steps = build_optimizer(recipe, list(network.parameters()), matrices).step, reference_for(theirs)
+    roles = {weight: role for _, weight, role in network.declared_parameters()}
+    steps = build_optimizer(recipe, roles, matrices).step, reference_for(theirs)
     for _ in range(3):
         for name, weight in ours.items():
             weight.grad = torch.randn(weight.shape, generator=generator)

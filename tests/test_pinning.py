@@ -7,10 +7,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from did_megatron.core.batch import PinnedSequences
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.stream import Stream
-from did_megatron.objectives.pinning import PinnedSequences, draw_spans, pin_spans
+from did_megatron.objectives.spans import draw_spans, pin_spans
 from helpers import metrics, prepared_pairs, saved, train
 
 PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")]

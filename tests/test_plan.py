@@ -8,13 +8,14 @@ from functools import partial
 import pytest
 import torch
 
+from did_megatron.core.model import Transformer
 from did_megatron.estimates.scaling import exposed
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.demo_text import sentences
-from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
+from did_megatron.tensor_shards import shards_of
 from did_megatron.training import loop
 from helpers import forked, metrics, needs_gpu, objective_of, overrides, prepared, prepared_pairs, slow, train
 from peak_memory import Growth
@@ -48,7 +49,7 @@ def test_parameters_are_the_built_models(name, plan):
     recipe = load_recipe(name, ["data.train=unused"])
     with torch.device("meta"):
         network = Transformer(objective_of(recipe, recipe.data.assumed_vocab_size).architecture, Kernels())
-    assert plan(name)["parameters"] == sum(shard.values.numel() for shard in network.shards())
+    assert plan(name)["parameters"] == sum(shard.values.numel() for shard in shards_of(network))
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from helpers import small_recipe, start_of, train
 FILES = {
     "idea/__init__.py": "",
     "idea/loss.py": """
-from did_megatron.objectives.did import DeletionInsertion
+from did_megatron.extend import DID
 from .constants import SCALE
 
-class Scaled(DeletionInsertion):
+class Scaled(DID):
     def loss(self, *arguments):
         import idea_helper
         loss = super().loss(*arguments)

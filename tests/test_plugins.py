@@ -9,9 +9,9 @@ import torch
 import yaml
 
 import did_megatron
+from did_megatron.core.batch import ModelInput, Packing
 from did_megatron.errors import InputError
 from did_megatron.objectives import objective_for
-from did_megatron.ops.packing import Packing
 from did_megatron.optim.base import check_optimizer
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
@@ -34,7 +34,7 @@ from test_layouts import ALL
 
 NEXT_TOKEN = {"objective.name": "outside:NextToken"}
 STRANGER = """
-from did_megatron.objectives.did import DeletionInsertion as Objective
+from did_megatron.extend import DID as Objective
 from did_megatron.optim.adamw import AdamW as Optimizer
 from did_megatron.extend import Callback
 """
@@ -190,7 +190,7 @@ def test_targets_that_the_head_would_misread_are_refused():
 def test_a_causal_backbone_does_not_look_ahead():
     network = random_network(small_recipe(NEXT_TOKEN), 7)
     first, second = (
-        network(tokens, torch.zeros(5), Packing.of(torch.tensor([5]), CPU), torch.zeros(1)).hidden
+        network(ModelInput(tokens, torch.zeros(5), Packing.of(torch.tensor([5]), CPU), torch.zeros(1))).hidden
         for tokens in torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 6, 5]])
     )
     assert (first == second).all(1).tolist() == [True, True, True, False, False]

@@ -13,12 +13,11 @@ import did_megatron
 from causal_lms import CONFIGS, IDS, NO_SHAPE, our_log_probs, random_sequences, save_model, their_log_probs
 from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core.batch import NoisyBatch, PinnedSequences
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.demo_text import sentences
-from did_megatron.objectives.batches import NoisyBatch
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
@@ -62,7 +61,7 @@ def _save_log_probs(folders, settings, out):
                 pack = objective.micro_batch(networks[0], NoisyBatch(clean, clean, np.ones(3)), 4, CPU)
 
                 def save(network, pack, number=number):
-                    logits = network.token_logits(network(pack.tokens, pack.roles, pack.packing, pack.noise).hidden)
+                    logits = network.token_logits(network(pack).hidden)
                     if layout.reports:
                         torch.save(logits[:-4].log_softmax(-1), out / f"{number}.pt")
                     return logits.sum()

@@ -5,8 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from did_megatron.core.model import CHUNK_LOGITS
 from did_megatron.diagnostics.kernels import product_error
-from did_megatron.ops import head, products
+from did_megatron.ops import products
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum
 from did_megatron.ops.kernels import Kernels
 from did_megatron.optim.muon import orthogonalized
@@ -55,7 +56,7 @@ def test_a_models_gradients_reach_their_sums_with_no_copy_in_autograd(kernel, ro
     monkeypatch.setattr(products, "SMALLEST_FOR_ONEDNN", 1)
     monkeypatch.setattr(products, "FEWEST_ROWS_TO_REPACK", 50)
     monkeypatch.setattr(products, "_ONEDNN_ROWS", 48)
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", rows_a_chunk * 128)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", rows_a_chunk * 128)
     recipe = small_recipe({"model.attention_bias": "all"})
     objective, network = objective_of(recipe, 70), random_network(recipe, 70, Kernels(products=kernel))
     packs = [random_corrupted(recipe, 70, 30, seed) for seed in range(2)]

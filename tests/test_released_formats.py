@@ -9,8 +9,8 @@ import torch
 import yaml
 
 import did_megatron
+from did_megatron.core.batch import ModelInput, Packing
 from did_megatron.launchers.cli import main
-from did_megatron.ops.packing import Packing
 from helpers import CPU, ROOT, forked, metrics, slow
 
 V1 = ROOT / "tests" / "released" / "v1"
@@ -60,7 +60,7 @@ def test_a_version_1_checkpoint_resumes_as_its_unbroken_run_went_on(tmp_path):
 def test_a_version_1_export_gives_the_same_outputs(name, token, expected):
     network = did_megatron.load(V1 / name, device="cpu")._inference.network
     tokens, roles = torch.tensor([[256, 116, token, 101], [1, 0, 0, 0]])
-    hidden, logits = network(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.full((1,), 0.5))
+    hidden, logits = network(ModelInput(tokens, roles, Packing.of(torch.tensor([4]), CPU), torch.full((1,), 0.5)))
     assert [(hidden[2] @ network.token_head.weight[104]).item(), *logits[2].tolist()] == pytest.approx(
         expected, rel=1e-4
     )

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline import examples, remote
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import DamagedError, InputError, OutageError
-from did_megatron.seeds import derive_seed
 from helpers import assert_identical_runs, contents, metrics, prepared, saved_steps, slow, train
 
 FAULTS = ["503", "drop", "cut", "cut with no length", "flip", "stall", "429"]

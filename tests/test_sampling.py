@@ -11,19 +11,20 @@ import torch
 
 import did_megatron
 from did_megatron.console import printable
+from did_megatron.core import samplers as sampling
+from did_megatron.core import state as sampler_state
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.randomness import draw_tokens, hashed_uniform
+from did_megatron.core.samplers import SampleBatch, Sampler
+from did_megatron.core.state import SamplerState
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.generation import sampler as sampling
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template
-from did_megatron.objectives import sampler_state
-from did_megatron.objectives.decoding import SamplerSettings, draw_tokens
-from did_megatron.objectives.did import within_room
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.objectives.sampler_state import SamplerState
-from did_megatron.ops.hashed_random import hashed_uniform
+from did_megatron.ops.kernels import Kernels
+from did_megatron.tensor_shards import shards_of
 from helpers import assert_near, needs_gpu, objective_of, random_network, saved, small_recipe, train, write_index
 
 
@@ -80,9 +81,9 @@ def test_what_is_not_text_is_refused(value):
 
 
 def test_a_sample_costs_one_vocabulary_row_a_token(monkeypatch):
-    rows, project = [], sampler_state.token_log_probs
+    rows, project = [], Kernels.token_log_probs
     monkeypatch.setattr(
-        sampler_state, "token_log_probs", lambda hidden, *rest: rows.append(len(hidden)) or project(hidden, *rest)
+        Kernels, "token_log_probs", lambda self, hidden, *rest: rows.append(len(hidden)) or project(self, hidden, *rest)
     )
     samples = random_model("variable").generate(10, steps=40, seed=0)
     assert sum(rows) == sum(len(sample.tokens) for sample in samples) > 0
@@ -118,14 +119,14 @@ def test_a_sample_is_the_same_whoever_joins_or_leaves_its_batch(keys):
         )
         for n, one in enumerate(options)
     ]
-    sampler, finished = Sampler(network, objective), {}
+    sampler, finished = SampleBatch(network, Sampler(objective)), {}
     for request in requests:
         sampler.add(*request)
         finished |= sampler.step()
     sampler.remove([3])
     while sampler:
         finished |= sampler.step()
-    alone = {n: sampling.sample(network, objective, *requests[n])[0][:3] for n in (0, 1, 2, 4)}
+    alone = {n: sampling.sample(network, Sampler(objective), *requests[n])[0][:3] for n in (0, 1, 2, 4)}
     assert {n: text[:3] for n, text in finished.items() if n != 3} == alone
     assert len({tuple(tokens[1 + n :]) for n, (tokens, _, _) in alone.items()}) > 2
 
@@ -140,7 +141,7 @@ def test_a_sequences_cache_follows_it():
         return next_t
 
     objective.sample_step = remembering
-    sampler, given = Sampler(network, objective), PinnedSequences.after_prompts(Sequences.of([[256]]))
+    sampler, given = SampleBatch(network, Sampler(objective)), PinnedSequences.after_prompts(Sequences.of([[256]]))
     for steps in (2, 5, 1):
         sampler.add(given, np.array([4]), SamplerSettings(steps), [0])
         sampler.step()
@@ -168,7 +169,7 @@ def test_the_gaps_that_stay_when_room_is_short_are_a_random_subset():
     network = random_network(small_recipe({}), 7)
     state = SamplerState.of(network, range(4000), given, given.lengths + 1, SamplerSettings(), range(4000))
     luck, chance = state.uniform("gap"), torch.tensor([1, 1, 1, 50.0]).repeat(4000)
-    gaps, counts = within_room(state, state.find(luck < chance), luck, chance)
+    gaps, counts = sampling.TauLeaping.within_room(state, state.find(luck < chance), luck, chance)
     assert counts.tolist() == [1] * 4000
     assert (gaps // 4).tolist() == list(range(4000))
     assert (torch.bincount(gaps % 4) / 4000).tolist() == pytest.approx([0.25] * 4, abs=0.03)
@@ -206,7 +207,7 @@ def test_token_frequencies(options, weights):
 )
 def test_natural_repeats_keep_their_chance_and_the_rest_is_sharpened(monkeypatch, options, after_1_and_2, after_3):
     log_probs = torch.tensor([0, 0.15, 0.5, 0.05, 0.3]).log()
-    monkeypatch.setattr(sampler_state, "token_log_probs", lambda hidden, *_: log_probs.expand(len(hidden), -1))
+    monkeypatch.setattr(Kernels, "token_log_probs", lambda self, hidden, *_: log_probs.expand(len(hidden), -1))
     monkeypatch.setattr(sampler_state, "chunk_rows", lambda _: 4999)
     # The last two texts leave only repeats to draw, and none.
     given = PinnedSequences.after_prompts(Sequences.of([[0, 1, 2], [0, 3], [0, 1, 2, 3, 4], [0]] * 5000))
@@ -262,7 +263,7 @@ def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, dat
         (tmp_path, "auto", "weights"),
     ):
         network = did_megatron.load(run, device="cpu", weights=asked)._inference.network
-        assert_near({piece.name: piece.values.squeeze(1) for piece in network.shards()}, saved(run, kind), 0)
+        assert_near({piece.name: piece.values.squeeze(1) for piece in shards_of(network)}, saved(run, kind), 0)
 
 
 def test_loading_needs_no_launcher_and_leaves_torch_alone(finished_run):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from did_megatron.ops.packing import Packing
+from did_megatron.core.batch import Packing
 from did_megatron.ops.segments import Segments
 from helpers import CPU, compile_once, forked
 

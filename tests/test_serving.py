@@ -21,7 +21,6 @@ from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.answers import Answer, AnswerReader
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template
 from did_megatron.launchers.cli import main
 from did_megatron.serving.batcher import Batcher, Generation
@@ -164,7 +163,7 @@ def test_a_causal_model_streams_and_stops_early(causal_server):
 
 def test_a_left_to_right_stream_has_a_chunk_for_each_step(runs):
     model = InferenceModel.of(find_weights(runs / "causal"), CPU)
-    chat, sampler, texts = ChatFormat(model.tokenizer), Sampler(model.network, model.objective), []
+    chat, sampler, texts = ChatFormat(model.tokenizer), model.new_batch(), []
     asked = ChatRequest.parse(json.dumps({"messages": said("cow"), "temperature": 0}))
     reply = Completion(model, "m", asked, [asked.template(model, chat)], AnswerReader(chat))
     ids = model.start(sampler, reply.templates, reply.settings, 0)

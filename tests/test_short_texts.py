@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from did_megatron.core.model import Outputs
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.model.transformer import Outputs
 from exact import segments, true_score
 from helpers import objective_of, small_recipe
 from test_true_score import LETTERS, Oracle, ids
@@ -48,7 +48,7 @@ class Windows(Oracle):
                 rows[range(len(y)), x[: len(y)]] += p
         return np.log(rows)
 
-    def __call__(self, tokens, roles, packing, deleted):
+    def outputs(self, tokens, roles, packing, deleted):
         parts, lengths = [], packing.lengths.tolist()
         for y, own in zip(tokens.split(lengths), roles.split(lengths), strict=True):
             key = tuple(y.tolist()), tuple(own.tolist())

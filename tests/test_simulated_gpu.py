@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
+from did_megatron.core import plain_kernels
+from did_megatron.core import state as sampler_state
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import TimeEmbedding
+from did_megatron.core.samplers import SampleBatch, Sampler
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.generation.sampler import Sampler
-from did_megatron.model.embeddings import TimeEmbedding
-from did_megatron.objectives import sampler_state
-from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops import sdpa
 from did_megatron.parallel import buckets
 from did_megatron.training import batch_planner, loop
 from helpers import (
@@ -165,7 +165,7 @@ def test_a_planted_fault_is_found(fault, finding, data, tmp_path):
 
 def _write(network, objective, greedy, count_waits):
     """Sequences of mixed settings, of which one joins late, one is watched, and some lack room."""
-    sampler, texts, waits = Sampler(network, objective), {}, []
+    sampler, texts, waits = SampleBatch(network, Sampler(objective)), {}, []
     given = PinnedSequences.after_prompts(Sequences.of([[69], [69, 3, 4], [69, 5]]), np.array([0, 2, 1]))
     steps = 20 if objective.writes_one_token_a_step else 5
     sampler.add(
@@ -216,7 +216,7 @@ def test_a_sampling_step_waits_once_and_once_more_to_hand_over_texts():
 
 def _copy_plainly_and_allow_cudnn():
     sampler_state.upload = lambda values, device: torch.as_tensor(values).to(device)
-    sdpa.without_cudnn = torch.no_grad
+    plain_kernels.without_cudnn = torch.no_grad
 
 
 def test_a_plain_copy_to_the_gpu_counts_as_a_wait_and_cudnn_is_noticed():

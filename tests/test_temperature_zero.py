@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import Outputs
+from did_megatron.core.samplers import Sampler, sample
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.generation.sampler import Sampler, sample
-from did_megatron.model.transformer import Outputs
-from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.pinning import PinnedSequences
 from helpers import objective_of, random_network, small_recipe
 from test_baselines import perfect
 from test_true_score import LANGUAGES, LETTERS, Counting, Oracle, loaded, objective
@@ -42,9 +42,9 @@ def test_the_seed_does_not_matter(name, mode, options):
 def test_cold_and_warm_samples_share_a_batch_unchanged(name):
     model, given = random_model(name, "variable"), PinnedSequences.after_prompts(Sequences.of([[256, 7]]), 1)
     requests = [(given, np.array([20]), SamplerSettings(9, temperature=t), [n]) for n, t in enumerate((1, 0, 0.5, 0))]
-    sampler = Sampler(model.network, model.objective)
+    sampler = model.new_batch()
     together = sampler.finish([id for request in requests for id in sampler.add(*request)])
-    alone = [sample(model.network, model.objective, *request)[0] for request in requests]
+    alone = [sample(model.network, Sampler(model.objective), *request)[0] for request in requests]
     assert [one[:3] for one in together] == [one[:3] for one in alone]
 
 
@@ -70,7 +70,7 @@ class Unsure(Oracle):
     def __init__(self, recipe):
         self.architecture = objective_of(recipe, 3).architecture
 
-    def __call__(self, tokens, roles, packing, deleted):
+    def outputs(self, tokens, roles, packing, deleted):
         ends = torch.where(packing.position > 5, 0.9, 0.4).double()
         hidden = torch.stack([0.55 * (1 - ends), 0.45 * (1 - ends), ends], 1).log()
         logits = torch.tensor([0, math.log(0.1 / 0.9)]).expand(len(tokens), 2)

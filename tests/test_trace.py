@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 import pytest
 
 from did_megatron.console import printable
+from did_megatron.core.batch import FREE, OPEN
 from did_megatron.generation import trace
 from did_megatron.generation.inference import Sample
 from did_megatron.generation.templates import Template
-from did_megatron.model.roles import FREE, OPEN
 from small_servers import KINDS, model_of, tokenizer_of
 
 HOSTILE = "</p><script>$last[b]\x1b[2J"

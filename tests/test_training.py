@@ -10,13 +10,13 @@ import torch
 
 import did_megatron
 import plain_torch
+from did_megatron.core.model import Transformer
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
+from did_megatron.initialization import initialize_weights
 from did_megatron.launchers.demo_text import sentences
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.transformer import Transformer
 from did_megatron.ops.kernels import Kernels
-from did_megatron.seeds import derive_seed
 from did_megatron.training.corruption import corrupt_for_training
 from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,13 +12,11 @@ import torch
 
 import did_megatron
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core.batch import ModelInput, Packing, PinnedSequences
 from did_megatron.data_pipeline.chat import ChatFormat, parse_messages
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.exporting.remote_code import copied_modules
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.cli import main
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.packing import Packing
 from helpers import CPU, GPT2, QWEN, ROOT, train_each
 
 UNIFORM = "examples.uniform_diffusion:UniformDiffusion"
@@ -69,7 +68,7 @@ def test_a_padded_batch_has_our_outputs(opened, name):
         Packing.of(torch.tensor(given.lengths), CPU),
     )
     with torch.no_grad():
-        hidden, extra = model.network(tokens, roles, packing, noise)
+        hidden, extra = model.network(ModelInput(tokens, roles, packing, noise))
         ours = {"ids": tokens, "last_hidden_state": hidden, "logits": model.network.token_logits(hidden)}
     if name == "did-fixed":
         parts = extra[:, 0].split(given.lengths.tolist())
@@ -108,10 +107,8 @@ def test_transformers_can_save_it_again(opened):
     assert opened.results["did"]["is_same_when_saved_again"] and opened.results["masked"]["is_same_when_saved_again"]
 
 
-def test_the_copies_lack_no_method_that_inference_calls():
-    """A method that came to need a recipe would be left out, and its base class's would silently serve."""
-    members = {name for copy in copied_modules().values() for name in copy.missing if "." in name}
-    assert {name for name in members if not name.endswith(".Settings")} == {
-        *("DeletionInsertion.n_ratios", "InferenceModel.of", "Objective.of", "Tokenizer.named", "Tokenizer.store_in"),
-        *("Kernels.pack_multiple", "Tokenizer.of"),
-    }
+def test_an_exports_code_is_our_files_as_they_are(opened):
+    ours = [*(ROOT / "did_megatron/core").glob("[a-z]*.py"), ROOT / "did_megatron/exporting/modeling_did.py"]
+    copies = {path.name: path.read_bytes() for path in Path(opened.folders["did"]).glob("*.py")}
+    assert copies == {path.name: path.read_bytes() for path in ours}
+    assert len(copies) <= 12

@@ -13,16 +13,14 @@ import pytest
 import tokenizers
 import torch
 
+from did_megatron.core.batch import NoisyBatch, PinnedSequences
+from did_megatron.core.model import Outputs
+from did_megatron.core.plain_kernels import Vocabulary
 from did_megatron.data_pipeline.sequences import offsets_of
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.model.transformer import Outputs
-from did_megatron.objectives.batches import NoisyBatch
-from did_megatron.objectives.elbo import ElboEstimator
-from did_megatron.objectives.noise import stratified_times
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.head import Vocabulary, sparse_cross_entropy
+from did_megatron.objectives.elbo import ElboEstimator, stratified_times
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, segments, true_score
 from helpers import CPU, objective_of, small_recipe
@@ -95,9 +93,15 @@ class Oracle:
         self.architecture = objective_of(recipe, 3).architecture
 
     def cross_entropy(self, hidden, targets, weights):
-        return sparse_cross_entropy(hidden, self.token_head.weight, self.vocabulary, targets, weights, self.kernels)
+        return self.kernels.cross_entropy(hidden, self.token_head.weight, self.vocabulary, targets, weights)
 
-    def __call__(self, tokens, roles, packing, deleted):
+    def __call__(self, inputs):
+        return self.outputs(inputs.tokens, inputs.roles, inputs.packing, inputs.noise)
+
+    def token_log_probs(self, hidden):
+        return self.kernels.token_log_probs(hidden, self.token_head.weight, self.vocabulary)
+
+    def outputs(self, tokens, roles, packing, deleted):
         self.sequences_seen += len(deleted)
         tokens, roles, spans = tokens.tolist(), roles.tolist(), itertools.pairwise(packing.cu_seqlens.tolist())
         # A fixed-length oracle is not told the time.
@@ -208,7 +212,7 @@ def test_a_fixed_length_model_is_rerun_only_on_sequences_that_changed():
 class Counting(Oracle):
     """The true score of one string: 1,000 copies of a letter."""
 
-    def __call__(self, tokens, roles, packing, deleted):
+    def outputs(self, tokens, roles, packing, deleted):
         lengths = packing.lengths[packing.sequence]
         rate = (1001 - lengths).clamp(min=1e-9) / lengths / deleted[packing.sequence]
         return Outputs(torch.zeros(len(tokens), 3, dtype=torch.float64), rate.log()[:, None])

@@ -13,9 +13,9 @@ from did_megatron.bench import BASELINE, OURS, n_ratio, sampling, training
 from did_megatron.bench.setting import bench_recipe
 from did_megatron.bench.timing import Timings, time_variants
 from did_megatron.errors import InputError
-from did_megatron.ops.kernels import choose_kernels
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.profiler import profiling
+from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.run import describe_hardware

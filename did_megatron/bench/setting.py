@@ -13,8 +13,8 @@ from did_megatron.data_pipeline.parts import Settings
 from did_megatron.data_pipeline.prepare import Preparation
 from did_megatron.data_pipeline.sources import FindOptions, find_sources
 from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.devices import choose_device, memory_of, supports_bf16
 from did_megatron.errors import InputError
-from did_megatron.ops.kernels import choose_device, memory_of, supports_bf16
 from did_megatron.recipes.keys import split_override
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe

@@ -5,20 +5,18 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from did_megatron.bench import BARE, BASELINE, MASKED, OURS
 from did_megatron.bench.timing import Benchmark, Variant, WorkDone
+from did_megatron.core.model import Transformer
 from did_megatron.diagnostics.kernel_check import check_fast_path
-from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives.did import DeletionInsertion
-from did_megatron.ops.compiling import without_dropout
+from did_megatron.diagnostics.paper_algorithm import PaperKernels
+from did_megatron.initialization import initialize_weights
 from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.pointwise import without_dropout
 from did_megatron.optim import build_optimizer
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.layout import Layout
@@ -26,6 +24,7 @@ from did_megatron.parallel.model_stage import StageSpec
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
 from did_megatron.signals import StopRequest
+from did_megatron.tensor_shards import placements_of
 from did_megatron.training.batch_planner import BatchPlanner, StepPlan
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.loop import take_steps
@@ -56,12 +55,12 @@ class _Trainer:
 class _WithoutEngine:
     """A model with the trainer's first weights, and the trainer's batches."""
 
-    def __init__(self, kind: type[DeletionInsertion], inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
+    def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
         recipe, self._inputs, self._device = inputs.recipe, inputs, device
         self.network = Transformer(inputs.architecture, kernels, recipe.train.activation_checkpointing)
         initialize_weights(self.network, recipe.run.seed)
         self.network.to(device)
-        self._objective = kind.of(recipe, inputs.objective.vocab_size, inputs.objective.separator)
+        self._objective = inputs.objective
         planner, size = (
             BatchPlanner(recipe, self._objective, self.network, Layout(recipe.parallel, 0, 1, [StageSpec()]), device),
             recipe.train.batch_size or 0,
@@ -69,9 +68,10 @@ class _WithoutEngine:
         self._plans = (planner.plan(inputs.train, number + 1, number * size) for number in itertools.count())
 
     def _optimizer_of(self, weights: list[Tensor]) -> torch.optim.Optimizer:
-        recipe, placements = self._inputs.recipe, (placement for _, placement in self.network.placements)
+        recipe, placements = self._inputs.recipe, [placement for _, placement in placements_of(self.network)]
         like = weights[0].new_empty(0, dtype=torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32)
-        return build_optimizer(recipe, weights, LayerMatrices(zip(weights, placements, strict=True), like))
+        roles = {weight: placement.role for weight, placement in zip(weights, placements, strict=True)}
+        return build_optimizer(recipe, roles, LayerMatrices(zip(weights, placements, strict=True), like))
 
     def _backward(self, plan: StepPlan, autocast: bool) -> Tensor:
         self.network.zero_grad()
@@ -88,7 +88,7 @@ class _Baseline(_WithoutEngine):
     """The paper's algorithm in a plain loop: targets, autocast, clipping, fused AdamW and the EMA."""
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
-        super().__init__(PaperAlgorithm, inputs, replace(kernels, compile=False, products="torch", fp8="off"), device)
+        super().__init__(inputs, PaperKernels(kernels.attention, norm=kernels.norm), device)
         self.adam = self._optimizer_of(list(self.network.parameters()))
         self._weights = [weight.detach() for weight in self.network.parameters()]
         self._ema = [weight.clone() for weight in self._weights if inputs.recipe.train.ema_decay]
@@ -117,7 +117,7 @@ class _Bare(_WithoutEngine):
     """A variant that runs our kernels on batches made beforehand, with no engine, clipping, EMA or log."""
 
     def __init__(self, inputs: Inputs, kernels: Kernels, device: torch.device) -> None:
-        super().__init__(DeletionInsertion, inputs, kernels, device)
+        super().__init__(inputs, kernels, device)
         # In fp32 these are the weights themselves, and the copies in a step do nothing.
         self._masters = [weight.detach() for weight in self.network.parameters()]
         if inputs.recipe.train.precision == "bf16":
@@ -149,7 +149,8 @@ def _disagreement(ours: _Trainer, baseline: _Baseline) -> float:
     """
     network = baseline.network
     moments = (
-        placement.shards(baseline.adam.state[weight]["exp_avg"].view(-1)) for weight, placement in network.placements
+        placement.shards(baseline.adam.state[weight]["exp_avg"].view(-1))
+        for weight, placement in placements_of(network)
     )
     expected, squares = {shard.name: shard for shards in moments for shard in shards}, torch.zeros(2)
     for shard in ours.run.engine.state.shards("exp_avg"):

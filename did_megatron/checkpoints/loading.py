@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from did_megatron.checkpoints.huggingface.reading import mapped_shards
 from did_megatron.checkpoints.tensors import Read, fill_shards, stored_shards
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.block import Modulation
-from did_megatron.model.embeddings import TimeEmbedding
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
+from did_megatron.core.config import Architecture
+from did_megatron.core.layers import Modulation
+from did_megatron.core.model import TimeEmbedding, Transformer
+from did_megatron.initialization import initialize_weights
+from did_megatron.tensor_shards import TensorShard, shards_of
 
 FOLDED_NOISE = 0.5  # the level at which a source's adaLN is fixed, for a network that has no time input
 _TABLES = ("embedding.weight", "token_head.weight")
@@ -27,7 +26,7 @@ def load_weights(weights: Weights, networks: Sequence[Transformer], converts: bo
     """Checks the files, and fills networks whose weights are still zero."""
     weights.check_files()
     for network in networks:
-        load_shards(weights, network, list(network.shards()), converts, seed)
+        load_shards(weights, network, list(shards_of(network)), converts, seed)
 
 
 def has_right_token(weights: Weights) -> bool:
@@ -74,7 +73,7 @@ class _Source:
 
 def _convert(source: _Source, network: Transformer, shards: list[TensorShard], seed: int) -> None:
     """Whatever the source lacks starts as a no-op, so that under the source's attention the logits are its own."""
-    width, has_time, old = network.architecture.settings.width, source.has("time.first.weight"), []
+    width, has_time, old = network.architecture.width, source.has("time.first.weight"), []
     lacking = tuple(name for name in _OPTIONAL if not source.has(name))
     for shard in shards:
         name, is_for_time = shard.name, shard.name.startswith("time.") or "modulation." in shard.name
@@ -98,13 +97,13 @@ def _convert(source: _Source, network: Transformer, shards: list[TensorShard], s
 def _fold_time(source: _Source, architecture: Architecture, shards: list[TensorShard]) -> None:
     """Writes adaLN at one noise level into the norms and output matrices."""
     assert architecture.has_norm_bias, "the shift would be lost"
-    time = source.filled(TimeEmbedding(architecture.settings.time_width), "time.")(torch.tensor([FOLDED_NOISE]))
+    time = source.filled(TimeEmbedding(architecture.time_width), "time.")(torch.tensor([FOLDED_NOISE]))
     for shard in shards:
         if not (match := _FOLDED.fullmatch(shard.name)):
             continue
         prefix, leaf = match.groups("")
         modulation = source.filled(Modulation(architecture, gated=bool(prefix)), f"{prefix}modulation.")
-        shift, scale, *gate = map(shard.part_of, modulation(time).view(-1, architecture.settings.width))
+        shift, scale, *gate = map(shard.part_of, modulation(time).view(-1, architecture.width))
         shard.values.mul_(1 + scale if leaf.startswith("norm.") else gate[0])
         if leaf == "norm.bias":
             shard.values.add_(shift)

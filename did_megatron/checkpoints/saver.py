@@ -16,9 +16,9 @@ from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import OutageError, Say, describe
-from did_megatron.model.shards import TensorShard
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
+from did_megatron.tensor_shards import TensorShard
 
 _POLL_SECONDS = 0.02
 _CLOSING_SECONDS = 3  # less than a launcher gives the ranks that remain

@@ -14,7 +14,7 @@ from did_megatron.data_pipeline.files import PARTIAL_PATTERN, Index, StoredFile,
 from did_megatron.data_pipeline.stream import Bookmark
 from did_megatron.data_pipeline.tokenizer import TokenizerInfo
 from did_megatron.errors import DamagedError, InputError
-from did_megatron.recipes.migrations import migrated_sections
+from did_megatron.recipes.migrations import migrated_sections, objective_name_in
 from did_megatron.recipes.schema import Recipe
 
 
@@ -80,6 +80,7 @@ class CheckpointInfo(Index):
 
     run_id: str
     recipe: Recipe
+    objective_family: str  # as from `family_of`; stored, since an outside objective may not be imported
     tokenizer: TokenizerInfo
     data_fingerprint: str
     progress: Progress
@@ -95,7 +96,8 @@ class CheckpointInfo(Index):
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
-        return content | {"recipe": migrated_sections(content.get("recipe"))}
+        recipe = migrated_sections(content.get("recipe"))
+        return {"objective_family": objective_name_in(recipe)} | content | {"recipe": recipe}
 
     def keeps(self, step: int) -> bool:
         """Whether the checkpoint of that step, which is this one or an older one, is kept for good."""

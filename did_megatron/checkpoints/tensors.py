@@ -11,7 +11,7 @@ from torch import Tensor
 
 from did_megatron.data_pipeline.files import StoredFile, flush
 from did_megatron.errors import DamagedError
-from did_megatron.model.shards import TensorShard
+from did_megatron.tensor_shards import TensorShard
 
 _KEY = re.compile(r"(.*?)(?:@(\d+),(\d+))?", re.DOTALL)
 

@@ -13,11 +13,11 @@ from did_megatron.checkpoints.huggingface.family import Family
 from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, family_of, stored_tensors
 from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.checkpoints.store import CheckpointInfo, Progress, checkpoint_meant_by, run_dir_of
+from did_megatron.core.config import Grid
 from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError, first_line
-from did_megatron.recipes.grids import Grid
-from did_megatron.recipes.migrations import migrated_sections
+from did_megatron.recipes.migrations import migrated_sections, objective_name_in
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
 
 Kind = Literal["ema", "raw"]
@@ -34,6 +34,7 @@ class ExportInfo(Index):
 
     model: ModelSettings
     objective: ObjectiveSettings
+    objective_family: str
     mode: Literal["fixed", "variable"]
     seq_len: int = Field(ge=2, le=MAX_SEQ_LEN)
     long_documents: Literal["split", "truncate"]
@@ -47,7 +48,8 @@ class ExportInfo(Index):
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
-        return content | migrated_sections({section: content.get(section) for section in ("model", "objective")})
+        sections = migrated_sections({section: content.get(section) for section in ("model", "objective")})
+        return {"objective_family": objective_name_in(sections)} | content | sections
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Weights:
     progress: Progress
     kind: Kind
     files: list[StoredFile]
+    objective_family: str
     run_id: str | None = None
     # Whether a transformers model reads a BOS before a text. None for one that we trained, which always does.
     source_adds_bos: bool | None = None
@@ -127,7 +130,7 @@ def _in_checkpoint(folder: Path, wanted: str) -> Weights:
     info = CheckpointInfo.read(folder)
     kind: Kind = "ema" if wanted != "raw" and _IN_CHECKPOINT["ema"] in info.tensors else "raw"
     files = info.tensors.get(_IN_CHECKPOINT[kind], [])
-    return Weights(folder, info.recipe, info.tokenizer, info.progress, kind, files, info.run_id)
+    return Weights(folder, info.recipe, info.tokenizer, info.progress, kind, files, info.objective_family, info.run_id)
 
 
 def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weights:
@@ -141,7 +144,9 @@ def _described_by_config(name: str, fetch: Fetch, fetches_files: bool) -> Weight
     data = {"mode": info.mode, "seq_len": info.seq_len, "long_documents": info.long_documents}
     recipe = _recipe_for_inference(info.model, info.objective, data, info.precision)
     recipe = recipe.changed({"eval.sample_grid": info.sample_grid})
-    weights = Weights(config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors)
+    weights = Weights(
+        config.parent, recipe, info.tokenizer, info.progress, info.weights, info.tensors, info.objective_family
+    )
     return replace(weights, source_adds_bos=info.source_adds_bos)
 
 
@@ -157,6 +162,7 @@ def _pretrained(name: str, folder: Path, family: Family, fetch: Fetch, fetches_f
         progress=Progress(),
         kind="raw",
         files=[],
+        objective_family="causal",
         source_adds_bos=tokenizer.adds_bos,
         name=name,
         family=family,

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from did_megatron.core.batch import MicroBatch
+from did_megatron.core.model import Transformer
+from did_megatron.core.randomness import derive_seed
 from did_megatron.diagnostics.parity import TOLERANCES, random_batch
 from did_megatron.errors import InputError
-from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
-from did_megatron.objectives.batches import MicroBatch
-from did_megatron.ops.compiling import without_dropout
 from did_megatron.ops.kernels import Kernels
+from did_megatron.ops.pointwise import without_dropout
 from did_megatron.optim import WEIGHTS
-from did_megatron.seeds import derive_seed
+from did_megatron.tensor_shards import TensorShard
 from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.run import Run
 
@@ -115,7 +115,8 @@ class _Comparison:
 
         with contextlib.ExitStack() as stack:
             for network in engine.networks:
-                stack.enter_context(network.using(kernels))
+                stack.callback(network.use, network.kernels)
+                network.use(kernels)
             if not fuses_attention:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             pack = self._planner.micro_batch(corrupted, list(range(len(corrupted.t))))
@@ -123,11 +124,12 @@ class _Comparison:
 
 
 def _randomize_weights(run: Run, seed: int) -> None:
-    shapes = {placement.name: placement.shape for network in run.engine.networks for _, placement in network.placements}
+    placements = {placement.name: placement for stage in run.engine.networks for _, placement in stage.placements}
     for name, row, column, values in run.engine.state.shards(WEIGHTS, with_replicas=True):
         generator = torch.Generator(values.device).manual_seed(derive_seed(seed, name, row, column))
-        std = 0.1 if len(shapes[name]) == 1 else 1 if name == "embedding.weight" else 0.5 / math.sqrt(shapes[name][1])
-        values.normal_(float(name.endswith("norm.weight")), std, generator=generator)
+        shape = placements[name].shape
+        std = 0.1 if len(shape) == 1 else 1 if name == "embedding.weight" else 0.5 / math.sqrt(shape[1])
+        values.normal_(placements[name].role.mean, std, generator=generator)
     run.engine.state.refresh_live_weights()
 
 

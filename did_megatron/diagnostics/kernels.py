@@ -8,16 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.diagnostics.paper_algorithm import PaperAlgorithm
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.modules import Norm, layer_linear
-from did_megatron.objectives.did import DeletionInsertion
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.attention import packed_attention
+from did_megatron.core.batch import Packing, PinnedSequences
+from did_megatron.core.config import BackboneSpec
+from did_megatron.core.layers import Norm, ParameterRole
+from did_megatron.core.plain_kernels import Vocabulary
+from did_megatron.diagnostics.paper_algorithm import PaperKernels
+from did_megatron.objectives.built_in import DID
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum
-from did_megatron.ops.head import SparseTargets, Vocabulary, sparse_cross_entropy, training_chunk_rows
+from did_megatron.ops.head import SparseTargets, training_chunk_rows
 from did_megatron.ops.kernels import Kernels
-from did_megatron.ops.packing import Packing
 from did_megatron.ops.segments import Segments
 from did_megatron.optim import build_optimizer, optimizer_for
 from did_megatron.recipes.schema import Recipe
@@ -31,10 +30,9 @@ _CPU = torch.device("cpu")
 
 
 def n_ratio_error(recipe: Recipe, clean: PinnedSequences, kernels: Kernels, device: torch.device) -> float:
-    ours, plain = (kind.of(recipe, 257, 256) for kind in (DeletionInsertion, PaperAlgorithm))
-    batch = ours.corrupt(clean, np.linspace(0.02, 0.98, len(clean)), np.random.default_rng(0))
-    entries = [tensor.cpu() for tensor in ours.n_ratios(batch, kernels, device)]
-    return largest_difference(entries, plain.n_ratios(batch, kernels, _CPU))
+    batch = DID.of(recipe, 257, 256).corrupt(clean, np.linspace(0.02, 0.98, len(clean)), np.random.default_rng(0))
+    entries = [tensor.cpu() for tensor in kernels.n_ratios(clean, batch.noisy, device)]
+    return largest_difference(entries, PaperKernels().n_ratios(clean, batch.noisy, _CPU))
 
 
 def largest_difference(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
@@ -68,7 +66,7 @@ def attention_error(kernel: str, device: torch.device, dtype: torch.dtype) -> fl
         def plain(groups: Tensor) -> Tensor:
             return torch.cat([one(sequence) for sequence in groups.split(_LENGTHS.tolist())])
 
-        attend = packed_attention(kernel, Packing.of(_LENGTHS, device), 1024, causal)
+        attend = Kernels(attention=kernel).packed_attention(Packing.of(_LENGTHS, device), 1024, causal)
         return _error(lambda groups: attend(*parts(groups)), plain, [(_TOKENS, 2, sharing + 2, size)], device, dtype)
 
     return _worst([error(64, False, 1), error(128, False, 4), error(64, True, 1), error(64, True, 3)])
@@ -82,7 +80,7 @@ def product_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) ->
     x, own_weight, own_bias = (tensor.to(device, copy=True).requires_grad_() for tensor in (inputs, weight, bias))
     total = GradientSum(torch.full(weight.shape, torch.nan, device=device))  # the first pass must overwrite it
     attach_sum(own_weight, total)
-    outputs = torch.stack([layer_linear(one, own_weight, own_bias, kernels) for one in x])
+    outputs = torch.stack([kernels.layer_linear(one, own_weight, own_bias) for one in x])
     outputs.backward(upstream.to(device))
     if own_weight.grad is not None:
         total.add(own_weight.grad)
@@ -107,7 +105,7 @@ def head_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> fl
     targets = SparseTargets.of(row.to(device), token.to(device), vocabulary)
 
     def ours(hidden: Tensor, weight: Tensor) -> Tensor:
-        return sparse_cross_entropy(hidden, weight / 8, vocabulary, targets, mass.to(device), kernels)[0]
+        return kernels.cross_entropy(hidden, weight / 8, vocabulary, targets, mass.to(device))[0]
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
         log_p = F.linear(hidden[::2], weight[: vocabulary.size] / 8).log_softmax(-1)
@@ -131,7 +129,8 @@ def norm_error(recipe: Recipe, kernels: Kernels, device: torch.device, dtype: to
         )
 
     def error(style: str) -> float:
-        norm = Norm(Architecture(recipe.changed({"model.style": style}).model, 1, 1), kernels)
+        norm = Norm(recipe.changed({"model.style": style}).model.architecture(1, 1, BackboneSpec()))
+        norm.kernels = kernels
         shapes = {name: tuple(parameter.shape) for name, parameter in norm.named_parameters()}
 
         def ours(x: Tensor, *weights: Tensor) -> Tensor:
@@ -151,7 +150,7 @@ def optimizer_error(recipe: Recipe, device: torch.device) -> float:
     groups = [{"params": plain[:1], "weight_decay": settings.weight_decay}, {"params": plain[1:], "weight_decay": 0}]
     betas = settings.beta1, settings.beta2
     optimizers = (
-        build_optimizer(recipe, ours),
+        build_optimizer(recipe, {ours[0]: ParameterRole(decays=True), ours[1]: ParameterRole()}),
         torch.optim.AdamW(groups, settings.lr, betas, settings.eps, foreach=False),
     )
     for _ in range(3):

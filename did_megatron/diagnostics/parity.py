@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from did_megatron.core.batch import MicroBatch, NoisyBatch
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.sequences import Batch, Body
-from did_megatron.model.initialization import initialize_weights
-from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
+from did_megatron.initialization import initialize_weights
 from did_megatron.objectives import objective_for
-from did_megatron.objectives.batches import MicroBatch, NoisyBatch
 from did_megatron.ops.kernels import Kernels
 from did_megatron.optim import WEIGHTS, build_optimizer, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
@@ -21,6 +20,7 @@ from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
+from did_megatron.tensor_shards import TensorShard, placements_of, shards_of
 from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.corruption import corrupt_for_training
 
@@ -59,14 +59,15 @@ def train_alone(recipe: Recipe) -> Reference:
     network = Transformer(objective.architecture, Kernels())
     initialize_weights(network, 0)
     generator = torch.Generator().manual_seed(0)
-    for shard in network.shards():  # or adaLN's zeros would keep the gradient out of the layers
+    for shard in shards_of(network):  # or adaLN's zeros would keep the gradient out of the layers
         shard.values.add_(0.03 * torch.randn(shard.values.shape, generator=generator))
-    start = {shard.name: shard._replace(values=shard.values.clone()) for shard in network.shards()}
+    start = {shard.name: shard._replace(values=shard.values.clone()) for shard in shards_of(network)}
     settings, curve = optimizer_for(recipe).settings, []
     betas = settings.beta1, settings.beta2
     adam: torch.optim.Optimizer = torch.optim.AdamW(network.parameters(), settings.lr, betas, settings.eps, 0)
     if recipe.optimizer.name != "adamw":
-        adam = build_optimizer(recipe, list(network.parameters()), LayerMatrices(network.placements, torch.empty(0)))
+        roles = {weight: placement.role for weight, placement in placements_of(network)}
+        adam = build_optimizer(recipe, roles, LayerMatrices(placements_of(network), torch.empty(0)))
     for corrupted in _batches(recipe):
         batch = objective.micro_batch(network, corrupted, 1, torch.device("cpu"))
         loss = objective.forward(network, batch).total / int(corrupted.clean.free_counts.sum())
@@ -75,7 +76,7 @@ def train_alone(recipe: Recipe) -> Reference:
         curve += [loss.item(), torch.nn.utils.clip_grad_norm_(network.parameters(), settings.clip_norm).item()]
         adam.step()
     moments = (
-        placement.shards(adam.state[parameter]["exp_avg"].view(-1)) for parameter, placement in network.placements
+        placement.shards(adam.state[parameter]["exp_avg"].view(-1)) for parameter, placement in placements_of(network)
     )
     return Reference(start, curve, {shard.name: shard for shards in moments for shard in shards})
 

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from did_megatron.core.config import Architecture
+from did_megatron.core.layers import ParameterRole
+from did_megatron.core.model import CHUNK_LOGITS
 from did_megatron.estimates.compute import TokenCost
-from did_megatron.model.architecture import Architecture
-from did_megatron.ops.head import CHUNK_LOGITS
 from did_megatron.optim import optimizer_for
 from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe
 
@@ -38,7 +39,7 @@ def checkpoint_bytes(recipe: Recipe, architecture: Architecture) -> int:
 def _optimizer_bytes(recipe: Recipe, weights: float, in_matrices: float) -> float:
     optimizer = optimizer_for(recipe)
     states = len(optimizer.state_names)
-    spared = states - len(optimizer.state_names_of("block.layers.0.mlp.branch.up.weight"))
+    spared = states - len(optimizer.state_names_of(ParameterRole(matrix_rows=(recipe.model.width,))))
     return 4 * ((1 + states + bool(recipe.train.ema_decay)) * weights - spared * in_matrices)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.network import Network, RankGroup, Traffic
 from did_megatron.objectives.base import Objective
-from did_megatron.objectives.noise import stratified_times
+from did_megatron.objectives.elbo import stratified_times
 from did_megatron.optim import optimizer_for
 from did_megatron.optim.layer_matrices import deal
 from did_megatron.optim.muon import Muon, orthogonalizing_flops

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from did_megatron.checkpoints.weights import Weights
+from did_megatron.core.config import SamplerSettings
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.epochs import Epochs
 from did_megatron.data_pipeline.examples import Cutting, Examples
@@ -27,11 +28,9 @@ from did_megatron.evaluation.likelihood import Likelihood, examples_of
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 from did_megatron.evaluation.quality import quality_of
 from did_megatron.evaluation.reports import Report, name_for, without_nans
-from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import check_sample_count
+from did_megatron.generation.inference import InferenceModel, check_sample_count, fitting_sampler
 from did_megatron.generation.templates import Template
-from did_megatron.objectives import objective_class
-from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives import objective_class, objective_for
 from did_megatron.objectives.elbo import ParallelMap, check_draws, no_bound
 from did_megatron.recipes.schema import Recipe
 
@@ -67,9 +66,15 @@ class EvalRequest:
             raise InputError("--limit and --shots go with --tasks")
         if (self.limit is not None and self.limit < 1) or (self.shots or 0) < 0:
             raise InputError("--limit must be at least 1, and --shots at least 0")
-        SamplerSettings(**self.sampling)
+        if "sampler" in self.sampling and not (self.samples or self.harness_tasks):
+            raise InputError("--sampler goes with --samples or with the harness's tasks, since a bound does not use it")
+        SamplerSettings(**self.sampler_options)
         if self.harness_tasks and not importlib.util.find_spec("lm_eval"):
             raise InputError(f"these tasks need lm-evaluation-harness: {install_command('eval')}")
+
+    @property
+    def sampler_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.sampling.items() if name != "sampler"}
 
     @property
     def harness_tasks(self) -> dict[str, str | None]:
@@ -102,6 +107,8 @@ class EvalRequest:
         needs_bound = (self.data and not self.samples) or len(self.harness_tasks) < len(self.tasks)
         if needs_bound and not objective_class(recipe).has_bound:
             raise InputError(f"{no_bound(recipe.objective.name)}. Judge its samples instead, with --samples N")
+        if sampler := self.sampling.get("sampler"):
+            fitting_sampler(sampler, objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator))
         if not self.data:
             return None
         dataset = Dataset(self.data, Access(say=say))
@@ -123,7 +130,7 @@ class Evaluation:
         self._request, self._weights, self._model, self._parallel_map, self._say = (
             request,
             weights,
-            model,
+            model.with_sampler(request.sampling.get("sampler")),
             parallel_map,
             say,
         )
@@ -163,7 +170,7 @@ class Evaluation:
         }
 
     def _sample_quality(self, count: int) -> Report:
-        tokenizer, settings = self._model.tokenizer, self._model.sampler_settings(**self._request.sampling)
+        tokenizer, settings = self._model.tokenizer, self._model.sampler_settings(**self._request.sampler_options)
         most = min(settings.max_tokens or self._model.room, self._model.room)
         steps = most if self._model.objective.is_autoregressive else settings.steps
         self._say(f"samples: {count:,}, in {steps:,} steps")
@@ -208,7 +215,7 @@ class Evaluation:
         model = HarnessModel(
             self._model, draws=request.draws or ANSWER_DRAWS, seed=request.seed, parallel_map=self._parallel_map
         )
-        metrics, answers = self._tasks.run(model, request.limit, request.shots, request.sampling)
+        metrics, answers = self._tasks.run(model, request.limit, request.shots, request.sampler_options)
         if model.shortened:
             self._say(f"warning: {model.shortened:,} requests lost context to fit in {self._model.room:,} tokens")
         self.attachments["answers.jsonl"] = _json_lines(answers)

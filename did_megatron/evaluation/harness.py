@@ -13,13 +13,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core.config import SamplerSettings
 from did_megatron.evaluation import ANSWER_DRAWS
 from did_megatron.evaluation.left_to_right import ExactReader
 from did_megatron.evaluation.parallel_map import with_progress
 from did_megatron.generation.inference import InferenceModel, resolve_device
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.causal import Causal
-from did_megatron.objectives.decoding import SamplerSettings
+from did_megatron.objectives.built_in import Causal
 from did_megatron.objectives.elbo import ParallelMap
 
 _SAMPLER_KEYS = [field.name for field in dataclasses.fields(SamplerSettings)]
@@ -46,13 +46,16 @@ class HarnessModel(LM):
         max_batch_size: object = None,
         parallel_map: ParallelMap = with_progress,
         trust: bool = False,
+        sampler: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, InferenceModel):
             pretrained = InferenceModel.of(
                 find_weights(str(pretrained), weights, trust=trust is True), resolve_device(device)
             )
-        self._model = dataclasses.replace(pretrained, objective=pretrained.objective.for_prefixes())
+        self._model = dataclasses.replace(
+            pretrained.with_sampler(sampler), objective=pretrained.objective.for_prefixes()
+        )
         self._exact = ExactReader.of_model(self._model) if isinstance(self._model.objective, Causal) else None
         self._draws, self._seed, self._parallel_map = draws, seed, parallel_map
         # transformers' own models start with a BOS only if their tokenizer adds it, and lose it like any other token.

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from did_megatron import console
+from did_megatron.core.plain_kernels import without_cudnn
 from did_megatron.errors import InputError, Say, first_line
 from did_megatron.evaluation import DEFAULT_JUDGE, DEFAULT_JUDGE_SIZE
-from did_megatron.ops.sdpa import without_cudnn
 
 _LONGEST_WINDOW = 2048  # its logits are held whole
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")

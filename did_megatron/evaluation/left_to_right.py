@@ -5,14 +5,13 @@ import dataclasses
 import numpy as np
 import torch
 
+from did_megatron.core.batch import ModelInput, Packing, PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import chunk_rows
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.decoding import SamplerSettings
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.head import chunk_rows, token_log_probs
-from did_megatron.ops.packing import Packing
 
 
 class ExactReader(InferenceModel):
@@ -39,10 +38,10 @@ class ExactReader(InferenceModel):
         read = PinnedSequences.after_prompts(Sequences.of([context + answer[:-1]]), np.array([len(context) - 1]))
         tokens, roles = (torch.from_numpy(values).to(device) for values in (read.tokens, read.roles))
         packing = Packing.of(torch.from_numpy(read.lengths), device)
-        hidden = network(tokens, roles, packing, torch.ones(1, device=device)).hidden[-len(answer) :]
+        hidden = network(ModelInput(tokens, roles, packing, torch.ones(1, device=device))).hidden[-len(answer) :]
         log_prob, is_greedy, size = 0.0, True, chunk_rows(head)
         for rows, wanted in zip(hidden.split(size), torch.tensor(answer, device=device).split(size), strict=True):
-            log_probs = token_log_probs(rows, head, network.vocabulary, network.kernels)
+            log_probs = network.token_log_probs(rows)
             log_prob += log_probs.gather(1, wanted[:, None]).double().sum().item()
             is_greedy &= log_probs.argmax(-1).equal(wanted)
         if not np.isfinite(log_prob):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.examples import Cutting, Examples, Group, cut
 from did_megatron.data_pipeline.sequences import Batch
@@ -14,9 +16,7 @@ from did_megatron.data_pipeline.shards import Block
 from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.objectives.elbo import Elbo, ElboEstimator, ParallelMap
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.recipes.schema import Recipe
-from did_megatron.seeds import derive_seed
 
 PAPER_MIN_T = 0.001
 # Corruptions that are planned at once, which bounds the memory.

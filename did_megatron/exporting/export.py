@@ -1,32 +1,33 @@
 """Writes an export: the weights and their config, and beside them the tokenizer, the code and the card."""
 
-import dataclasses
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from did_megatron import core
 from did_megatron.checkpoints.huggingface.source import INDEX_FILE, WHOLE_FILE
 from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.tensors import write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights
+from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.errors import InputError
 from did_megatron.exporting.model_card import write_card
-from did_megatron.exporting.remote_code import ENTRY_NAME, write_remote_code
 from did_megatron.exporting.tokenizer_files import write_tokenizer_files
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives import objective_for
-from did_megatron.objectives.base import Objective
+from did_megatron.objectives import family_of, objective_for
 from did_megatron.ops.kernels import Kernels
-from did_megatron.recipes.plugins import is_outside
+from did_megatron.tensor_shards import placements_of
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+_ENTRY = Path(__file__).with_name("modeling_did.py")
+CODE_FILES = [_ENTRY, *(path for path in Path(core.__file__).parent.glob("*.py") if path.stem != "__init__")]
 
 
 class _Config(ExportInfo):
@@ -37,7 +38,7 @@ class _Config(ExportInfo):
     auto_map: dict[str, str]
     dtype: str
     tie_word_embeddings: bool
-    resolved: dict[str, Any]  # what our recipe's classes work out, since they are not in the export
+    resolved: dict[str, Any]  # the core's configs
 
 
 def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None:
@@ -52,7 +53,9 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
     network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])
     network.to(getattr(torch, _DTYPES[precision]))
-    tensors = {placement.name: parameter.detach()[: placement.shape[0]] for parameter, placement in network.placements}
+    tensors = {
+        placement.name: parameter.detach()[: placement.shape[0]] for parameter, placement in placements_of(network)
+    }
 
     partial = partial_name(out, os.urandom(4).hex())
     partial.mkdir(parents=True)
@@ -60,6 +63,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
         info = _Config(
             model=recipe.model,
             objective=recipe.objective,
+            objective_family=family_of(recipe),
             mode=recipe.data.mode,
             seq_len=recipe.data.seq_len,
             long_documents=recipe.data.long_documents,
@@ -72,28 +76,18 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
             progress=weights.progress,
             weights=weights.kind,
             tensors=_write_weights(tensors, shard_gb * 1e9, partial),
-            auto_map={"AutoConfig": f"{ENTRY_NAME}.DidConfig", "AutoModel": f"{ENTRY_NAME}.DidModel"},
+            auto_map={"AutoConfig": f"{_ENTRY.stem}.DidConfig", "AutoModel": f"{_ENTRY.stem}.DidModel"},
             dtype=_DTYPES[precision],
             tie_word_embeddings=recipe.model.tied_embeddings,
-            resolved=_resolved(objective),
+            resolved={"architecture": asdict(objective.architecture), "objective": asdict(objective.config)},
         )
         info.write(partial)
-        write_remote_code(partial)
+        for path in CODE_FILES:
+            shutil.copyfile(path, partial / path.name)
         write_card(weights, info, objective, precision, partial)
         publish(partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _resolved(objective: Objective) -> dict[str, Any]:
-    settings = objective.architecture.settings
-    derived = (name for name, member in vars(type(settings)).items() if isinstance(member, property))
-    return {
-        "model": settings.model_dump() | {name: getattr(settings, name) for name in derived},
-        "backbone": dataclasses.asdict(objective.backbone()),
-        "objective": objective.settings.model_dump(),
-        "objective_class": None if is_outside(objective.settings.name) else type(objective).__name__,
-    }
 
 
 def _write_weights(tensors: dict[str, Tensor], limit: float, folder: Path) -> list[StoredFile]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from did_megatron.core.batch import FREE
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.samplers import Generated
 from did_megatron.data_pipeline.chat import ChatFormat, Message
 from did_megatron.data_pipeline.readers import BadRecord
 from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Generated
 from did_megatron.generation.templates import Template
-from did_megatron.model.roles import FREE
-from did_megatron.objectives.decoding import SamplerSettings
 
 
 class Answer(NamedTuple):
@@ -33,7 +33,7 @@ class AnswerReader:
     def read(self, model: InferenceModel, prompt: Template, written: Generated, settings: SamplerSettings) -> Answer:
         met_cap = model.met_cap(prompt, written, settings)
         if self.chat:
-            tokens, roles = model.mended(written) if met_cap else (written.tokens, written.roles)
+            tokens, roles = model.without_cut_characters(written) if met_cap else (written.tokens, written.roles)
             new = [token for token, role in zip(tokens, roles, strict=True) if role == FREE]
             text, has_ended = self.chat.answer_in(new)
         else:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
+from did_megatron.core.config import SamplerSettings
 from did_megatron.data_pipeline.chat import ChatFormat, Message
 from did_megatron.errors import Say
 from did_megatron.generation.answers import Answer, AnswerReader, chat_prompt
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Sampler
 from did_megatron.generation.templates import Template, checked_text
-from did_megatron.objectives.decoding import SamplerSettings
 
 
 class Conversation:
@@ -27,7 +26,7 @@ class Conversation:
     def answer(self, message: str) -> Iterator[Answer]:
         """Yields the answer as it stands after each step."""
         model, asked = self._model, Message("user", checked_text(message, "message"))
-        prompt, sampler = self._prompt_for(asked), Sampler(model.network, model.objective)
+        prompt, sampler = self._prompt_for(asked), model.new_batch()
         (id,) = model.start(sampler, [prompt], self._settings, self._seed, self._answers)
         while sampler:
             texts = sampler.step([id])

@@ -10,9 +10,9 @@ from typing import TypedDict, Unpack, overload
 import torch
 
 from did_megatron.checkpoints.weights import find_weights
+from did_megatron.core.samplers import Sampler
 from did_megatron.errors import InputError
-from did_megatron.generation.inference import InferenceModel, Sample, resolve_device
-from did_megatron.generation.sampler import check_sample_count
+from did_megatron.generation.inference import InferenceModel, Sample, check_sample_count, resolve_device
 from did_megatron.generation.templates import BLANK, Template, checked_text
 
 
@@ -24,6 +24,7 @@ class SamplerOptions(TypedDict, total=False):
     top_p: float
     max_tokens: int | None
     natural_repeats: bool
+    sampler: str | type[Sampler] | None
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,13 @@ class Model:
     def _fill(
         self, templates: list[Template], what: str, n: int, seed: int | None, options: SamplerOptions
     ) -> list[Sample]:
-        settings = self._inference.sampler_settings(**options)
+        model = self._inference.with_sampler(options.pop("sampler", None))
+        settings = model.sampler_settings(**options)
         check_sample_count(n * len(templates))
         for number, template in enumerate(templates, 1):
             self._inference.check_fits(len(template), f"{what} {number}" if len(templates) > 1 else f"the {what}")
         repeated = [template for template in templates for _ in range(n)]
-        return self._inference.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
+        return model.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
 
 
 def _texts(given: str | Sequence[str], what: str) -> list[str]:
@@ -127,11 +129,13 @@ def load(
     weights: str = "auto",
     compile: bool = False,
     trust: bool = False,
+    sampler: str | type[Sampler] | None = None,
 ) -> Model:
     """Opens a run folder's newest checkpoint, a checkpoint, an export, or `OWNER/NAME[@REVISION]` on the Hub.
 
     `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any. `compile` runs the layers through
     `torch.compile`, which takes a while and pays on long jobs. `trust` imports an outside objective that it names.
+    `sampler` is a subclass of `Sampler`, or `module:Class`. It replaces the objective's default sampler.
     """
     target = resolve_device(str(device))
-    return Model(InferenceModel.of(find_weights(path, weights, trust=trust), target, compile))
+    return Model(InferenceModel.of(find_weights(path, weights, trust=trust), target, compile).with_sampler(sampler))

@@ -4,13 +4,9 @@ import itertools
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
-from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.data_pipeline.tokenizer import BYTE_OF, Tokenizer
+from did_megatron.core.batch import FREE
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
-from did_megatron.model.roles import CLOSED, FREE, OPEN
-from did_megatron.objectives.pinning import PinnedSequences
 
 BLANK = "___"
 # The first bytes of a character of UTF-8, and nothing after them.
@@ -107,27 +103,6 @@ class Template:
         return "".join(piece + fill for piece, fill in zip(self.pieces, [*fills, ""], strict=True))
 
 
-def pinned_tokens(templates: list[Template], bos: int) -> PinnedSequences:
-    """The templates' tokens after BOS, with an open gap at each blank."""
-    given = Sequences.of([bos, *itertools.chain(*template.tokens)] for template in templates)
-    roles = np.full(len(given.tokens), CLOSED, np.int8)
-    for start, template in zip(given.offsets, templates, strict=False):
-        roles[[start + gap for gap in template.gaps]] = OPEN
-    return PinnedSequences(given.tokens, given.offsets, roles)
-
-
-def token_bytes(token: int, tokenizer: Tokenizer) -> bytes:
-    """The bytes of a token that holds part of a character. A space stands for any other token."""
-    if "\ufffd" not in tokenizer.decode([token]):
-        return b" "
-    if tokenizer.info.file is None:
-        return bytes([token])
-    spelling = tokenizer._backend.id_to_token(token)
-    if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):  # SentencePiece's
-        return bytes.fromhex(spelling[3:5])
-    return bytes(map(BYTE_OF.__getitem__, spelling)) if BYTE_OF.keys() >= set(spelling) else b" "
-
-
 def stray_bytes(data: bytes) -> list[bool]:
     """For each byte, whether it belongs to no character."""
     return [
@@ -139,7 +114,7 @@ def stray_bytes(data: bytes) -> list[bool]:
 
 def whole_characters(tokens: list[int], tokenizer: Tokenizer, anywhere: bool) -> list[list[int]]:
     """What is left of each token without an unfinished last character, or without parts of characters `anywhere`."""
-    parts = [token_bytes(token, tokenizer) for token in tokens]
+    parts = [tokenizer.token_bytes(token) for token in tokens]
     data = b"".join(parts)
     end = unfinished.start() if (unfinished := _UNFINISHED.search(data)) else len(data)
     is_lost = iter(stray_bytes(data) if anywhere else [place >= end for place in range(len(data))])
@@ -147,8 +122,7 @@ def whole_characters(tokens: list[int], tokenizer: Tokenizer, anywhere: bool) ->
     for token, part in zip(tokens, parts, strict=True):
         kept = [place for place in range(len(part)) if not next(is_lost)]
         if 0 < len(kept) < len(part):  # a byte-level token, each of whose bytes is a token too
-            spelling = tokenizer._backend.id_to_token(token)
-            left.append([tokenizer._backend.token_to_id(spelling[place]) for place in kept])
+            left.append(tokenizer.byte_tokens(bytes(part[place] for place in kept)))
         else:
             left.append([token] if kept else [])
     return left

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from did_megatron.console import printable
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import Sample
-from did_megatron.generation.templates import Template, stray_bytes, token_bytes
+from did_megatron.generation.templates import Template, stray_bytes
 
 PLAY_SECONDS, LONGEST_FRAME_SECONDS = 6.0, 0.2
 _PAGE = Path(__file__).with_name("trace.html")
@@ -36,7 +36,7 @@ def spans_of(sample: Sample, template: Template, tokenizer: Tokenizer) -> list[S
 
 def _decoded(before: list[int], tokens: list[int], steps: list[int], tokenizer: Tokenizer) -> Iterator[Span]:
     """Decodes a blank's tokens one by one, but never divides a character."""
-    parts = [token_bytes(token, tokenizer) for token in tokens]
+    parts = [tokenizer.token_bytes(token) for token in tokens]
     data = b"".join(parts)
     is_stray, offsets = stray_bytes(data), list(itertools.accumulate(map(len, parts), initial=0))
     starts = [index for index, at in enumerate(offsets[:-1]) if is_stray[at] or not 0x80 <= data[at] < 0xC0]

@@ -1,8 +1,8 @@
-"""Objectives: each file has one's settings, what it needs of the network, and its noise, loss, sampler and cost."""
+"""The core's objectives as a recipe names them, and what is estimated from any objective."""
 
 from typing import TYPE_CHECKING
 
-from did_megatron.recipes.plugins import OBJECTIVE, plugin_classes
+from did_megatron.recipes.plugins import OBJECTIVE, imported_class, plugin_classes
 from did_megatron.recipes.schema import Recipe
 
 if TYPE_CHECKING:
@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 BASE = "did_megatron.objectives.base:Objective"
 BUILT_IN = {
-    "did": "did_megatron.objectives.did:DeletionInsertion",
-    "masked": "did_megatron.objectives.masked:MaskedDiffusion",
-    "ilm": "did_megatron.objectives.ilm:InsertionLM",
-    "causal": "did_megatron.objectives.causal:Causal",
+    "did": "did_megatron.objectives.built_in:DID",
+    "masked": "did_megatron.objectives.built_in:Masked",
+    "ilm": "did_megatron.objectives.built_in:ILM",
+    "causal": "did_megatron.objectives.built_in:Causal",
 }
 
 
@@ -23,3 +23,16 @@ def objective_class(recipe: Recipe) -> "type[Objective]":
 
 def objective_for(recipe: Recipe, vocab_size: int, separator: int) -> "Objective":
     return objective_class(recipe).of(recipe, vocab_size, separator)
+
+
+def family_of(recipe: Recipe) -> str:
+    """Objectives of one family can take each other's weights as they are.
+
+    A subclass of a built-in objective is in that one's family, unless it asks for another network.
+    """
+    kind = objective_class(recipe)
+    for name, path in BUILT_IN.items():
+        built_in = imported_class(path, name)
+        if issubclass(kind, built_in) and kind.backbone is built_in.backbone:
+            return name
+    return recipe.objective.name

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.model import Transformer
+from did_megatron.core.process import Process
 from did_megatron.errors import InputError
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives.base import Objective
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.objectives.windows import in_whole_windows
 
 MAX_DRAWS = 2**16
-# Tokens in a pass before deletion, roughly. Its noise is keyed by its place, so it is the same on any device.
+# The clean tokens in one pass, roughly. A pass's noise is keyed by its index, so it is the same on any device.
 PASS_TOKENS = 2**15
 # Times below twice this are drawn more often, and count for less.
 _KNEE = 0.1
@@ -58,10 +58,15 @@ class Times(NamedTuple):
     is_exact: bool = False  # whether the nats are the same at any time
 
 
+def stratified_times(count: int, rng: np.random.Generator, min_t: float) -> np.ndarray:
+    """For training: draws one time from each of `count` equal parts of (min_t, 1], in random order."""
+    return min_t + (1 - min_t) * (rng.permutation(count) + (1 - rng.random(count))) / count
+
+
 def elbo_times(count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
     """Draws times that are stratified over each sequence's draws, and over all sequences.
 
-    Under even times, a rare deletion at a tiny t has so large a weight that the variance is infinite.
+    Under uniform times the variance would be infinite, since a rare deletion at a tiny t has a huge weight.
     """
     ranks = rng.permuted(np.tile(np.arange(count)[:, None], draws), axis=0)
     v = (1 + _KNEE) * (np.arange(draws) + (ranks + 1 - rng.random(ranks.shape)) / count) / draws
@@ -71,11 +76,13 @@ def elbo_times(count: int, draws: int, rng: np.random.Generator, min_t: float = 
 
 def estimate_elbo(nats: np.ndarray, tokens: np.ndarray, times: Times) -> Elbo:
     """Combines each draw's nats, given each sequence's number of scored tokens."""
-    draws, weighted = times.t.shape[1], nats.reshape(times.t.shape) * times.weight
-    means, total = weighted.mean(1), int(tokens.sum())
+    draws = times.t.shape[1]
+    weighted = nats.reshape(times.t.shape) * times.weight
+    means = weighted.mean(1)
+    total = int(tokens.sum())
     if times.is_exact:
         return Elbo(float(means.sum()), 0.0, total)
-    # That sequences differ is no error. One draw of each cannot tell that from noise, so its error is cautious.
+    # Differences between sequences are not an error. With one draw they look like noise, so the error is too high.
     expected = means if draws > 1 else means.sum() / max(total, 1) * tokens
     # Stratifying removes the trend in t, so the variance is taken between neighbours in t.
     differences = np.diff((weighted - expected[:, None]).ravel()[times.t.ravel().argsort()])
@@ -83,7 +90,7 @@ def estimate_elbo(nats: np.ndarray, tokens: np.ndarray, times: Times) -> Elbo:
     return Elbo(float(means.sum()), len(means) * variance / max(draws - 1, 1), total)
 
 
-def times_for(objective: Objective, count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
+def times_for(objective: Process, count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:
     """The times at which to score so many sequences. An exact likelihood needs only one of each."""
     if objective.is_autoregressive:
         return Times(np.ones((count, 1)), np.ones((count, 1)), is_exact=True)
@@ -104,26 +111,28 @@ class ElboEstimator:
     """Estimates ELBOs from so many corruptions of each sequence."""
 
     network: Transformer
-    objective: Objective
+    objective: Process
     draws: int
     min_t: float = 0.0
 
     def __post_init__(self) -> None:
         check_draws(self.draws)
         if not self.objective.has_bound:
-            raise InputError(no_bound(self.objective.settings.name))
+            raise InputError(no_bound(self.objective.config.name))
 
     def bound(self, examples: PinnedSequences, seed: int, parallel_map: ParallelMap = serial_map) -> Elbo:
         """Bounds minus the log-probability of all the examples' free tokens, given the pinned ones."""
-        tokens, examples = examples.free_counts, in_whole_windows(self.network, self.objective, examples)
+        tokens = examples.free_counts
+        examples = in_whole_windows(self.network, self.objective, examples)
         times = times_for(self.objective, len(examples), self.draws, np.random.default_rng([seed, 0]), self.min_t)
-        lengths, draws = self.objective.input_lengths(examples.lengths), times.t.shape[1]
-        passes = (np.repeat(lengths, draws).cumsum() - 1) // PASS_TOKENS
+        draws = times.t.shape[1]
+        passes = (np.repeat(self.objective.input_lengths(examples.lengths), draws).cumsum() - 1) // PASS_TOKENS
         edges = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist(), len(passes)]
 
         @torch.no_grad()
         def nats_of(span: tuple[int, int]) -> np.ndarray:
-            chosen, rng = np.arange(*span), np.random.default_rng([seed, 1, span[0]])
+            chosen = np.arange(*span)
+            rng = np.random.default_rng([seed, 1, span[0]])
             corrupted = self.objective.corrupt(examples.select(chosen // draws), times.t.ravel()[chosen], rng)
             batch = self.objective.micro_batch(self.network, corrupted, 1, self.network.device)
             nats = self.objective.forward(self.network, batch).nats

@@ -1,1 +1,3 @@
-"""Kernels: the N-ratio, packed attention and the output head."""
+"""The fast kernels. Each replaces a plain function of the core, and is tested against it."""
+
+FP8_MULTIPLE = 16  # it must divide each side of a matrix that a GPU multiplies in FP8

@@ -1,6 +1,5 @@
-"""Attention within each sequence of a pack, bidirectional or causal."""
+"""The FlashAttention kernels, each as attention within the sequences of a pack."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,25 +7,16 @@ import torch
 from torch import Tensor
 
 from did_megatron.ops.flash_attn_4 import attend as attend_with_flash_4
-from did_megatron.ops.packing import Packing
-from did_megatron.ops.sdpa import attend as attend_by_length
-from did_megatron.ops.sdpa import group_by_length
 
-# Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # The kernel takes shared keys and values as they are. Since torch 2.12 its wrapper must be told to let them through.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 
 
-def packed_attention(kernel: str, packing: Packing, max_seqlen: int, causal: bool = False) -> Attend:
-    """Attention for one pack, shared by all layers. `max_seqlen` may be any constant at or above the longest length."""
-    if kernel == "sdpa":
-        return functools.partial(attend_by_length, group_by_length(packing), causal)
-    # PyTorch can put version 3 behind its own operator, which then compiles as before.
-    if kernel == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
+def flash_kernel(name: str) -> Callable[..., Tensor]:
+    # PyTorch can put version 3 behind its own operator, which then compiles as usual.
+    if name == "flash-attn-3" and torch.nn.attention.current_flash_attention_impl() != "FA3":
         torch.nn.attention.activate_flash_attention_impl("FA3")
-    flash = {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(kernel, _torch_flash)
-    return functools.partial(flash, packing.cu_seqlens, max_seqlen, causal)
+    return {"flash-attn": _flash_attn, "flash-attn-4": _flash_attn_4}.get(name, _torch_flash)
 
 
 def _flash_attn(cu_seqlens: Tensor, max_seqlen: int, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

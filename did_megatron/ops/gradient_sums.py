@@ -35,7 +35,8 @@ def attach_sum(weight: Tensor, total: GradientSum) -> None:
 
 
 def has_sum(weight: Tensor) -> bool:
-    return hasattr(weight, "has_gradient_sum")
+    """Reads a mark on the weight, since the compiler can trace an attribute but not a look-up by address."""
+    return getattr(weight, "has_gradient_sum", False)
 
 
 def sum_of(weight: Tensor) -> GradientSum:

@@ -8,20 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from did_megatron.core.model import chunk_rows
+from did_megatron.core.plain_kernels import Vocabulary
 from did_megatron.ops.compiling import compiled_for_any_size
 from did_megatron.ops.gradient_sums import GradientSum, has_sum, sum_of
-from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.products import product
-
-# Logits alive at once. A CPU wants them near its cache; a GPU wants products large enough to fill it.
-CHUNK_LOGITS = {"cpu": 2**22 + 2**21, "cuda": 2**27}
-_TILE = 64  # rows. Whole tiles suit a GPU's products, and keep each chunk's slices aligned.
-
-
-def chunk_rows(weight: Tensor) -> int:
-    """How many rows are projected at once."""
-    rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
-    return rows // _TILE * _TILE or rows
 
 
 def training_chunk_rows(weight: Tensor) -> int:
@@ -30,18 +21,8 @@ def training_chunk_rows(weight: Tensor) -> int:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """The run of token ids whose rows of the output matrix a rank holds. Ids from `size` on are padding."""
-
-    size: int
-    first: int
-    rows: int
-    group: dist.ProcessGroup | None = None  # the ranks that hold the other rows
-
-
-@dataclass(frozen=True)
 class SparseTargets:
-    """Weights on (row, token) pairs, in order of row and with no pair twice."""
+    """(row, token) pairs, in order of row and with no pair twice."""
 
     rows: Tensor  # the rows of the pack that have entries
     row_of_entry: Tensor  # indexes `rows`
@@ -58,13 +39,8 @@ class SparseTargets:
         return cls(rows, row_of_entry, own, starts.cpu(), token[own])
 
 
-def token_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, kernels: Kernels) -> Tensor:
-    """This rank's columns of the log-softmax over the vocabulary, in at least float32."""
-    return _log_softmax(product(hidden, weight, None, kernels.products), vocabulary)
-
-
-def _log_softmax(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """It may overwrite `logits`."""
+def log_softmax(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """This rank's columns of the log-softmax over the vocabulary, in at least float32. It may overwrite `logits`."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits[:, max(0, vocabulary.size - vocabulary.first) :] = -torch.inf
     if vocabulary.group is None:
@@ -77,22 +53,12 @@ def _log_softmax(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
     return logits - largest - total.log()
 
 
-def token_rows(tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+def sharded_token_rows(tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
     """Each token's row of the output matrix, whichever rank holds it, with no gradient: [tokens, width]."""
     own = tokens - vocabulary.first
-    if vocabulary.group is None:
-        return F.embedding(own, weight.detach())
     rows = F.embedding(own % vocabulary.rows, weight.detach()) * (own // vocabulary.rows == 0)[:, None]
     dist.all_reduce(rows, group=vocabulary.group)
     return rows
-
-
-def sparse_cross_entropy(
-    hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: SparseTargets, mass: Tensor, kernels: Kernels
-) -> tuple[Tensor, Tensor]:
-    """Returns `-sum(mass * log p)` over the entries, and each entry's `log p`, which carries no gradient."""
-    with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, with_gradient, kernels)
 
 
 def _chunk(
@@ -105,7 +71,7 @@ def _chunk(
     vocabulary: Vocabulary,
     with_gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    log_probs = _log_softmax(logits, vocabulary)
+    log_probs = log_softmax(logits, vocabulary)
     picked = log_probs[row, token]
     if not with_gradient:
         return picked, None
@@ -151,7 +117,7 @@ class _WeightGradient:
         return GradientSum(hidden.new_empty(self._shape, dtype=torch.promote_types(hidden.dtype, torch.float32)))
 
 
-class _SparseCrossEntropy(torch.autograd.Function):
+class SparseCrossEntropy(torch.autograd.Function):
     """Takes the gradients during the forward pass, so that logits are neither kept nor computed twice."""
 
     @staticmethod
@@ -163,16 +129,18 @@ class _SparseCrossEntropy(torch.autograd.Function):
         targets: SparseTargets,
         mass: Tensor,
         with_gradient: bool,
-        kernels: Kernels,
+        products: str,
+        compiles: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.shape, ctx.rows = hidden.shape, targets.rows
+        ctx.shape = hidden.shape
+        ctx.rows = targets.rows
         hidden = hidden.detach().index_select(0, targets.rows)
         mass = mass.to(torch.promote_types(hidden.dtype, torch.float32))
         log_probs = torch.zeros_like(mass)
         row_mass = mass.new_zeros(len(hidden)).index_add_(0, targets.row_of_entry, mass)
         if with_gradient:
             ctx.row_gradient = torch.empty_like(hidden)
-            ctx.weight_gradient = _WeightGradient(weight, kernels.products)
+            ctx.weight_gradient = _WeightGradient(weight, products)
         size = training_chunk_rows(weight)
         for first in range(0, len(hidden), size):
             rows = slice(first, min(first + size, len(hidden)))
@@ -181,9 +149,9 @@ class _SparseCrossEntropy(torch.autograd.Function):
             row = targets.row_of_entry[entries] - first
             token = targets.own_token[span].clone()  # a compiled graph would copy a slice that is not aligned
             # A last chunk of one row or entry would need a graph of its own.
-            is_compiled = kernels.compile and with_gradient and min(rows.stop - first, len(entries)) > 1
+            is_compiled = compiles and with_gradient and min(rows.stop - first, len(entries)) > 1
             log_probs[entries], logit_gradient = (compiled_for_any_size(_chunk) if is_compiled else _chunk)(
-                product(hidden[rows], weight, None, kernels.products),
+                product(hidden[rows], weight, None, products),
                 row_mass[rows],
                 row,
                 token,
@@ -192,7 +160,7 @@ class _SparseCrossEntropy(torch.autograd.Function):
                 with_gradient=with_gradient,
             )
             if logit_gradient is not None:
-                ctx.row_gradient[rows] = product(logit_gradient, weight.T, None, kernels.products)
+                ctx.row_gradient[rows] = product(logit_gradient, weight.T, None, products)
                 ctx.weight_gradient.add_chunk(logit_gradient, hidden[rows], is_last=rows.stop == len(hidden))
             del logit_gradient  # before the next chunk's are made
         if vocabulary.group is not None:
@@ -209,4 +177,4 @@ class _SparseCrossEntropy(torch.autograd.Function):
         del ctx.row_gradient, ctx.weight_gradient
         # No row comes twice, so a copy does what `index_select`'s backward pass would do with atomic additions.
         hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient)
-        return hidden_gradient, weight_gradient, None, None, None, None, None
+        return hidden_gradient, weight_gradient, None, None, None, None, None, None

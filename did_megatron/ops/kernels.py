@@ -1,55 +1,36 @@
-"""Chooses the code that a run uses. What was asked for and is missing is an error."""
+"""Replaces the core's plain operations with the fast ones that a run has chosen."""
 
-import importlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from did_megatron.errors import InputError, OutageError
-from did_megatron.ops.n_ratio_library import find_nvcc
-from did_megatron.recipes.constraints import host_bytes
-from did_megatron.recipes.schema import FP8_MULTIPLE, KernelSettings
-
-HOW_TO_GET = {
-    "nvcc": "install the CUDA toolkit, or point CUDA_HOME at it",
-    "flash-attn": "pip install flash-attn --no-build-isolation",
-    "flash-attn-3": "build the folder `hopper` of github.com/Dao-AILab/flash-attention",
-    "flash-attn-4": "pip install --pre flash-attn-4",
-    "apex": "build github.com/NVIDIA/apex with its CUDA extensions (the `apex` on PyPI is an unrelated package)",
-    "torchao": "pip install '.[fp8]' in did-megatron's folder",
-}
-_MODULES = {
-    "flash-attn": ["flash_attn.flash_attn_interface"],  # version 4 installs into the same package
-    "flash-attn-3": ["flash_attn_interface"],
-    "flash-attn-4": ["flash_attn.cute.interface"],
-    "apex": ["apex.optimizers", "amp_C", "fused_layer_norm_cuda"],
-    "torchao": ["did_megatron.ops.fp8"],
-}
-OPTIONAL = tuple(_MODULES)
-NOT_INSTALLED = "not installed"
-_GENERATIONS = {"flash-attn-3": {9: "Hopper"}, "flash-attn-4": {9: "Hopper", 10: "Blackwell"}}
+from did_megatron.core.batch import Attend, Packing, PinnedSequences
+from did_megatron.core.plain_kernels import PlainKernels, Vocabulary
+from did_megatron.ops import FP8_MULTIPLE, attention, head, pointwise, sdpa
+from did_megatron.ops.compiling import compiled_for_any_size
+from did_megatron.ops.linear import linear
+from did_megatron.ops.n_ratio import n_ratio
+from did_megatron.ops.products import product
+from did_megatron.ops.segments import Segments
 
 
 @dataclass(frozen=True)
-class Kernels:
-    """The implementations that a run uses. The defaults are the plainest."""
+class Kernels(PlainKernels):
+    """The implementations that a run uses. The defaults run on any device."""
 
     attention: str = "sdpa"
     n_ratio: str = "cpp"
     norm: str = "torch"
     optimizer: str = "torch"
     compile: bool = False
-    compile_inference: bool = False  # a run's validations and samples are too brief to repay it
+    compile_inference: bool = False  # a run's validations and samples are too brief to repay compiling
     products: str = "torch"
     fp8: str = "off"  # or "on", or on a CPU "emulated"
-
-    def compiles(self, training: bool) -> bool:
-        return self.compile if training else self.compile_inference
-
-    @property
-    def pack_multiple(self) -> int:
-        """What must divide the number of tokens in a training pack."""
-        return 1 if self.fp8 == "off" else FP8_MULTIPLE
 
     def __str__(self) -> str:
         return (
@@ -57,102 +38,87 @@ class Kernels:
             f"optimizer {self.optimizer}, FP8 {self.fp8}, torch.compile {'on' if self.compile else 'off'}"
         )
 
+    @property
+    def pack_multiple(self) -> int:
+        """What must divide the number of tokens in a training pack."""
+        return 1 if self.fp8 == "off" else FP8_MULTIPLE
 
-def import_problem(package: str) -> str | None:
-    """Why an optional package cannot be used, or None if it can."""
-    try:
-        for module in _MODULES[package]:
-            importlib.import_module(module)
-    except ModuleNotFoundError:
-        return NOT_INSTALLED
-    except Exception as error:  # a library that was built for another torch raises all kinds
-        return f"installed, but fails to import ({error})"
-    return None
+    def compiled(self, function: Callable[..., Any], training: bool) -> Callable[..., Any]:
+        return compiled_for_any_size(function) if (self.compile if training else self.compile_inference) else function
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return linear(x, weight, bias, self.products)
 
-def choose_device(name: str, index: int = 0) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if index >= gpus:
-        raise OutageError(f"GPU {index} is needed but torch sees {gpus}; `did doctor` shows what was found")
-    return torch.device("cuda", index)
+    def layer_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # FP8 is only for training, so that a validation gives the bound of the model that a checkpoint holds.
+        if self.fp8 == "off" or not torch.is_grad_enabled():
+            return self.linear(x, weight, bias)
+        from did_megatron.ops.fp8 import fp8_linear
 
+        return fp8_linear(x, weight, bias, self.fp8)
 
-def memory_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_bytes()
+    # Apex's modules quietly fall back to torch when they are compiled. Its functions do not.
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if self.norm == "apex":
+            from apex.normalization.fused_layer_norm import fused_layer_norm_affine
 
-def supports_bf16(device: torch.device) -> bool:
-    """Whether the device is an Ampere GPU or newer, as native bf16 and FlashAttention both need."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+            return fused_layer_norm_affine(x, weight, bias, weight.shape, eps)
+        if not torch.is_grad_enabled():
+            return F.layer_norm(x, weight.shape, weight, bias, eps)
+        # Given bf16, the CPU kernel would add up the weight's gradient in bf16.
+        return F.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps).to(x.dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.norm == "apex":
+            from apex.normalization.fused_layer_norm import fused_rms_norm_affine
 
-def supports_fp8(device: torch.device) -> bool:
-    """Whether the device is an Ada or Hopper GPU, or newer."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+            return fused_rms_norm_affine(x, weight, weight.shape, eps)
+        return F.rms_norm(x, weight.shape, weight, eps)
 
+    def dropout(self, x: Tensor, module: Any) -> Tensor:
+        return pointwise.dropout(x, module)
 
-def precision_for(device: torch.device) -> str:
-    """The device's quickest precision."""
-    return "bf16" if supports_bf16(device) else "fp32"
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return PlainKernels.rotate(self, x, cos, sin)
+        return pointwise.Rotation.apply(x, cos, sin)
 
+    def segments(self, packing: Packing, first: int, count: int) -> Segments:
+        return Segments.of(packing, first, count)
 
-def _suits(kernel: str, device: torch.device) -> bool:
-    return kernel not in _GENERATIONS or torch.cuda.get_device_capability(device)[0] in _GENERATIONS[kernel]
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+        return sdpa.widened_sdpa(query, key, value, mask, causal)
 
+    def packed_attention(self, packing: Packing, max_seqlen: int, causal: bool) -> Attend:
+        if self.attention == "sdpa":
+            return functools.partial(sdpa.attend, sdpa.group_by_length(packing), causal)
+        return functools.partial(attention.flash_kernel(self.attention), packing.cu_seqlens, max_seqlen, causal)
 
-def attention_kernels(device: torch.device) -> list[str]:
-    """The attention kernels that are installed and run on the device."""
-    if not supports_bf16(device):
-        return ["sdpa"]
-    packages = (name for name in _MODULES if name.startswith("flash-attn") and _suits(name, device))
-    return ["sdpa", "torch-flash", *(name for name in packages if not import_problem(name))]
+    def token_rows(self, tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+        if vocabulary.group is None:
+            return super().token_rows(tokens, weight, vocabulary)
+        return head.sharded_token_rows(tokens, weight, vocabulary)
 
+    def token_log_probs(self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+        return head.log_softmax(product(hidden, weight, None, self.products), vocabulary)
 
-def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str, head_size: int) -> Kernels:
-    on_gpu = device.type == "cuda"
-    if on_gpu and precision == "bf16" and not supports_bf16(device):
-        raise InputError("train.precision=bf16 needs an Ampere GPU or newer: set train.precision=fp32")
-    for key, value in wanted:
-        if value in ("cuda", "torch-flash", *_MODULES) and not on_gpu:
-            raise InputError(f"kernels.{key}={value} needs a GPU, and this run is on the CPU")
-        if not _suits(value, device):
-            raise InputError(f"kernels.{key}={value} needs a {' or '.join(_GENERATIONS[value].values())} GPU")
-        if value in _MODULES and (problem := import_problem(value)):
-            raise InputError(f"kernels.{key}={value}, but {value} is {problem}. To get it: {HOW_TO_GET[value]}")
-    if wanted.n_ratio == "cuda" and not find_nvcc():
-        raise InputError(f"kernels.n_ratio=cuda needs nvcc: {HOW_TO_GET['nvcc']}")
+    def sparse_targets(self, rows: Tensor, tokens: Tensor, vocabulary: Vocabulary) -> Any:
+        return head.SparseTargets.of(rows, tokens, vocabulary)
 
-    flash_fits = on_gpu and precision == "bf16" and head_size % 8 == 0 and head_size <= 256
-    attention: str = wanted.attention
-    if attention == "auto":
-        attention = "sdpa" if not flash_fits else "torch-flash" if import_problem("flash-attn") else "flash-attn"
-    if attention != "sdpa" and not flash_fits:
-        raise InputError(
-            f"kernels.attention={attention} needs train.precision=bf16 and a head size that is a multiple of 8, "
-            f"up to 256; this run has {precision} and {head_size}"
+    def cross_entropy(
+        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: Any, mass: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+        options = with_gradient, self.products, self.compile
+        return head.SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, *options)
+
+    def n_ratios(self, clean: PinnedSequences, kept: PinnedSequences, device: torch.device) -> tuple[Tensor, ...]:
+        place = device if self.n_ratio == "cuda" else torch.device("cpu")
+        entries = n_ratio(
+            torch.from_numpy(clean.tokens).to(place),
+            torch.from_numpy(clean.segment_offsets),
+            torch.from_numpy(kept.tokens).to(place),
+            torch.from_numpy(kept.segment_offsets),
         )
-    n_ratio = wanted.n_ratio if wanted.n_ratio != "auto" else "cuda" if on_gpu and find_nvcc() else "cpp"
-    compiled = on_gpu if wanted.compile is None else wanted.compile
-    products = _choose_products(wanted.products, device)
-    fp8 = _choose_fp8(device) if wanted.fp8 else "off"
-    return Kernels(attention, n_ratio, wanted.norm, wanted.optimizer, compiled, products=products, fp8=fp8)
-
-
-def _choose_products(wanted: str, device: torch.device) -> str:
-    has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if wanted == "onednn" and not has_onednn:
-        raise InputError("kernels.products=onednn needs a run on the CPU, and a torch that was built with oneDNN")
-    if wanted != "auto":
-        return wanted
-    # MKL keeps its best code for Intel's CPUs. A timed choice could change at a resume, and the rounding with it.
-    return "onednn" if has_onednn and "AMD" in torch.cpu.get_capabilities()["cpu_name"] else "fused"
-
-
-def _choose_fp8(device: torch.device) -> str:
-    if device.type == "cuda" and not supports_fp8(device):
-        raise InputError("kernels.fp8=true needs an Ada or Hopper GPU, or a newer one")
-    if problem := import_problem("torchao"):
-        raise InputError(f"kernels.fp8=true, but torchao is {problem}. To get it: {HOW_TO_GET['torchao']}")
-    return "on" if device.type == "cuda" else "emulated"
+        return tuple(tensor.to(device) for tensor in entries)

@@ -16,12 +16,13 @@ def n_ratio(clean: Tensor, clean_offsets: Tensor, kept: Tensor, kept_offsets: Te
 
     `clean` and `kept` hold segments end to end, and their offsets run from 0 to the total. Each segment's first
     token is pinned: it matches only itself. `gap` indexes `kept` and means the place after that token. Entries
-    come in order of gap, on the tokens' device. `ratio` is float32, so very small ones appear as zero.
+    come in order of gap, as `Targets` needs them, on the tokens' device. `ratio` is float32, so a tiny one may be 0.
 
     Raises ValueError if a kept segment is not a subsequence of its clean one.
     """
     arrays = _checked_arrays(clean=clean, clean_offsets=clean_offsets, kept=kept, kept_offsets=kept_offsets)
-    device, segments = clean.device, len(clean_offsets) - 1
+    device = clean.device
+    segments = len(clean_offsets) - 1
     library = library_for(device)
 
     def empty(size: int, dtype: torch.dtype) -> Tensor:
@@ -44,7 +45,8 @@ def n_ratio(clean: Tensor, clean_offsets: Tensor, kept: Tensor, kept_offsets: Te
     library.run("measure", job, device)
     arrays["entry_ends"].cumsum_(0)
     sizes = torch.cat([arrays["band_cells"], arrays["entry_ends"][-1:]]).cpu()
-    entries, largest_band = int(sizes[-1]), _largest_band(sizes[:-1])
+    entries = int(sizes[-1])
+    largest_band = _largest_band(sizes[:-1])
 
     job.cells_per_worker = largest_band
     job.workers = min(segments, max(1, PARALLEL_BAND_CELLS // largest_band)) if library.parallel else 1
@@ -71,7 +73,8 @@ def _checked_arrays(**arrays: Tensor) -> dict[str, Tensor]:
     if len(arrays["clean_offsets"]) != len(arrays["kept_offsets"]):
         raise ValueError("clean_offsets and kept_offsets must describe the same number of segments")
     for name in ("clean", "kept"):
-        offsets, total = arrays[f"{name}_offsets"].to("cpu", torch.int64).numpy(), len(arrays[name])
+        offsets = arrays[f"{name}_offsets"].to("cpu", torch.int64).numpy()
+        total = len(arrays[name])
         if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != total:
             raise ValueError(f"{name}_offsets must run from 0 to the length of {name}, {total}")
         if (offsets[1:] <= offsets[:-1]).any():

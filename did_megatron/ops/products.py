@@ -19,9 +19,7 @@ _ONEDNN_ROWS = 4096  # of a weight's gradient at once, since oneDNN copies its o
 @functools.cache
 def cpu_has_bf16() -> bool:
     """Whether the CPU has instructions that multiply bf16. Without them, PyTorch's bf16 products crawl."""
-    # An export may run on a torch that is too old to say.
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -34,7 +32,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tens
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     dtype = x.dtype
-    x, weight = widened(x), widened(weight)
+    x = widened(x)
+    weight = widened(weight)
     bias = None if bias is None else widened(bias)
     if _suits_onednn(x, len(weight), kernel):
         return _onednn_product(x, weight, bias).to(dtype)
@@ -44,7 +43,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tens
 def add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, kernel: str, overwrite: bool) -> None:
     """Adds `gradient.T @ x` to `total` [outputs, inputs], which may have a wider type, or overwrites it."""
     if not torch.compiler.is_compiling():
-        gradient, x = widened(gradient), widened(x)
+        gradient = widened(gradient)
+        x = widened(x)
     beta = 0 if overwrite else 1  # at 0, even a NaN in `total` is ignored
     put = Tensor.copy_ if overwrite else Tensor.add_
     if _suits_onednn(x, len(total), kernel):
@@ -64,7 +64,8 @@ def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x) < FEWEST_ROWS_TO_REPACK:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     image = x.contiguous()[None, None].permute(0, 3, 1, 2)  # [1, inputs, 1, rows], with the channels last in memory
-    zeros, ones = [0, 0], [1, 1]
+    zeros = [0, 0]
+    ones = [1, 1]
     if weight.is_contiguous():
         result = torch.mkldnn_convolution(image, weight[..., None, None], bias, zeros, ones, ones, 1)
     else:  # the backward pass gives a transposed view

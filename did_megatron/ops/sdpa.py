@@ -1,66 +1,46 @@
 """Packed attention on PyTorch's `scaled_dot_product_attention`, which runs on any device and in any precision."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.ops.packing import Packing
+from did_megatron.core.batch import Packing, upload
+from did_megatron.core.plain_kernels import PlainKernels
 from did_megatron.ops.products import widened
-from did_megatron.ops.transfers import upload
 
-_LONG = 256  # a mean length from which a call for each sequence costs less than moving their tokens
-
-
-@contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Keeps SDPA off cuDNN, which it prefers on Hopper. cuDNN builds a plan for each new shape, and ours all differ."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+_LONG = 256  # from this mean length on, a call for each sequence costs less than moving the tokens
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
-    """Attention on [sequences, heads, length, head size]. Neighbouring query heads may share a key and a value."""
-    sharing = query.shape[1] // key.shape[1]
-    if sharing > 1 and query.device.type == "cuda":
-        # With a mask or in fp32, a GPU has no fused kernel for shared keys. So each call takes one head of every group.
-        members = query.unflatten(1, (-1, sharing)).unbind(2)
-        return torch.stack([sdpa(member, key, value, mask, causal) for member in members], 2).flatten(1, 2)
-    with without_cudnn():
-        output = F.scaled_dot_product_attention(
-            widened(query), widened(key), widened(value), mask, is_causal=causal, enable_gqa=sharing > 1
-        )
-    return output.to(query.dtype)
+def widened_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """SDPA, in fp32 on a CPU that has no bf16 instructions."""
+    return PlainKernels().sdpa(widened(query), widened(key), widened(value), mask, causal).to(query.dtype)
 
 
 def group_by_length(packing: Packing) -> list[Tensor]:
     """Lays a pack out as a few rectangles, each holding sequences of nearly one length.
 
-    One call a sequence would be all overhead for short ones, and one rectangle would be half padding.
+    A call for each sequence would be all overhead for short ones. A single rectangle would be half padding.
     In a pack of long sequences each is a rectangle by itself, and no token moves.
     """
     is_in_place = len(packing.sequence) >= _LONG * len(packing.lengths)
     order = torch.arange(len(packing.lengths)) if is_in_place else packing.lengths.argsort(descending=True, stable=True)
     lengths = packing.lengths[order]
     starts = (packing.lengths.cumsum(0) - packing.lengths)[order]
-    masks, tokens = [], []
+    masks = []
+    tokens = []
     first = 0
     while first < len(lengths):
         longest = int(lengths[first])
         end = first + 1 if is_in_place else int((lengths >= longest - longest // 8 - 12).sum())
-        places, own = torch.arange(longest), lengths[first:end, None]
+        places = torch.arange(longest)
+        own = lengths[first:end, None]
         masks.append(places < own)
         # Spare slots repeat the sequence's own last token, so nothing leaks in from a neighbour, not even a NaN.
         tokens.append((starts[first:end, None] + places.minimum(own - 1)).flatten())
         first = end
-    token_of_slot, is_real = torch.cat(tokens), torch.cat([mask.flatten() for mask in masks])
+    token_of_slot = torch.cat(tokens)
+    is_real = torch.cat([mask.flatten() for mask in masks])
     real_slots = is_real.nonzero().squeeze(1)
     slot_of_token = torch.empty_like(real_slots)
     slot_of_token[token_of_slot[real_slots]] = real_slots
@@ -86,7 +66,7 @@ def _attend_by_group(query: Tensor, key: Tensor, value: Tensor, groups: list[Ten
     ):
         q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
         # Spare slots come last, so causal attention needs no mask for them.
-        output = sdpa(q, k, v, mask.view(count, 1, 1, -1) if is_padded and not causal else None, causal)
+        output = widened_sdpa(q, k, v, mask.view(count, 1, 1, -1) if is_padded and not causal else None, causal)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     slots = torch.cat(outputs)
     return slots if is_in_place else slots.index_select(0, slot_of_token)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.ops.packing import Packing
+from did_megatron.core.batch import Packing
 
 _BLOCK = 32  # tokens that a compiled kernel sums at once
 

@@ -1,7 +1,7 @@
 """Optimizers, the learning rate's schedule and the EMA of the weights."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from did_megatron.recipes.plugins import OPTIMIZER, plugin_classes, settings_for
 from did_megatron.recipes.schema import Recipe
@@ -9,6 +9,7 @@ from did_megatron.recipes.schema import Recipe
 if TYPE_CHECKING:
     import torch
 
+    from did_megatron.core.layers import ParameterRole
     from did_megatron.optim.base import Optimizer
     from did_megatron.optim.layer_matrices import LayerMatrices
 
@@ -24,15 +25,17 @@ def optimizer_for(recipe: Recipe) -> "Optimizer":
 
 
 def build_optimizer(
-    recipe: Recipe, weights: "Sequence[torch.Tensor]", matrices: "LayerMatrices | None" = None
+    recipe: Recipe, roles: "Mapping[torch.Tensor, ParameterRole]", matrices: "LayerMatrices | None" = None
 ) -> "torch.optim.Optimizer":
-    """The recipe's optimizer for these weights, with weight decay on the matrices alone."""
+    """The recipe's optimizer for these weights."""
     settings = recipe.optimizer
-    optimizer: Any = optimizer_for(recipe)
+    decayed = [weight for weight, role in roles.items() if role.decays]
+    others = [weight for weight, role in roles.items() if not role.decays]
     groups = [
-        {"params": [p for p in weights if p.dim() > 1], "lr": settings.lr, "weight_decay": settings.weight_decay},
-        {"params": [p for p in weights if p.dim() == 1], "lr": settings.lr, "weight_decay": 0.0},
+        {"params": decayed, "lr": settings.lr, "weight_decay": settings.weight_decay},
+        {"params": others, "lr": settings.lr, "weight_decay": 0.0},
     ]
-    if matrices and hasattr(optimizer, "build_for"):
-        return optimizer.build_for(groups, matrices, recipe.model)
-    return optimizer.build_on_apex(groups) if recipe.kernels.optimizer == "apex" else optimizer.build(groups)
+    optimizer = optimizer_for(recipe)
+    if recipe.kernels.optimizer == "apex":
+        return optimizer.build_on_apex(groups)
+    return optimizer.build_with_matrices(groups, matrices) if matrices else optimizer.build(groups)

@@ -19,6 +19,7 @@ class AdamW(Optimizer):
 
     Settings = AdamWSettings
     state_names = ("exp_avg", "exp_avg_sq")
+    has_apex_kernel = True
     settings: AdamWSettings
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from did_megatron.core.layers import ParameterRole
 from did_megatron.errors import InputError, first_line
 from did_megatron.optim import EMA, WEIGHTS, optimizer_for
+from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.recipes.schema import OptimizerSettings, Recipe
 
 
@@ -19,16 +21,25 @@ class Optimizer(ABC):
     Settings: ClassVar[type[OptimizerSettings]] = OptimizerSettings
     # The tensors that it keeps in `state[weight]`, each of the weight's shape. They start at zero, as does "step".
     state_names: ClassVar[tuple[str, ...]] = ()
+    has_apex_kernel: ClassVar[bool] = False
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
 
-    def state_names_of(self, weight: str) -> tuple[str, ...]:
+    def state_names_of(self, role: ParameterRole) -> tuple[str, ...]:
         return self.state_names
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Returns the optimizer of these parameter groups. Each has its `weight_decay`, and gets each step's `lr`."""
+
+    def build_with_matrices(self, groups: list[dict[str, Any]], matrices: LayerMatrices) -> torch.optim.Optimizer:
+        """Like `build`, for an optimizer that needs the layers' matrices whole."""
+        return self.build(groups)
+
+    def build_on_apex(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Like `build`, for an optimizer that `has_apex_kernel`."""
+        raise NotImplementedError
 
 
 def zero_state(weight: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
@@ -38,7 +49,7 @@ def zero_state(weight: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
 def check_optimizer(recipe: Recipe) -> None:
     """Refuses an optimizer whose result would depend on the layout, or would change at a resume."""
     optimizer, label = optimizer_for(recipe), f"optimizer.name={recipe.optimizer.name}"
-    if recipe.kernels.optimizer == "apex" and not hasattr(optimizer, "build_on_apex"):
+    if recipe.kernels.optimizer == "apex" and not optimizer.has_apex_kernel:
         raise InputError(f"Apex has no kernel for {label}: set kernels.optimizer=torch")
     for name in optimizer.state_names:
         if name in (WEIGHTS, EMA, "step") or not re.fullmatch(r"[a-z][a-z0-9_]*", name):

@@ -1,6 +1,5 @@
 """Brings each matrix of the layers whole to one rank, from the stretches that ZeRO and tensor parallelism leave."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,14 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from did_megatron.model.shards import PartitionSlice, Placement
+from did_megatron.core.layers import ParameterRole
+from did_megatron.tensor_shards import PartitionSlice, Placement
 
-_NAME = re.compile(r"block\.layers\.\d+\.\w+\.branch\.(qkv|gate|up|out)\.weight")
 ROUND = 2**25  # the elements that a rank holds whole at once, unless one matrix has more
-
-
-def is_layer_matrix(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
 
 
 class _Stretch(NamedTuple):
@@ -47,13 +42,15 @@ class LayerMatrices:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         """`group` has the ranks that share these layers, and matrices travel with the device and type of `like`."""
-        self.placements = {weight: placement for weight, placement in placements if is_layer_matrix(placement.name)}
+        self.placements = {weight: placement for weight, placement in placements if placement.role.matrix_rows}
         self._by_name = {placement.name: placement for placement in self.placements.values()}
         self._like, self._slice_of, self._group = like, slice_of, group if group and group.size() > 1 else None
         self._slices = dict[str, PartitionSlice]()
         self._rounds = dict[tuple[int, ...], list[_Round]]()
 
-    def transform(self, values: Mapping[Tensor, Tensor], change: Callable[[dict[str, Tensor]], None]) -> None:
+    def transform(
+        self, values: Mapping[Tensor, Tensor], change: Callable[[list[tuple[Tensor, ParameterRole]]], None]
+    ) -> None:
         """Has `change` rewrite whole matrices in place, each on one rank. All ranks of the group must call it.
 
         `values` gives for some partitions of the master weights a tensor that is laid out alike, and takes the result.
@@ -69,7 +66,7 @@ class LayerMatrices:
             for stretch in sorted(order):
                 by_name[stretch.name].append(stretch)
             wholes = {name: self._joined(name, [parts[one] for one in ones]) for name, ones in by_name.items()}
-            change(wholes)
+            change([(whole, self._by_name[name].role) for name, whole in wholes.items()])
             for name, ones in by_name.items():
                 shards = wholes[name].unflatten(1, (-1, self._by_name[name].columns)).transpose(0, 1)
                 parts.update(zip(ones, shards.flatten().split([one.size for one in ones]), strict=True))

@@ -1,16 +1,17 @@
 """Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for all other weights."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from did_megatron.core.layers import ParameterRole
 from did_megatron.ops.products import widened
 from did_megatron.optim.adamw import AdamWSettings
 from did_megatron.optim.base import Optimizer
-from did_megatron.optim.layer_matrices import LayerMatrices, is_layer_matrix
-from did_megatron.recipes.schema import ModelSettings
+from did_megatron.optim.layer_matrices import LayerMatrices
 
 _ITERATIONS, _COEFFICIENTS, _SMALLEST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7
 _RMS = 0.2  # of a typical AdamW update, so that one learning rate serves both (Liu et al., 2025)
@@ -23,42 +24,34 @@ class Muon(Optimizer):
     state_names = ("exp_avg", "exp_avg_sq")
     settings: AdamWSettings
 
-    def state_names_of(self, weight: str) -> tuple[str, ...]:
-        return ("exp_avg",) if is_layer_matrix(weight) else self.state_names
+    def state_names_of(self, role: ParameterRole) -> tuple[str, ...]:
+        return ("exp_avg",) if role.matrix_rows else self.state_names
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         settings = self.settings
         return _MuonAndAdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.eps, fused=True)
 
-    def build_for(
-        self, groups: list[dict[str, Any]], matrices: LayerMatrices, model: ModelSettings
-    ) -> torch.optim.Optimizer:
+    def build_with_matrices(self, groups: list[dict[str, Any]], matrices: LayerMatrices) -> torch.optim.Optimizer:
         """Gives the layers' matrices a group of their own, so that no partition of ZeRO's mixes the two kinds."""
         decayed, *others = groups
-        own = decayed | {"params": list(matrices.placements), "whole": _Orthogonalizer(matrices, model)}
+        own = decayed | {
+            "params": list(matrices.placements),
+            "whole": partial(matrices.transform, change=_orthogonalize),
+        }
         rest = [weight for weight in decayed["params"] if weight not in matrices.placements]
         return self.build([decayed | {"params": rest}, *others, own])
 
 
-class _Orthogonalizer:
-    def __init__(self, matrices: LayerMatrices, model: ModelSettings) -> None:
-        self._matrices, self._group_size, self._head_size = matrices, model.heads // model.query_groups, model.head_size
-
-    def __call__(self, directions: dict[Tensor, Tensor]) -> None:
-        self._matrices.transform(directions, self._rewrite)
-
-    def _rewrite(self, wholes: dict[str, Tensor]) -> None:
-        alike = defaultdict[tuple[int, int], list[Tensor]](list)
-        for name, whole in wholes.items():
-            for part in self._split_qkv(whole) if name.endswith("qkv.weight") else [whole]:
-                alike[part.numel() // whole.shape[1], whole.shape[1]].append(part)
-        for shape, parts in alike.items():
-            results = orthogonalized(torch.stack([part.reshape(shape) for part in parts])) * (_RMS * max(shape) ** 0.5)
-            for part, result in zip(parts, results, strict=True):
-                part.copy_(result.unflatten(0, part.shape[:-1]))
-
-    def _split_qkv(self, whole: Tensor) -> tuple[Tensor, ...]:
-        return whole.unflatten(0, (-1, self._group_size + 2, self._head_size)).split([self._group_size, 1, 1], 1)
+def _orthogonalize(wholes: list[tuple[Tensor, ParameterRole]]) -> None:
+    """Rewrites whole parameters in place. Matrices of one shape are batched."""
+    by_shape = defaultdict[tuple[int, int], list[Tensor]](list)
+    for whole, role in wholes:
+        for part in whole.unflatten(0, (-1, sum(role.matrix_rows))).split(list(role.matrix_rows), 1):
+            by_shape[part.numel() // whole.shape[1], whole.shape[1]].append(part)
+    for shape, parts in by_shape.items():
+        results = orthogonalized(torch.stack([part.reshape(shape) for part in parts])) * (_RMS * max(shape) ** 0.5)
+        for part, result in zip(parts, results, strict=True):
+            part.copy_(result.unflatten(0, part.shape[:-1]))
 
 
 class _MuonAndAdamW(torch.optim.AdamW):

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from did_megatron.core.model import Transformer
 from did_megatron.errors import InputError
-from did_megatron.model.shards import PartitionSlice
-from did_megatron.model.transformer import Transformer
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum
 from did_megatron.parallel.reduction import DataGroups, reduce_scatter
+from did_megatron.tensor_shards import PartitionSlice
 from did_megatron.threads import side_thread
 
 # A bucket is a layer, or as many as have this many weights. Smaller messages would be all latency.

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from did_megatron.model.shards import TensorShard
-from did_megatron.objectives.batches import MicroBatch
+from did_megatron.core.batch import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.buckets import Buckets
@@ -32,6 +31,7 @@ from did_megatron.parallel.reduction import wire_type
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.zero import zero_engine
 from did_megatron.recipes.schema import Recipe
+from did_megatron.tensor_shards import TensorShard
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -66,9 +66,10 @@ class Engine:
         if self._tied and networks[-1].stage.is_last:
             leave_out_of_norm(self._tied[0])
         like = torch.empty(0, device=device, dtype=_TYPES[recipe.train.precision])
-        placements = (pair for network in networks for pair in network.placements)
+        placements = [pair for network in networks for pair in network.placements]
         matrices = LayerMatrices(placements, like, lambda weight: partitions.slice_of(weight), layout.stage_ranks)
-        optimizer = self._optimizer = build_optimizer(recipe, list(self._module.parameters()), matrices)
+        roles = {weight: placement.role for weight, placement in placements}
+        optimizer = self._optimizer = build_optimizer(recipe, roles, matrices)
         self._buckets = self._make_buckets(recipe, like) if recipe.parallel.overlaps else None
         self._engine = zero_engine(self._module, optimizer, recipe, like, self._buckets)
         partitions = self._buckets or (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)

@@ -63,7 +63,9 @@ class Layout:
         tp = TensorParallel()
         if settings.tp > 1:
             group = parallel_state.get_tensor_model_parallel_group()
-            tp = TensorParallel(group, group.rank(), group.size(), settings.sequence_parallel)
+            tp = TensorParallel(
+                group=group, rank=group.rank(), size=group.size(), sequence_parallel=settings.sequence_parallel
+            )
         rank, count = parallel_state.get_pipeline_model_parallel_rank(), settings.virtual_stages
         stages = [StageSpec(tp, rank, settings.pp, index, count) for index in range(count)]
         return cls(settings, data.everyone.rank(), data.everyone.size(), stages, data)

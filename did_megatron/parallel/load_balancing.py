@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from did_megatron.objectives.base import Objective
+from did_megatron.core.process import Process, TokenwiseNoise
 from did_megatron.recipes.constraints import divisors
 from did_megatron.recipes.schema import Recipe
 
@@ -12,10 +12,10 @@ from did_megatron.recipes.schema import Recipe
 TEAM_TOKENS = 600_000
 
 
-def count_teams(recipe: Recipe, objective: Objective, tokens: float, ranks: int) -> int:
+def count_teams(recipe: Recipe, objective: Process, tokens: float, ranks: int) -> int:
     """Into how many teams the data ranks divide, each of which corrupts and balances only its share of a batch."""
-    # Under ZeRO 2 and 3 all ranks must make as many passes.
-    if recipe.parallel.zero > 1 or not hasattr(objective.corrupt, "draws_by_token"):
+    # Under ZeRO 2 and 3 all ranks must make as many passes. An objective's own `corrupt` may draw in any order.
+    if recipe.parallel.zero > 1 or type(objective).corrupt is not TokenwiseNoise.corrupt:
         return 1
     return next((teams for teams in divisors(ranks) if tokens <= teams * TEAM_TOKENS), ranks)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.objectives.batches import MicroBatch
+from did_megatron.core.batch import MicroBatch
 from did_megatron.parallel.compat.megatron import schedules
 from did_megatron.parallel.model_stage import ModelStage
 
@@ -21,11 +21,11 @@ def run_schedule(
     """Accumulates the gradient of the packs' summed loss, if gradients are on. Each pass goes through `call`."""
     # Every stage plans the same packs, so all know the largest message. Padding the others to its size spares
     # Megatron's exchange of shapes, which stalls the GPU before each one. No stage computes on the padding.
-    rows = max(networks[0].message_rows(pack.packing) for pack in packs)
+    rows = max(networks[0].message_rows(pack) for pack in packs)
     no_tokens, failures = torch.zeros((), dtype=torch.int), list[Exception]()
 
     def relay(network: ModelStage, pack: MicroBatch) -> Tensor:
-        message = network(pack.tokens, pack.roles, pack.packing, pack.noise)
+        message = network(pack)
         return F.pad(message, (0, 0, 0, rows - len(message)))[:, None]
 
     def forward_step(remaining: Iterator[MicroBatch], network: ModelStage) -> tuple[Tensor, Callable[[Tensor], Any]]:

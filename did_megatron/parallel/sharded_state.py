@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
 from did_megatron.optim import EMA, WEIGHTS
 from did_megatron.optim.base import Optimizer, zero_state
 from did_megatron.optim.ema import Ema
 from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import FlatPartitions, WeightPartitions
+from did_megatron.parallel.model_stage import ModelStage
+from did_megatron.tensor_shards import TensorShard
 
 
 class ShardedState:
@@ -20,7 +20,7 @@ class ShardedState:
 
     def __init__(
         self,
-        networks: Sequence[Transformer],
+        networks: Sequence[ModelStage],
         partitions: Buckets | FlatPartitions | WeightPartitions,
         optimizer: torch.optim.Optimizer,
         kind: Optimizer,
@@ -33,14 +33,14 @@ class ShardedState:
         names = dict.fromkeys(self.master_weights, kind.state_names)
         for parameter, placement in (pair for network in networks for pair in network.placements):
             if own := partitions.slice_of(parameter):
-                names[own.partition] = kind.state_names_of(placement.name)
+                names[own.partition] = kind.state_names_of(placement.role)
         for partition in self.master_weights:
             optimizer.state[partition] = zero_state(partition, names[partition])
         self._ema = Ema(self.master_weights, ema_decay) if ema_decay else None
         self.updates = 0
 
     def shards(
-        self, kind: str, with_replicas: bool = False, network: Transformer | None = None
+        self, kind: str, with_replicas: bool = False, network: ModelStage | None = None
     ) -> Iterator[TensorShard]:
         """Views of one kind of state, perhaps of one stage. Without replicas, all ranks' cover each tensor once."""
 
@@ -52,7 +52,7 @@ class ShardedState:
         return self.shards_of(values_of, with_replicas, network)
 
     def shards_of(
-        self, values_of: Callable[[Tensor], Tensor | None], with_replicas: bool, only: Transformer | None = None
+        self, values_of: Callable[[Tensor], Tensor | None], with_replicas: bool, only: ModelStage | None = None
     ) -> Iterator[TensorShard]:
         """Views of any values that are laid out as the partitions of the master weights are."""
         for network in [only] if only else self._networks:

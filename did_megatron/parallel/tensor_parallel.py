@@ -7,24 +7,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from did_megatron.model.architecture import Architecture
-from did_megatron.model.block import Attention, Context, Mlp
-from did_megatron.model.modules import layer_linear
-from did_megatron.ops.kernels import Kernels
-from did_megatron.ops.linear import linear
+from did_megatron.core.config import Architecture
+from did_megatron.core.layers import Attention, Component, Context, Embedding, Linear, Mlp
+from did_megatron.core.model import Sharding
 from did_megatron.parallel.collectives import Exchange, all_gather, all_reduce, identity, reduce_scatter, split
 from did_megatron.parallel.compat.megatron import TransformerConfig, tensor_parallel
 
 
-@dataclass(frozen=True)
-class TensorParallel:
+@dataclass(frozen=True, kw_only=True)
+class TensorParallel(Sharding):
     """The ranks that share each matrix. The default is one rank, which needs no process group."""
 
     group: dist.ProcessGroup | None = None
-    rank: int = 0
-    size: int = 1
     sequence_parallel: bool = False  # between the products, each rank holds a part of the pack
 
     def enter(self, x: Tensor) -> Tensor:
@@ -46,6 +42,9 @@ class TensorParallel:
         """Gathers the whole pack, for work that every rank then repeats."""
         return Exchange.apply(x, self.group, all_gather, split) if self.sequence_parallel else x
 
+    def first_token(self, count: int) -> int:
+        return self.rank * count if self.sequence_parallel else 0
+
     def agree_on_gradient(self, gradient: Tensor, is_partial: bool) -> Tensor:
         """Gives a weight that every rank holds whole the same gradient on all of them.
 
@@ -65,40 +64,39 @@ def _options(config: TransformerConfig, tp: TensorParallel) -> dict[str, Any]:
 # Megatron's own forward passes need a process group, and break a compiled graph.
 
 
-class ColumnLinear(tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(tensor_parallel.ColumnParallelLinear, Component):
     """A linear map split by its outputs. Its input must have passed `TensorParallel.enter`."""
 
-    kernels = Kernels()
-
-    def __init__(self, config: TransformerConfig, tp: TensorParallel, inputs: int, outputs: int, bias: bool) -> None:
-        super().__init__(inputs, outputs, bias=bias, **_options(config, tp))
+    def __init__(self, whole: Linear, config: TransformerConfig, tp: TensorParallel) -> None:
+        super().__init__(whole.in_features, whole.out_features, bias=whole.bias is not None, **_options(config, tp))
+        self.parameter_roles = whole.parameter_roles
 
     def forward(self, x: Tensor) -> Tensor:
-        return layer_linear(x, self.weight, self.bias, self.kernels)
+        return self.kernels.layer_linear(x, self.weight, self.bias)
 
 
-class RowLinear(tensor_parallel.RowParallelLinear):
+class RowLinear(tensor_parallel.RowParallelLinear, Component):
     """A linear map split by its inputs."""
 
-    kernels = Kernels()
-
-    def __init__(self, config: TransformerConfig, tp: TensorParallel, inputs: int, outputs: int, bias: bool) -> None:
-        options = _options(config, tp)
-        super().__init__(inputs, outputs, bias=bias, input_is_parallel=True, skip_bias_add=False, **options)
+    def __init__(self, whole: Linear, config: TransformerConfig, tp: TensorParallel) -> None:
+        options = _options(config, tp) | {"input_is_parallel": True, "skip_bias_add": False}
+        super().__init__(whole.in_features, whole.out_features, bias=whole.bias is not None, **options)
+        self.parameter_roles = whole.parameter_roles
         self.tp = tp
 
     def forward(self, x: Tensor) -> Tensor:
         if self.tp.size == 1:
-            return layer_linear(x, self.weight, self.bias, self.kernels)
-        product = self.tp.leave(layer_linear(x, self.weight, None, self.kernels))
+            return self.kernels.layer_linear(x, self.weight, self.bias)
+        product = self.tp.leave(self.kernels.layer_linear(x, self.weight, None))
         return product if self.bias is None else product + self.bias
 
 
-class ParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
+class ParallelEmbedding(tensor_parallel.VocabParallelEmbedding, Component):
     """The token embedding, split by id."""
 
-    def __init__(self, config: TransformerConfig, tp: TensorParallel, rows: int, width: int) -> None:
-        super().__init__(rows, width, **_options(config, tp))
+    def __init__(self, whole: Embedding, rows: int, config: TransformerConfig, tp: TensorParallel) -> None:
+        super().__init__(rows, whole.embedding_dim, **_options(config, tp))
+        self.parameter_roles = whole.parameter_roles
         self.tp = tp
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -109,33 +107,34 @@ class ParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         return self.tp.leave(F.embedding(row * is_own, self.weight) * is_own[:, None])
 
 
-class ParallelTokenHead(ColumnLinear):
+class ParallelTokenHead(tensor_parallel.ColumnParallelLinear, Component):
     """The output matrix, split by id. As in `TokenHead`, `project` may fuse its product with a loss."""
 
-    def __init__(self, config: TransformerConfig, tp: TensorParallel, rows: int, width: int) -> None:
-        super().__init__(config, tp, width, rows, bias=False)
+    def __init__(self, whole: Linear, rows: int, config: TransformerConfig, tp: TensorParallel) -> None:
+        super().__init__(whole.in_features, rows, bias=False, **_options(config, tp))
+        self.parameter_roles = whole.parameter_roles
         self.tp = tp
 
     def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
         if project:
             return project(hidden, self.weight)
         if self.tp.size == 1:
-            return linear(hidden, self.weight, None, self.kernels.products)
+            return self.kernels.linear(hidden, self.weight, None)
         shared = Exchange.apply(hidden, self.tp.group, identity, all_reduce)
-        own = linear(shared, self.weight, None, self.kernels.products)
+        own = self.kernels.linear(shared, self.weight, None)
         return Exchange.apply(own.T, self.tp.group, all_gather, split).T
 
 
-class _ParallelBranch(nn.Module):
-    """Put before a residual branch's class, it splits the matrix `out` by its inputs and the others by outputs."""
+class _ParallelBranch(Component):
+    """A mix-in for a residual branch. It splits each matrix along the dimension that its role names."""
 
     def __init__(self, architecture: Architecture, config: TransformerConfig, tp: TensorParallel) -> None:
         super().__init__(architecture)
         self.tp = tp
         for name, whole in list(self.named_children()):
-            if isinstance(whole, nn.Linear):
-                kind = RowLinear if name == "out" else ColumnLinear
-                setattr(self, name, kind(config, tp, whole.in_features, whole.out_features, whole.bias is not None))
+            if isinstance(whole, Linear):
+                kind = ColumnLinear if whole.parameter_roles["weight"].split == 0 else RowLinear
+                setattr(self, name, kind(whole, config, tp))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return super().forward(self.tp.enter(x), context)

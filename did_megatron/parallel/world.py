@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from did_megatron.console import print_error, status_for
+from did_megatron.devices import choose_device
 from did_megatron.errors import InputError, OutageError, describe
 from did_megatron.ops.allocator import use_expandable_segments
-from did_megatron.ops.kernels import choose_device
 from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from did_megatron.model.block import TransformerBlock
+from did_megatron.core.layers import TransformerBlock
 from did_megatron.parallel.buckets import Buckets
 from did_megatron.parallel.compat.deepspeed import import_deepspeed, partitioned_one_by_one, start_engine
 from did_megatron.parallel.layout import DeepSpeedGroups

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.schema import FP8_MULTIPLE, ModelSettings, ParallelSettings, Recipe
+from did_megatron.ops import FP8_MULTIPLE
+from did_megatron.recipes.schema import ModelSettings, ParallelSettings, Recipe
 
 _RANK_GIB = 0.2  # less than torch and Megatron take, once imported
 

@@ -1,5 +1,6 @@
 """The one step from the keys of any release to today's. Checkpoints, exports, recipe files and overrides take it."""
 
+import contextlib
 from typing import Any
 
 # A released key, and its name today.
@@ -53,3 +54,10 @@ def migrated_sections(stored: Any) -> Any:
         section, _, leaf = key.partition(".")
         sections.setdefault(section, {})[leaf] = value
     return sections
+
+
+def objective_name_in(sections: Any) -> Any:
+    """The objective's family, for a file that was stored without one. The schema refuses what is not a name."""
+    with contextlib.suppress(KeyError, TypeError):
+        return sections["objective"]["name"]
+    return None

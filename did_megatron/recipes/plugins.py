@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from did_megatron.recipes.keys import explain
 from did_megatron.recipes.schema import KEYS, Recipe
 
 _DOTTED = r"(?!\d)\w+(\.(?!\d)\w+)*"
+_OUTSIDE_NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
 
 
 class PluginKind(NamedTuple):
@@ -83,22 +84,33 @@ def settings_for(cls: Any, kind: PluginKind, values: Mapping[str, Any]) -> Any:
 
 
 def _plugin_class(kind: PluginKind, name: str, is_trusted: bool) -> Any:
-    package, label = importlib.import_module(kind.package), f"{kind.key}={name}"
-    if name not in package.BUILT_IN:
-        if not re.fullmatch(rf"{_DOTTED}:{_DOTTED}", name):
-            choices = ", ".join(package.BUILT_IN)
-            raise InputError(f"{label}: should be {choices} or module:Class, as in my_idea:MyClass for my_idea.py")
-        if not is_trusted:
-            raise untrusted(kind.key, name)
-        # Last, so that no file of the user's can shadow an installed package.
-        sys.path += [str(Path.cwd())] * (str(Path.cwd()) not in sys.path)
-    found, base = _imported(package.BUILT_IN.get(name, name), label), _imported(package.BASE, label)
-    if problem := next(_problems(found, base), None):
-        raise InputError(f"{label} {problem}")
+    package = importlib.import_module(kind.package)
+    label = f"{kind.key}={name}"
+    if name not in package.BUILT_IN and not is_trusted and _OUTSIDE_NAME.fullmatch(name):
+        raise untrusted(kind.key, name)
+    base = imported_class(package.BASE, label)
+    found = checked_class(package.BUILT_IN.get(name, name), base, label, f"{', '.join(package.BUILT_IN)} or ")
+    if not _is_subclass(found.Settings, base.Settings):
+        raise InputError(f"{label} needs Settings that are a subclass of did_megatron.extend.{base.Settings.__name__}")
     return found
 
 
-def _imported(name: str, label: str) -> Any:
+def checked_class(wanted: str | type, base: type, label: str, short_names: str = "") -> Any:
+    """Imports `module:Class`, which the caller trusts, and checks that it is a complete subclass of `base`."""
+    if isinstance(wanted, str) and not _OUTSIDE_NAME.fullmatch(wanted):
+        raise InputError(f"{label}: should be {short_names}module:Class, as in my_idea:MyClass for my_idea.py")
+    found: Any = imported_class(wanted, label) if isinstance(wanted, str) else wanted
+    if not _is_subclass(found, base):
+        raise InputError(f"{label} is not a subclass of did_megatron.extend.{base.__name__}")
+    if inspect.isabstract(found):
+        raise InputError(f"{label} does not define {', '.join(sorted(found.__abstractmethods__))}")
+    return found
+
+
+def imported_class(name: str, label: str) -> Any:
+    # The working folder goes last, so that no file of the user's can shadow an installed package.
+    if not name.startswith("did_megatron.") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     module_name, _, attribute = name.partition(":")
     try:
         module = importlib.import_module(module_name)
@@ -115,12 +127,3 @@ def _imported(name: str, label: str) -> Any:
 
 def _is_subclass(found: Any, base: type) -> bool:
     return inspect.isclass(found) and issubclass(found, base)
-
-
-def _problems(found: Any, base: Any) -> Iterator[str]:
-    if not _is_subclass(found, base):
-        yield f"is not a subclass of did_megatron.extend.{base.__name__}"
-    elif missing := getattr(found, "__abstractmethods__", ()):
-        yield f"does not define {', '.join(sorted(missing))}"
-    elif not _is_subclass(found.Settings, base.Settings):
-        yield f"needs Settings that are a subclass of did_megatron.extend.{base.Settings.__name__}"

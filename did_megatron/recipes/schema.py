@@ -15,14 +15,13 @@ from pydantic import (
     model_validator,
 )
 
+from did_megatron.core.config import Architecture, BackboneSpec, Grid
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
-from did_megatron.recipes.grids import Grid
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
 REDUCE_BUCKET = 200_000_000  # the most gradients that ZeRO sends together
-FP8_MULTIPLE = 16  # it must divide each side of a matrix that a GPU multiplies in FP8
 _STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
 # Ways to say one thing. Setting one key of a group clears the others.
@@ -196,6 +195,11 @@ class ModelSettings(Section):
     @property
     def inner_width(self) -> int:
         return self.mlp_width or 4 * self.width
+
+    def architecture(self, vocab_size: int, seq_len: int, spec: BackboneSpec) -> Architecture:
+        shape = self.model_dump(exclude={"mlp_width", "kv_heads", "head_dim"})
+        shape |= {"inner_width": self.inner_width, "query_groups": self.query_groups, "head_size": self.head_size}
+        return Architecture(vocab_size=vocab_size, seq_len=seq_len, spec=spec, **shape)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

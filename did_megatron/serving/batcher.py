@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from did_megatron.console import say
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.samplers import Generated
 from did_megatron.errors import first_line
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Generated, Sampler
 from did_megatron.generation.templates import Template
-from did_megatron.objectives.decoding import SamplerSettings
 
 
 class QueueFull(Exception):
@@ -45,7 +45,7 @@ class Batcher:
 
     def __init__(self, model: InferenceModel, places: int, queue: int) -> None:
         self.model, self.places, self._queue = model, places, queue
-        self._sampler = Sampler(model.network, model.objective)
+        self._batch = model.new_batch()
         self._waiting, self._running = deque[Generation](), list[Generation]()
         self._changed, self._is_closed = threading.Condition(), False
 
@@ -107,24 +107,24 @@ class Batcher:
                 self._step()
             except Exception as error:  # such as running out of memory; later requests may well fit
                 say(f"error: a step failed, and its {len(self._running):,} requests with it: {first_line(error)}")
-                self._sampler = Sampler(self.model.network, self.model.objective)
+                self._batch = self.model.new_batch()
                 for generation in list(self._running):
                     self._end(generation, error)
 
     def _admit(self) -> None:
         for generation in [one for one in self._running if one.is_cancelled]:
-            self._sampler.remove(generation.unfinished)
+            self._batch.remove(generation.unfinished)
             self._end(generation)
         with self._changed:
-            while self._waiting and len(self._sampler) + len(self._waiting[0].templates) <= self.places:
+            while self._waiting and len(self._batch) + len(self._waiting[0].templates) <= self.places:
                 self._running.append(one := self._waiting.popleft())
-                ids = self.model.start(self._sampler, one.templates, one.settings, one.seed)
+                ids = self.model.start(self._batch, one.templates, one.settings, one.seed)
                 one.unfinished = {id: index for index, id in enumerate(ids)}
 
     def _step(self) -> None:
         followed = [id for one in self._running if one.is_watched or one.has_ended for id in one.unfinished]
-        texts = self._sampler.step(followed)
-        finished = {id for id in texts if id not in self._sampler}
+        texts = self._batch.step(followed)
+        finished = {id for id in texts if id not in self._batch}
         cut = list[int]()
         for one in list(self._running):
             if not (news := {id: index for id, index in one.unfinished.items() if id in texts}):
@@ -141,7 +141,7 @@ class Batcher:
                 self._end(one)
             elif one.is_watched:
                 one.notify()
-        self._sampler.remove(cut)
+        self._batch.remove(cut)
 
     def _end(self, generation: Generation, error: Exception | None = None) -> None:
         with self._changed:

@@ -5,12 +5,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.samplers import Generated
 from did_megatron.generation.answers import Answer, AnswerReader
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import Generated
 from did_megatron.generation.templates import Template
 from did_megatron.generation.trace import spans_of
-from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.serving.requests import OpenAiRequest
 
 Texts = dict[int, Generated]

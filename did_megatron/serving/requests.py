@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from did_megatron.core.config import SamplerSettings
 from did_megatron.data_pipeline.chat import ChatFormat, parse_messages
 from did_megatron.data_pipeline.readers import BadRecord
 from did_megatron.errors import InputError
 from did_megatron.generation.answers import chat_prompt
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.templates import BLANK, Template, checked_text
-from did_megatron.objectives.decoding import SamplerSettings
 
 MOST_BLANKS, MOST_STEPS = 1024, 4096
 # Whatever their values, these change no text: they name a request, or say how to make it cheaper.

@@ -8,20 +8,21 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from did_megatron.checkpoints.store import Progress, Skipped
+from did_megatron.core.batch import MicroBatch, NoisyBatch
+from did_megatron.core.model import Transformer
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives.base import Objective
-from did_megatron.objectives.batches import MicroBatch, NoisyBatch
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
 from did_megatron.recipes.schema import Recipe
-from did_megatron.seeds import derive_seed
 from did_megatron.threads import side_thread
 from did_megatron.training.batches import Batches
 from did_megatron.training.corruption import corrupt_share
@@ -77,7 +78,8 @@ class BatchPlanner:
 
     def micro_batch(self, corrupted: NoisyBatch, members: list[int]) -> MicroBatch:
         chosen, tp = corrupted.select(members), self._layout.tp
-        divisor = math.lcm(tp.size if tp.sequence_parallel else 1, self._network.kernels.pack_multiple)
+        kernels: Any = self._network.kernels
+        divisor = math.lcm(tp.size if tp.sequence_parallel else 1, kernels.pack_multiple)
         filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, divisor)
         return self._objective.micro_batch(self._network, chosen, filler, self._device)
 

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from did_megatron.checkpoints.store import Amount, Skipped
 from did_megatron.console import say
+from did_megatron.core.config import Architecture
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.remote import Access
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.errors import InputError
-from did_megatron.model.architecture import Architecture
 from did_megatron.objectives import objective_for
 from did_megatron.objectives.base import Objective
 from did_megatron.optim.base import check_optimizer
 from did_megatron.recipes.schema import Recipe
-from did_megatron.seeds import derive_seed
 from did_megatron.training.schedule import Schedule, amount_per_step
 
 

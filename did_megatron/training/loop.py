@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from did_megatron.core.batch import MicroBatch
+from did_megatron.core.model import Transformer
+from did_megatron.core.randomness import derive_seed
 from did_megatron.errors import InputError, OutageError
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives.batches import MicroBatch
-from did_megatron.seeds import derive_seed
 from did_megatron.training.batch_planner import StepPlan
 from did_megatron.training.callbacks import Metrics
 from did_megatron.training.profiled_steps import profiled

@@ -11,11 +11,12 @@ from pydantic.fields import FieldInfo
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights, find_weights
 from did_megatron.errors import InputError, Say
-from did_megatron.objectives import objective_class, objective_for
+from did_megatron.objectives import BUILT_IN, family_of, objective_class, objective_for
+from did_megatron.objectives.base import Objective
 from did_megatron.recipes.keys import as_text, from_text
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
 from did_megatron.recipes.places import check_local
-from did_megatron.recipes.plugins import is_outside, keys_of
+from did_megatron.recipes.plugins import keys_of
 from did_megatron.recipes.schema import KEYS, ORIGIN_KEYS, Recipe
 from did_megatron.training.run_folder import home_of
 
@@ -50,7 +51,8 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         return build_recipe(text)
     if text.values.get("data.train") == NO_DATA:
         text = text._replace(values=text.values | {"data.assumed_vocab_size": str(source.model.tokenizer.vocab_size)})
-    is_same = text.values.get("objective.name", KEYS["objective.name"].default) == source.recipe.objective.name
+    named = source.recipe.changed({"objective.name": text.values.get("objective.name", KEYS["objective.name"].default)})
+    is_same = takes_weights_as_they_are(named.trusted(), source.model)
     free = set(source.free_keys)
     if source.may_convert and not is_same:
         free |= {"data.mode"} & text.own.keys()
@@ -62,10 +64,18 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         return build_recipe(
             _with_values_of(source, [f"objective.{leaf}" for leaf in kind.weight_keys], text, keys_of(recipe))
         )
-    settings = kind.settings_after_conversion(recipe, _predicts_next(source.recipe)) if source.may_convert else {}
+    theirs = source.built_in_objective()
+    settings = (
+        kind.settings_after_conversion(recipe, bool(theirs and theirs.predicts_next)) if source.may_convert else {}
+    )
     unset = {leaf: value for leaf, value in settings.items() if dict(recipe.objective)[leaf] is None}
     recipe = recipe.changed({f"objective.{leaf}": value for leaf, value in unset.items()})
     return _with_room_for_the_shift(recipe, source) if source.may_convert else recipe
+
+
+def takes_weights_as_they_are(recipe: Recipe, source: Weights | CheckpointInfo) -> bool:
+    """Whether the recipe's objective needs no conversion of the source's weights."""
+    return recipe.objective.name == source.recipe.objective.name or family_of(recipe) == source.objective_family
 
 
 def read_in_place(name: str, overrides: Sequence[str], defaults: dict[str, str] | None = None) -> RecipeText:
@@ -106,6 +116,15 @@ class _ShapeSource(NamedTuple):
     @property
     def recipe(self) -> Recipe:
         return self.model.recipe
+
+    def built_in_objective(self) -> Objective | None:
+        """The built-in objective of the source's family. Outside code that the user did not name cannot be asked."""
+        if (name := self.model.objective_family) not in BUILT_IN:
+            return None
+        recipe = self.recipe.changed({"objective.name": name})
+        kind = objective_class(recipe)
+        shared = {leaf: value for leaf, value in recipe.objective if leaf in kind.Settings.model_fields}
+        return kind(kind.Settings.model_construct(**shared), recipe, 1, 0)
 
 
 def _source_of_shape(values: dict[str, str]) -> _ShapeSource | None:
@@ -151,16 +170,11 @@ def _with_values_of(
 
 def _with_room_for_the_shift(recipe: Recipe, source: _ShapeSource) -> Recipe:
     """Gives RMSNorm a bias if the source's adaLN is to be folded into it."""
-    theirs, ours = source.recipe, objective_for(recipe, 1, 0).architecture
-    # Outside code that the user did not name cannot be asked. A bias that is not needed starts at zero.
-    may_have_time = is_outside(theirs.objective.name) or objective_for(theirs, 1, 0).backbone().time_input
+    theirs = source.built_in_objective()
+    ours = objective_for(recipe, 1, 0).architecture
+    may_have_time = theirs is None or theirs.backbone().time_input  # a bias that is not needed starts at zero
     if ours.has_norm_bias or ours.spec.time_input or not may_have_time:
         return recipe
     if recipe.model.norm_bias is False:
         raise InputError(f"{source.label} do not fit: model.norm_bias=false leaves no place for their adaLN's shift")
     return recipe.changed({"model.norm_bias": True})
-
-
-def _predicts_next(source: Recipe) -> bool:
-    """Asks the source's objective, unless that would import outside code which the user did not name."""
-    return not is_outside(source.objective.name) and objective_for(source, 1, 0).predicts_next

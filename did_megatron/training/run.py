@@ -14,10 +14,12 @@ from did_megatron.checkpoints.recovery import damage_in, load_for_training, newe
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, Health, Progress, kept_steps, run_dir_of
 from did_megatron.console import say
+from did_megatron.devices import memory_of
 from did_megatron.errors import InputError
-from did_megatron.model.initialization import initialize_weights
+from did_megatron.initialization import initialize_weights
+from did_megatron.objectives import family_of
 from did_megatron.objectives.base import Objective
-from did_megatron.ops.kernels import HOW_TO_GET, Kernels, choose_kernels, memory_of
+from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.ops.products import cpu_has_bf16
 from did_megatron.optim import WEIGHTS
@@ -26,6 +28,7 @@ from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.constraints import describe_layout, host_bytes
+from did_megatron.recipes.kernels import HOW_TO_GET, choose_kernels
 from did_megatron.recipes.plugin_code import plugin_digests
 from did_megatron.recipes.plugins import CALLBACK, plugin_classes, settings_for
 from did_megatron.recipes.schema import Recipe
@@ -127,6 +130,7 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
         info = CheckpointInfo(
             run_id=run_id,
             recipe=recipe,
+            objective_family=family_of(recipe),
             tokenizer=tokenizer.info,
             data_fingerprint=inputs.train.fingerprint,
             progress=saved.progress if saved else Progress(),

@@ -22,6 +22,7 @@ from did_megatron.training.origins import (
     SHAPE_KEYS,
     find_branch_point,
     find_initial_weights,
+    takes_weights_as_they_are,
     was_and_is,
 )
 from did_megatron.training.schedule import Schedule
@@ -74,7 +75,7 @@ def first_start(inputs: Inputs, origin: Checkpoint | Weights | None) -> Start:
         return _go_on(inputs, origin, is_branch=True)
     if origin is None:
         return Start(inputs)
-    converts = origin.recipe.objective.name != inputs.recipe.objective.name
+    converts = not takes_weights_as_they_are(inputs.recipe, origin)
     label = f"of {origin.name}" if isinstance(origin, PretrainedWeights) else f"in {origin.folder}"
     keys = tuple(key for key in SHAPE_KEYS if not (converts and key in ("data.mode", "model.norm_bias")))
     misfits = (

@@ -11,19 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from did_megatron.console import say
+from did_megatron.core.batch import MicroBatch, PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import Transformer
+from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.sequences import Batch
 from did_megatron.errors import InputError, first_line
-from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.sampler import check_sample_count
+from did_megatron.generation.inference import InferenceModel, check_sample_count
 from did_megatron.generation.templates import Template
-from did_megatron.model.shards import TensorShard
-from did_megatron.model.transformer import Transformer
-from did_megatron.objectives.batches import MicroBatch
-from did_megatron.objectives.decoding import SamplerSettings
 from did_megatron.objectives.elbo import estimate_elbo, times_for
-from did_megatron.objectives.pinning import PinnedSequences
 from did_megatron.optim import WEIGHTS
-from did_megatron.seeds import derive_seed
+from did_megatron.tensor_shards import TensorShard, shards_of
 from did_megatron.training.run import Run
 
 # There while the model is being evaluated, so that a start can tell what ended the attempt before it.
@@ -147,7 +145,7 @@ def _whole_network(run: Run) -> Transformer | None:
             network = (
                 Transformer(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
             )
-            targets = list(network.shards())
+            targets = list(shards_of(network))
     shapes = world.share([(shard.name, shard.values.shape) for shard in targets])[0]
     with _on_all_or_none(run):
         buffer = torch.empty(max(shape.numel() for _, shape in shapes), device=world.device)

@@ -35,7 +35,7 @@ def add_arguments(command: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the memory profiler warns of tensors older than itself
     from did_megatron.bench.benchmark import BenchRequest, run_benchmark
-    from did_megatron.objectives.decoding import SamplerSettings
+    from did_megatron.core.config import SamplerSettings
 
     if not 1 <= arguments.rounds <= MAX_ROUNDS:
         raise InputError(f"--rounds must be from 1 to {MAX_ROUNDS:,}")

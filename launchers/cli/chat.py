@@ -25,6 +25,7 @@ def run(arguments: Namespace) -> None:
     from did_megatron.generation.conversation import Conversation
 
     _, model = open_model(arguments)
+    model = model.with_sampler(arguments.sampler)
     seed = secrets.randbits(63) if arguments.seed is None else arguments.seed
     conversation = Conversation(model, model.sampler_settings(**sampling_of(arguments)), seed, arguments.system, say)
     if not model.tokenizer.info.chat_template:

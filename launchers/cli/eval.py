@@ -78,5 +78,5 @@ def request_of(arguments: Namespace) -> "EvalRequest":
         shots=arguments.shots,
         draws=arguments.draws,
         seed=arguments.seed,
-        sampling=sampling_of(arguments),
+        sampling=sampling_of(arguments) | ({"sampler": arguments.sampler} if arguments.sampler else {}),
     )

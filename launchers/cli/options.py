@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from did_megatron.recipes.grids import GRIDS
+from did_megatron.core.config import GRIDS
 from did_megatron.recipes.yaml_files import yaml_choices
 
 if TYPE_CHECKING:
@@ -66,7 +66,12 @@ def add_sampling(command: ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
     add("--natural-repeats", action="store_const", const=True, help="those three make a repeated token no likelier")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
+    add_sampler(command)
     add_compile(command)
+
+
+def add_sampler(command: ArgumentParser) -> None:
+    command.add_argument("--sampler", metavar="MODULE:CLASS", help="a sampler of your own (default: the objective's)")
 
 
 def sampling_of(arguments: Namespace) -> dict[str, Any]:

@@ -62,10 +62,11 @@ def run(arguments: Namespace) -> int:
     count = arguments.n if arguments.n is not None else 1 if arguments.prompts or arguments.watch else 4
 
     def work(worker: Worker) -> None:
-        from did_megatron.generation.sampler import check_sample_count
+        from did_megatron.generation.inference import check_sample_count
         from did_megatron.generation.templates import Template
 
-        model, templates = worker.model, []
+        model = worker.model.with_sampler(arguments.sampler)
+        templates = []
         settings = model.sampler_settings(**sampling_of(arguments))
         check_sample_count(count * len(givens))
         for given in givens:

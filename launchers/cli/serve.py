@@ -9,7 +9,7 @@ from pathlib import Path
 
 from did_megatron.console import printable, say
 from did_megatron.errors import InputError, needing_extra
-from did_megatron.launchers.cli.options import add_compile, add_device, add_model, open_model
+from did_megatron.launchers.cli.options import add_compile, add_device, add_model, add_sampler, open_model
 
 _KEY_VARIABLE = "DID_API_KEY"
 
@@ -17,6 +17,7 @@ _KEY_VARIABLE = "DID_API_KEY"
 def add_arguments(command: ArgumentParser) -> None:
     add_model(command)
     add_device(command)
+    add_sampler(command)
     add_compile(command)
     add = command.add_argument
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (default: 8000)")
@@ -55,7 +56,7 @@ def run(arguments: Namespace) -> None:
             _, model = open_model(arguments)
         address, port = listener.getsockname()[:2]
         is_loopback = ipaddress.ip_address(address).is_loopback
-        batcher = Batcher(model, arguments.batch_size, arguments.queue)
+        batcher = Batcher(model.with_sampler(arguments.sampler), arguments.batch_size, arguments.queue)
         app = create_app(batcher, name, AccessRules.of(key, arguments.host, is_loopback, arguments.allow_host))
         if not key and not is_loopback:
             say(f"warning: anyone who can reach {address} may use this model: set {_KEY_VARIABLE}")

@@ -15,15 +15,17 @@ import torch
 import torch.distributed as dist
 
 from did_megatron.data_pipeline.files import exclusive
+from did_megatron.devices import precision_for
 from did_megatron.diagnostics.parity import TOLERANCES, largest_error, train_alone
 from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers.doctor.recipe import doctor_recipe
-from did_megatron.ops.kernels import Kernels, choose_kernels, precision_for
+from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.constraints import describe_layout
+from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.recipes.schema import ParallelSettings, Recipe
 from did_megatron.training.peak_speed import timed_flops
 from did_megatron.versions import versions

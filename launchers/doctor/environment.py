@@ -5,10 +5,11 @@ import subprocess
 
 import torch
 
+from did_megatron.devices import choose_device, precision_for
 from did_megatron.errors import InputError
-from did_megatron.ops.kernels import HOW_TO_GET, choose_device, choose_kernels, import_problem, precision_for
 from did_megatron.ops.n_ratio import n_ratio
 from did_megatron.ops.n_ratio_library import find_nvcc
+from did_megatron.recipes.kernels import HOW_TO_GET, choose_kernels, import_problem
 from did_megatron.recipes.schema import KernelSettings, ModelSettings
 from did_megatron.versions import versions
 

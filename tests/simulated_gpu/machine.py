@@ -8,10 +8,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from did_megatron import devices
 from did_megatron.diagnostics import kernel_check
-from did_megatron.ops import kernels
 from did_megatron.parallel import zero
 from did_megatron.parallel.compat.deepspeed import import_deepspeed
+from did_megatron.recipes import kernels
 from did_megatron.training import peak_speed
 from fake_flash import give_flash_attention_a_cpu_kernel
 from simulated_gpu import allocator, hollow
@@ -77,7 +78,7 @@ class Machine(Device):
             "device_count": lambda: 8,
             "get_device_properties": lambda _: types.SimpleNamespace(total_memory=79 << 30),
         }
-        kernels.torch = _with(torch, cuda=_with(torch.cuda, **answers))
+        devices.torch = kernels.torch = _with(torch, cuda=_with(torch.cuda, **answers))
         kernels.find_nvcc = lambda: None
         peak_speed.timed_flops = lambda *_: 1e15
         kernel_check.torch = _with(torch, Generator=lambda _: generator())

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from did_megatron.checkpoints.huggingface.family import TensorRule
 from did_megatron.checkpoints.huggingface.source import StoredTensor
-from did_megatron.model.shards import TensorShard
 from did_megatron.recipes.schema import ModelSettings
+from did_megatron.tensor_shards import TensorShard
 
 
 def mapped_shards(

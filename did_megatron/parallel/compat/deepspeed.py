@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from did_megatron.model.shards import PartitionSlice
+from did_megatron.tensor_shards import PartitionSlice
 
 
 def import_deepspeed(device: torch.device) -> Any:

@@ -7,26 +7,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from did_megatron.core.batch import PinnedSequences
 from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.devices import choose_device, precision_for, supports_fp8
 from did_megatron.diagnostics import kernels as errors
 from did_megatron.diagnostics.parity import TOLERANCES, largest_error, train_alone
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.recipe import doctor_recipe
-from did_megatron.objectives.pinning import PinnedSequences
-from did_megatron.ops.kernels import (
-    NOT_INSTALLED,
-    OPTIONAL,
-    Kernels,
-    choose_device,
-    choose_kernels,
-    import_problem,
-    precision_for,
-    supports_fp8,
-)
+from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.world import Rendezvous, joined_world
+from did_megatron.recipes.kernels import NOT_INSTALLED, OPTIONAL, choose_kernels, import_problem
 from did_megatron.recipes.schema import Recipe
 
 

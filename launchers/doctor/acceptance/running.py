@@ -14,6 +14,7 @@ import torch
 
 from did_megatron.console import printable, say
 from did_megatron.data_pipeline.workers import usable_cores
+from did_megatron.devices import choose_device, precision_for
 from did_megatron.errors import InputError
 from did_megatron.launchers.doctor.acceptance import parts
 from did_megatron.launchers.doctor.acceptance.findings import Assignment, Finding
@@ -22,7 +23,7 @@ from did_megatron.launchers.doctor.acceptance.report import LOG_FILE, MARKDOWN_F
 from did_megatron.launchers.doctor.environment import describe_gpus, describe_nvcc
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.launchers.local import start
-from did_megatron.ops.kernels import attention_kernels, choose_device, choose_kernels, precision_for
+from did_megatron.recipes.kernels import attention_kernels, choose_kernels
 from did_megatron.versions import versions
 
 GPU_SECONDS = 520  # with the start and the end, under nine minutes

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 from did_megatron.checkpoints.store import checkpoint_folders, step_of
+from did_megatron.devices import choose_device, precision_for
 from did_megatron.evaluation.unigram import unigram_nats
 from did_megatron.launchers.demo_text import write_demo_text
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.local import start
-from did_megatron.ops.kernels import choose_device, precision_for
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE, read_metrics

@@ -2,13 +2,15 @@
 
 import torch
 
+from did_megatron.core.batch import PinnedSequences
+from did_megatron.core.config import SamplerSettings
+from did_megatron.core.model import Transformer
+from did_megatron.core.state import SamplerState
+from did_megatron.devices import precision_for
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.recipe import doctor_recipe
-from did_megatron.model.kv_cache import KvCache
-from did_megatron.model.transformer import Transformer
 from did_megatron.objectives import objective_for
-from did_megatron.ops.kernels import Kernels, precision_for
-from did_megatron.ops.packing import Packing
+from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.model_stage import ModelStage
@@ -51,12 +53,11 @@ def _sdpa_kernels(recipe: Recipe, device: torch.device) -> list[str]:
     architecture = objective_for(recipe.changed({"objective.name": "causal"}), _VOCAB_SIZE, 0).architecture
     dtype = torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32
     network = Transformer(architecture, Kernels()).to(device, dtype).eval()
-    cache = KvCache(network, 2, 40)
-    packing = Packing.of(torch.tensor([20, 19]), device)
-    zeros = torch.zeros_like(packing.position)
+    given = PinnedSequences.of_templates([[[1] * 20, []], [[1] * 19, []]])
+    state = SamplerState.of(network, [0, 1], given, given.lengths, SamplerSettings(), [0, 0])
     with profiling(device) as profile:
-        cache.prefill(packing.position[:2], zeros, zeros, packing)
-        cache.decode(zeros[:2], zeros[:2], packing.cu_seqlens.diff().long(), 21)
+        state.run_last_tokens(network)  # fills the cache
+        state.run_last_tokens(network)
     names = {event.name for event in profile.trace.events()}
     return sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::_scaled_dot_product"))
 

@@ -4,10 +4,10 @@ import torch
 
 from did_megatron.bench import OURS
 from did_megatron.bench.benchmark import BenchRequest, run_benchmark
+from did_megatron.devices import memory_of
 from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.acceptance.kernels import fp8_obstacle
 from did_megatron.launchers.doctor.acceptance.slow_paths import MOST_RESERVED
-from did_megatron.ops.kernels import memory_of
 
 _ON_A_CPU = (
     "model.layers=2 model.width=64 model.heads=2 model.mlp_width=128 data.seq_len=128 data.assumed_vocab_size=1000 "

@@ -1,0 +1,207 @@
+"""Packed sequences: tokens laid end to end with no padding, on the host and on a device."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# A token's role. Noise never touches a pinned token, and nothing is inserted into a closed gap.
+FREE = 0  # may be corrupted; the gap after it is open
+OPEN = 1  # pinned, and the gap after it is open
+CLOSED = 2  # pinned, and the gap after it is closed
+
+# Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Queues a copy from the host. A plain copy to a GPU would first wait for all of its queued kernels."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+@dataclass(frozen=True)
+class PinnedSequences:
+    """Sequences on the host, with a role for each token."""
+
+    tokens: np.ndarray  # [tokens]
+    offsets: np.ndarray  # [sequences + 1], from 0
+    roles: np.ndarray  # [tokens]
+
+    @classmethod
+    def after_prompts(cls, sequences: Any, prompt_lengths: np.ndarray | int = 0) -> "PinnedSequences":
+        """Pins BOS and the next `prompt_lengths` tokens. `sequences` has `tokens` and `offsets`."""
+        lengths = np.diff(sequences.offsets)
+        ends = np.minimum(np.add.outer(prompt_lengths, [0, 1, len(sequences.tokens)]), lengths[:, None])
+        roles = np.tile(np.array([CLOSED, OPEN, FREE], np.int8), len(lengths))
+        return cls(sequences.tokens, sequences.offsets, roles.repeat(np.diff(ends, prepend=0).ravel()))
+
+    @classmethod
+    def of_templates(cls, templates: list[list[list[int]]]) -> "PinnedSequences":
+        """Pins each template's pieces, and opens a gap between each two. The first piece must not be empty."""
+        offsets = _offsets(np.array([sum(map(len, pieces)) for pieces in templates]))
+        tokens = np.array([token for pieces in templates for piece in pieces for token in piece], np.int64)
+        roles = np.full(len(tokens), CLOSED, np.int8)
+        for start, pieces in zip(offsets, templates, strict=False):
+            roles[[start + end - 1 for end in itertools.accumulate(map(len, pieces[:-1]))]] = OPEN
+        return cls(tokens, offsets, roles)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.tokens[self.offsets[index] : self.offsets[index + 1]]
+
+    def roles_of(self, index: int) -> np.ndarray:
+        return self.roles[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def segment_offsets(self) -> np.ndarray:
+        """The offsets of the segments. Each pinned token starts one."""
+        return np.append(np.flatnonzero(self.roles != FREE), len(self.roles))
+
+    @property
+    def free_counts(self) -> np.ndarray:
+        return self.lengths - np.diff(self.segment_offsets.searchsorted(self.offsets))
+
+    def per_token(self, values: np.ndarray) -> np.ndarray:
+        """Repeats each sequence's value over its tokens: [sequences] to [tokens]."""
+        return np.repeat(values, self.lengths)
+
+    def token_indices(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The indices of all tokens of those sequences."""
+        lengths = self.lengths[indices]
+        return np.arange(lengths.sum()) + np.repeat(self.offsets[indices] - _offsets(lengths)[:-1], lengths)
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "PinnedSequences":
+        chosen = self.token_indices(indices)
+        return PinnedSequences(self.tokens[chosen], _offsets(self.lengths[indices]), self.roles[chosen])
+
+    def keep(self, kept: np.ndarray) -> "PinnedSequences":
+        """Deletes the tokens at which `kept` is false."""
+        return PinnedSequences(self.tokens[kept], _offsets(kept)[self.offsets], self.roles[kept])
+
+    def extended(self, lengths: np.ndarray, token: int) -> "PinnedSequences":
+        """Appends free copies of `token` to each sequence, up to these lengths."""
+        offsets = _offsets(lengths)
+        old = np.arange(len(self.tokens)) + self.per_token(offsets[:-1] - self.offsets[:-1])
+        tokens = np.full(offsets[-1], token, np.int64)
+        tokens[old] = self.tokens
+        roles = np.full(offsets[-1], FREE, np.int8)
+        roles[old] = self.roles
+        return PinnedSequences(tokens, offsets, roles)
+
+
+@dataclass(frozen=True)
+class NoisyBatch:
+    """Sequences before and after their corruption."""
+
+    clean: PinnedSequences
+    noisy: PinnedSequences  # what the network reads
+    t: np.ndarray  # [sequences]
+    aux: np.ndarray | None = None  # [clean tokens]: anything else that the targets need to know of the corruption
+
+    def select(self, indices: Sequence[int]) -> "NoisyBatch":
+        aux = None if self.aux is None else self.aux[self.clean.token_indices(indices)]
+        return NoisyBatch(self.clean.select(indices), self.noisy.select(indices), self.t[list(indices)], aux)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The (row, token) pairs that the token head should predict. Rows never fall, and no pair comes twice."""
+
+    rows: np.ndarray | Tensor  # [targets]: indices into the noisy tokens
+    tokens: np.ndarray | Tensor  # [targets]
+    weights: np.ndarray | Tensor | None = None  # [targets]; 1 if not given
+    per_sequence: Mapping[str, np.ndarray] = field(default_factory=dict)  # anything else that the loss needs
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The boundaries of the sequences in a pack of tokens on a device."""
+
+    lengths: Tensor  # [sequences], on the host, so that reading it never waits for a GPU
+    cu_seqlens: Tensor  # [sequences + 1], int32: the cumulative lengths, from 0
+    sequence: Tensor  # [tokens]: the sequence that each token is in
+    position: Tensor  # [tokens]: the token's index in that sequence
+
+    @classmethod
+    def of(cls, lengths: Tensor, device: torch.device) -> "Packing":
+        tokens = int(lengths.sum())
+        cu_seqlens = upload(F.pad(lengths.cumsum(0), (1, 0)), device)
+        sequence = torch.repeat_interleave(cu_seqlens.diff(), output_size=tokens)
+        position = torch.arange(tokens, device=device) - cu_seqlens[sequence]
+        return cls(lengths, cu_seqlens.int(), sequence, position)
+
+    def neighbours(self) -> Tensor:
+        """Whether each token has a neighbour in its sequence, on the left and on the right: [tokens, 2]."""
+        return torch.stack([self.position, self.position.roll(-1)], 1) > 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Sums over each sequence: [tokens] to [sequences]."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.sequence, values)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Normalises logits [tokens] within each sequence."""
+        largest = logits.new_full((len(self.lengths),), -torch.inf)
+        largest.scatter_reduce_(0, self.sequence, logits.detach(), "amax")
+        shifted = logits - largest[self.sequence]
+        return shifted - self.sum(shifted.exp()).log().index_select(0, self.sequence)
+
+
+class AttentionPattern:
+    """Decides which tokens attend to which. Here a token attends to its own sequence, causally if the model is."""
+
+    is_compilable = True  # whether all layers can share one compiled graph
+
+    def for_layers(self, network: Any, packing: Packing) -> Iterable[Attend]:
+        """The attention of each layer in turn."""
+        causal = network.architecture.spec.causal
+        return itertools.repeat(network.kernels.packed_attention(packing, network.max_seqlen, causal))
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """Everything that one forward pass reads."""
+
+    tokens: Tensor  # [tokens]
+    roles: Tensor  # [tokens]
+    packing: Packing  # the sequences
+    noise: Tensor  # [segments]: each segment's condition, which is its noise level from 0 to 1
+    segments: Packing | None = None  # by default, each sequence is one segment
+    positions: Tensor | None = None  # [tokens]; by default, each token's index in its sequence
+    attention: AttentionPattern = field(default_factory=AttentionPattern)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatch(ModelInput):
+    """A model's input with its targets. The last sequence is filler: it rounds the size, and must add no loss."""
+
+    target_rows: Tensor  # [targets]
+    target_tokens: Tensor  # [targets]
+    target_weights: Tensor  # [targets]
+    targets: Any  # the same rows and tokens, laid out for `Transformer.cross_entropy`
+    per_sequence: dict[str, Tensor]  # each [sequences], in float32, and 0 for the filler
+
+    @property
+    def head_rows(self) -> int:
+        """How many rows reach the token head."""
+        return len(self.targets.rows)
+
+    @property
+    def target_sequences(self) -> Tensor:
+        """The sequence that each target is in: [targets]."""
+        return self.packing.sequence[self.target_rows]

@@ -1,0 +1,170 @@
+"""The frozen settings from which the core is built, and the error that a bad one raises.
+
+This file imports neither torch nor NumPy, so the command line can use it and still start quickly.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+Grid = Literal["uniform", "cosine", "adaptive"]
+GRIDS = get_args(Grid)
+MAX_STEPS = 10**6
+TIME_FEATURES = 256
+
+
+class InputError(ValueError):
+    """A mistake that the user can fix. Commands print its message and no stack."""
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """What an objective needs from the network."""
+
+    time_input: bool = False  # the noise level drives adaLN
+    extra_ids: int = 0  # input ids after the vocabulary's last, such as MASK, which are never predicted
+    extra_logits: int = 0  # outputs for each token, besides its distribution over the vocabulary
+    causal: bool = False  # a token attends only to itself and the tokens before it
+    right_token: bool = False  # the token head also sees the token after each row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Decides which tensors a model has and what it computes. docs/recipe-keys.md describes the options."""
+
+    vocab_size: int
+    seq_len: int
+    layers: int
+    width: int
+    heads: int
+    query_groups: int  # key and value heads
+    head_size: int
+    inner_width: int  # of the MLP
+    spec: BackboneSpec = BackboneSpec()
+    style: str = "gpt"
+    time_width: int = 128
+    dropout: float = 0.0
+    attention_bias: str = "none"
+    qk_norm: bool = False
+    norm_eps: float = 1e-5
+    norm_bias: bool | None = None
+    tanh_gelu: bool = False
+    tied_embeddings: bool = False
+    rope_base: float = 10_000.0
+    rope_scaling: tuple[float, ...] = ()
+    learned_positions: int | None = None
+    short_conv: bool = False
+
+    def __post_init__(self) -> None:
+        if self.short_conv and self.spec.causal:
+            raise InputError("model.short_conv shows each token the next one, so a causal model cannot have it")
+
+    @property
+    def input_vocab_size(self) -> int:
+        return self.vocab_size + self.spec.extra_ids
+
+    def padded_vocab_size(self, tp: int) -> int:
+        """Rounds the vocabulary up, since tensor cores are several times slower on a size such as 50,257."""
+        return math.ceil(self.input_vocab_size / (64 * tp)) * 64 * tp
+
+    @property
+    def has_norm_bias(self) -> bool:
+        return self.style == "gpt" or bool(self.norm_bias)
+
+    @property
+    def attention_width(self) -> int:
+        """The size of a token's queries, over all heads."""
+        return self.heads * self.head_size
+
+    @property
+    def qkv_width(self) -> int:
+        return self.attention_width + 2 * self.query_groups * self.head_size
+
+    @property
+    def matrix_weights(self) -> int:
+        """The number of weights in the matrices of one layer's attention and MLP."""
+        mlp = (3 if self.style == "llama" else 2) * self.inner_width
+        return self.width * (self.qkv_width + self.attention_width + mlp)
+
+    @property
+    def modulation_weights(self) -> int:
+        """The number of weights in the matrices of one layer's adaLN."""
+        return 6 * self.width * self.time_width if self.spec.time_input else 0
+
+    def paper_flops(self, tokens_read: float) -> float:
+        """The paper's count of FLOPs: six for each weight of the layers and each token that the network reads."""
+        return 6 * tokens_read * self.layers * (self.matrix_weights + self.modulation_weights)
+
+    def layer_flops(self, lengths: Any) -> Any:
+        """The layers' FLOPs, forward and backward, for each sequence in a NumPy array of lengths."""
+        n = lengths.astype(float)
+        pairs = n * (n + 1) / 2 if self.spec.causal else n**2
+        products = self.matrix_weights * n + 2 * self.attention_width * pairs + self.modulation_weights
+        return 6 * self.layers * products + 4 * self.spec.right_token * self.width**2 * n
+
+    def head_flops(self, rows: float) -> float:
+        return 6.0 * rows * self.width * self.vocab_size
+
+    @property
+    def parameters(self) -> int:
+        """Counts the parameters without building the model."""
+        width = self.width
+        norm = 2 * width if self.has_norm_bias else width
+        layer = self.matrix_weights + 2 * norm + 2 * self.head_size * self.qk_norm + 4 * width * self.short_conv
+        layer += {"none": 0, "qkv": self.qkv_width, "all": self.qkv_width + width}[self.attention_bias]
+        if self.style == "gpt":
+            layer += self.inner_width + width
+        rows = self.input_vocab_size + (self.learned_positions or 0) + 2  # the last two mark pinned tokens
+        rows += self.vocab_size * (not self.tied_embeddings) + self.spec.extra_logits + self.spec.right_token * width
+        others = rows * width + norm
+        if self.spec.time_input:
+            time = self.time_width
+            layer += self.modulation_weights + 6 * width
+            others += (TIME_FEATURES + 1) * time + (time + 1) * (time + 2 * width) + self.spec.extra_logits
+        return self.layers * layer + others
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessConfig:
+    """The text that a process corrupts, and the built-in processes' options. docs/recipe-keys.md describes those."""
+
+    vocab_size: int
+    separator: int
+    seq_len: int
+    fixed_length: bool = False
+    name: str = "did"  # for messages
+    min_t: float = 0.001
+    schedule: str = "log-linear"
+    weighting: str = "bound"
+    prior_length: int | None = None
+    right_token: bool | None = None
+    shift: bool | None = None
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """The options of one sample."""
+
+    steps: int = 128
+    grid: str = "uniform"
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    max_tokens: int | None = None  # new tokens; a fixed-length model writes exactly this many, if they fit
+    natural_repeats: bool = False  # temperature, top-k and top-p do not change the chance of a repeated token
+    stop_tokens: tuple[int, ...] = ()  # these end a left-to-right text, as the separator does
+    padding: int | None = None  # the id that fills up a text; set by an objective that pads
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise InputError(f"max-tokens must be at least 1, not {self.max_tokens}")
+        if not 1 <= self.steps <= MAX_STEPS:
+            raise InputError(f"steps must be at least 1 and at most {MAX_STEPS:,}, not {self.steps}")
+        if self.grid not in GRIDS:
+            raise InputError(f"grid must be one of {', '.join(GRIDS)}, not {self.grid!r}")
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"temperature must be a finite number from 0 up, not {self.temperature}")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k must be at least 1, not {self.top_k}")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
