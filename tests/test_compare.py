@@ -46,7 +46,8 @@ def write_report(run, name, figures, step=40, files=None, **settings):
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.texts = [], []
+        self.tags = []
+        self.texts = []
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -108,7 +109,8 @@ def test_a_speedrun_counts_up_to_the_first_validation_that_reaches_the_best_targ
 
 
 def test_bounds_come_from_did_eval_only_if_all_runs_have_one_of_a_kind(compare, no_plots, tmp_path):
-    first, second = write_run(tmp_path / "a"), write_run(tmp_path / "b", keys={"objective.name": "masked"})
+    first = write_run(tmp_path / "a")
+    second = write_run(tmp_path / "b", keys={"objective.name": "masked"})
     figures = {"nats_per_token": 1.5, "stderr": 0.1, "data_fingerprint": "v"}
     write_report(first, "same", figures)
     write_report(second, "earlier", figures, step=20)
@@ -203,7 +205,8 @@ def test_a_real_run_with_no_checkpoint_or_facts_left(compare, no_plots, run_copy
     report = evaluate(run_copy, "--data", data, "--samples", 3, "--steps", 5, "--judge", "none").report
     shutil.rmtree(run_copy / "checkpoints")
     (run_copy / "facts.json").unlink()
-    tables, samples = compare(run_copy), report["samples"]
+    tables = compare(run_copy)
+    samples = report["samples"]
     assert (tables["training"][0]["bound"], tables["training"][0]["flops"]) == (
         report["nats_per_token"],
         metrics(run_copy)[-1]["flops"],

@@ -28,7 +28,8 @@ class CtrlC(Callback):
 
 def _a_notebook(folder, data):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    keys, state = SMALL | {"data.train": data, "run.dir": folder / "a"}, torch.get_rng_state()
+    keys = SMALL | {"data.train": data, "run.dir": folder / "a"}
+    state = torch.get_rng_state()
     with pytest.raises(ValueError, match=r"the nearest is train\.steps"):
         did_megatron.fit("tiny", **keys, train={"step": 1})
     with pytest.raises(ValueError, match="nowhere does not exist"):
@@ -57,7 +58,8 @@ def test_runs_follow_mistakes_and_each_other_in_one_process(finished_run, data, 
 
 
 def _fit_again_and_again(folder, data):
-    process, held = psutil.Process(), []
+    process = psutil.Process()
+    held = []
     keys = SMALL | {"data.train": data, "train.steps": 1, "eval.samples": 0}
     for number, more in enumerate([{"log.mlflow": True}, {"parallel.zero": 3}, {"log.mlflow": True}]):
         did_megatron.fit("tiny", **keys | more, run={"dir": folder / str(number)})

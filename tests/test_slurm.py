@@ -78,7 +78,8 @@ def wait_for_log(folder, text):
 
 def test_a_job_that_is_requeued_and_hits_its_time_limit_ends_as_an_unbroken_run(submit, did, data, tmp_path):
     settings = {"train.steps": 160, "model.dropout": 0.1, "log.mlflow": True}
-    folder, recipe = tmp_path / AWKWARD, tmp_path / "mine.yaml"
+    folder = tmp_path / AWKWARD
+    recipe = tmp_path / "mine.yaml"
     (tmp_path / "brake").touch()
     recipe.write_text("extends: tiny\n")
     limits = {"cluster.nodes": 2, "cluster.time": 10, "cluster.save_seconds": 15}
@@ -109,7 +110,8 @@ def test_a_job_that_is_requeued_and_hits_its_time_limit_ends_as_an_unbroken_run(
 
 
 def test_a_dead_rank_is_requeued_and_a_cancelled_job_is_not(submit, did, tmp_path):
-    folder, settings = tmp_path / "run", {"train.steps": 5000, "checkpoint.every": 2, "cluster.nodes": 2}
+    folder = tmp_path / "run"
+    settings = {"train.steps": 5000, "checkpoint.every": 2, "cluster.nodes": 2}
     (tmp_path / "brake").touch()
     submit(folder, settings)
     assert "is still" in submit(folder, settings, status=2).err
@@ -136,7 +138,8 @@ def test_a_cancelled_run_has_longer_to_save_than_slurm_would_give_it(submit, did
     shell = {"SBATCH_PARTITION": "other", "SBATCH_EXPORT": "NONE", "SQUEUE_STATES": "CD", "SCANCEL_STATE": "PENDING"}
     for name, value in shell.items():
         monkeypatch.setenv(name, value)
-    folder, keys = tmp_path / "run", {"train.steps": 10**6, "checkpoint.every": 10**6, "cluster.partition": "did-test"}
+    folder = tmp_path / "run"
+    keys = {"train.steps": 10**6, "checkpoint.every": 10**6, "cluster.partition": "did-test"}
     (tmp_path / "sitecustomize.py").write_text(SLOW_SAVE)
     submit(folder, keys | {"cluster.sbatch.export": "NONE"})
     wait_for_log(folder, "step 2/")
@@ -181,10 +184,12 @@ def test_a_job_that_slurm_refuses(submit, tmp_path):
 
 def test_a_prepare_array_that_is_killed_and_cancelled_gives_the_bytes_of_a_local_one(did, braked, tmp_path):
     write_corpus(tmp_path / "corpus", files=1, documents=240)  # one file, in five parts
-    command, out = ["prepare", "corpus", "--shard-tokens", 128, "--valid-fraction", 0.2], tmp_path / AWKWARD
+    command = ["prepare", "corpus", "--shard-tokens", 128, "--valid-fraction", 0.2]
+    out = tmp_path / AWKWARD
     did(*command, "--out", "local")
     array = [*command, "--out", out, "--cluster", "cpu", "cluster.nodes=3", "cluster.cpus=1", *braked]
-    jobs, work = tmp_path / f"{AWKWARD}.slurm", tmp_path / f".{AWKWARD}.partial"
+    jobs = tmp_path / f"{AWKWARD}.slurm"
+    work = tmp_path / f".{AWKWARD}.partial"
     (tmp_path / "brake").touch()
     did(*array)
     for again in (array, [*command, "--out", out]):
@@ -227,7 +232,8 @@ def test_the_doctor_is_submitted(did, tmp_path, monkeypatch):
 
 
 def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
-    folder, shards = tmp_path / AWKWARD, shutil.copytree(data, tmp_path / f"data {AWKWARD}")
+    folder = tmp_path / AWKWARD
+    shards = shutil.copytree(data, tmp_path / f"data {AWKWARD}")
     settings = {"train.steps": 5, "checkpoint.every": 1, "checkpoint.keep": 2, "checkpoint.keep_every": 3}
     (tmp_path / "sitecustomize.py").write_text(FIRST_EVALUATION_FAILS)
     submit(folder, settings, f"--eval=--draws 2 --data {shlex.quote(shards.name)}")
@@ -247,10 +253,8 @@ def test_each_kept_checkpoint_is_evaluated_once(submit, data, tmp_path):
 def test_a_study_runs_as_an_array_and_draws_its_page(did, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("runs:\n  did:\n  ilm: {objective.name: ilm}\n")
-    folder, keys = (
-        tmp_path / AWKWARD,
-        {"study.samples": 2, "study.judge": "none", "cluster.cpus": 1, "data.valid": data},
-    )
+    folder = tmp_path / AWKWARD
+    keys = {"study.samples": 2, "study.judge": "none", "cluster.cpus": 1, "data.valid": data}
     command = ["study", "mine.yaml", *overrides({"run.dir": folder, "data.train": data} | keys), "--cluster", "cpu"]
     page = folder / "comparison.html"
     for steps in ("3", "3,4"):  # the second time, only an evaluation is missing

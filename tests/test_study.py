@@ -245,7 +245,8 @@ def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(start,
 
 @pytest.mark.slow
 def test_a_study_that_is_stopped_saves_and_resumes(data, tmp_path):
-    folder, settings = tmp_path / "study", {"train.steps": 150, "study.samples": 0, "parallel.processes": 2}
+    folder = tmp_path / "study"
+    settings = {"train.steps": 150, "study.samples": 0, "parallel.processes": 2}
     command = command_for("runs:\n  a:\n  b: {objective.name: ilm}", data, folder, settings)
 
     def stop(processes):

@@ -217,7 +217,8 @@ def test_in_a_shared_store_a_copy_has_its_own_record_and_a_moved_run_keeps_its_o
 def _retry_at_once_and_count_downloads():
     from mlflow import MlflowClient
 
-    history, log_metrics = MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log
+    history = MlflowClient.get_metric_history
+    log_metrics = mlflow_tracker.Mlflow.on_log
 
     def counted(*arguments):
         os.write(2, b"history\n")
@@ -227,7 +228,8 @@ def _retry_at_once_and_count_downloads():
         log_metrics(*arguments)
         time.sleep(0.1)
 
-    MlflowClient.get_metric_history, mlflow_tracker.Mlflow.on_log = counted, slowly
+    MlflowClient.get_metric_history = counted
+    mlflow_tracker.Mlflow.on_log = slowly
     mlflow_tracker.RETRY_SECONDS = mlflow_tracker.SEND_EVERY_SECONDS = 0.02
 
 

@@ -79,7 +79,7 @@ class BatchScript:
         node = partial(run_node, self.ranks, 0.9 * seconds)  # the script needs the rest of the time to requeue
         site = {name: value for name, value in os.environ.items() if name.startswith(_SITE_VARIABLES)}
         try:
-            # Slurm's variables would override the script, for example with the size of the job that we are in.
+            # Slurm's variables would override the script, for example with the size of an enclosing job.
             with clean_env(), contextlib.redirect_stderr(io.StringIO()) as warnings:
                 os.environ.update(site)
                 submitted = self._executor().map_array(node, [task.module_and_arguments for task in self.tasks])

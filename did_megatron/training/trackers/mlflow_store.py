@@ -54,6 +54,8 @@ class Store:
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
         if not self.server and not self._database.exists():
+            if not create:
+                raise LookupError(f"{self._database} does not exist")
             _create_store(self._database)
         client = MlflowClient(self.uri)
         experiment_id = self._experiment_id(client)
