@@ -13,8 +13,9 @@ import pytest
 
 from did_megatron.core.did import DeletionInsertion
 from did_megatron.data_pipeline.epochs import Epochs
+from did_megatron.parallel import watchdog
 from did_megatron.training import loop
-from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train
+from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train, wait_until
 
 
 def _before_steps(rank, action):
@@ -164,3 +165,15 @@ def test_a_hung_rank_ends_the_job_with_its_stack(data, tmp_path):
 def test_so_does_a_hang_in_native_code(data, tmp_path):
     log = train(tmp_path, data, {"parallel.timeout": 2}, 1, 1, partial(_before_steps, 0, _stuck_with_the_gil)).stderr
     assert "in _stuck_with_the_gil" in log
+
+
+def test_the_watchdog_leaves_the_stack_of_a_run_that_makes_progress_alone(monkeypatch):
+    """Walking a running thread's stack at every tick crashed Python now and then."""
+    looks, ticks = [], []
+    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(watchdog.sys, "_current_frames", lambda: looks.append(1) or {})
+    monkeypatch.setattr(watchdog.faulthandler, "dump_traceback_later", lambda *_, **__: ticks.append(1))
+    dog = watchdog.Watchdog(0, 900)
+    wait_until(lambda: len(ticks) > 10, pause=0.001)
+    dog.stop()
+    assert looks == []

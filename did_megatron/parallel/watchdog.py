@@ -51,14 +51,17 @@ class Watchdog:
     def _watch(self) -> None:
         # Ticks are counted, not the clock, so that a process that was suspended goes on.
         self._wind_backstop()
-        was_overdue = False
         while not self._stopped.wait(_TICK_SECONDS):
             self._wind_backstop()
-            self._idle += 0 if self._is_in_debugger() else _TICK_SECONDS
-            is_overdue = self._idle >= self._limit
-            if is_overdue and not was_overdue:
+            before = self._idle
+            self._idle += _TICK_SECONDS
+            is_halfway = before < self._limit / 2 <= self._idle
+            is_overdue = before < self._limit <= self._idle
+            # Only these two times, since walking the stack of a running thread can crash Python 3.11.
+            if (is_halfway or is_overdue) and self._is_in_debugger():
+                self._idle = 0.0
+            elif is_overdue:
                 self._sound_alarm()
-            was_overdue = is_overdue
         if self._owns_process:
             faulthandler.cancel_dump_traceback_later()
 
@@ -83,7 +86,7 @@ class Watchdog:
         # Our thread cannot run during a hang that holds the GIL, and faulthandler's can. That one does go by
         # the clock, so on a terminal, where Ctrl-Z is likelier than such a hang, it only prints.
         # So it does under an editor's debugger, which stops our thread too.
-        ends = not os.isatty(2) and not self._is_in_debugger()
+        ends = not os.isatty(2) and "pydevd" not in sys.modules
         faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=ends, file=2)
 
     def _report(self, heading: str) -> str:
