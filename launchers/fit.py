@@ -54,7 +54,7 @@ def fit(recipe: str | os.PathLike[str], /, *, trust: bool = False, **overrides: 
 
 def _train_here(recipe: Recipe) -> int:
     """Trains in this process, and then frees the memory and the threads that the run used."""
-    from did_megatron.parallel.layout import forget_groups
+    from did_megatron.parallel.mesh import forget_groups
 
     is_job = "WORLD_SIZE" in os.environ  # otherwise the process is the user's, and must not be ended
     excepthook = sys.excepthook  # torch wraps it again for each run

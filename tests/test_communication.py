@@ -18,7 +18,7 @@ from did_megatron.estimates.network import Traffic
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing
 from did_megatron.parallel.engine import Engine
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import as_rank, joined_world
@@ -31,7 +31,7 @@ TWO_A_NODE = {"LOCAL_WORLD_SIZE": "2"}
 
 def _check_sums(ranks):
     with joined_world(ranks, "cpu", 100) as world:
-        groups = Layout.start(ParallelSettings(), world).data
+        groups = Mesh.start(ParallelSettings(), world).data
         assert [dist.get_process_group_ranks(level) for level in groups.levels] == [
             [world.rank // 2 * 2, world.rank // 2 * 2 + 1],
             list(range(world.rank % 2, world.size, 2)),
@@ -64,7 +64,7 @@ def _sum_in_each_layout(ranks):
         for zero, offload in itertools.product((1, 2, 3), (False, True)):
             keys = {"parallel.zero": zero, "parallel.offload": offload, "parallel.reduce_precision": "bf16"}
             recipe = small_recipe(keys | {"train.precision": "bf16", "model.style": "llama"})
-            objective, layout = objective_of(recipe), Layout.start(recipe.parallel, world)
+            objective, layout = objective_of(recipe), Mesh.start(recipe.parallel, world)
             network = ModelStage(objective.architecture, Kernels(products="fused"), layout.stages[0], allocated=False)
             engine = Engine([network], recipe, layout, CPU)
             engine.state.start()

@@ -15,6 +15,7 @@ _ZERO, _BF16 = "deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"
 # Where each name is defined, and the names.
 USED = {
     "deepspeed.comm.torch": "build_shm_op",
+    f"{_ZERO}.utils": "ZERO_SUPPORTED_OPTIMIZERS",
     _BF16: "see_memory_usage",
     "deepspeed.runtime.engine:DeepSpeedEngine": (
         "_do_optimizer_sanity_check _configure_bf16_optimizer _config config_class param_names allreduce_gradients "
@@ -32,7 +33,6 @@ USED = {
     f"{_ZERO}.partition_parameters": "ds_numel convert_to_zero_parameters",
     "deepspeed.utils.mixed_precision_linkage": "_hp_mapping",
     "deepspeed.utils.tensor_fragment:tensor_fragment": "hp_fragment_address lp_fragment_address param_group_index",
-    "megatron.core.tensor_parallel.layers": "tensor_model_parallel partition_dim",
     "megatron.core.pipeline_parallel.schedules": "torch",
     "megatron.core.pipeline_parallel.p2p_communication": "torch",
 }

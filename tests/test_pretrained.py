@@ -19,7 +19,7 @@ from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.ops.kernels import Kernels
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.pipeline import run_schedule
 from did_megatron.parallel.world import as_rank, joined_world
@@ -52,7 +52,7 @@ def test_log_probabilities_and_parameters_equal_transformers(family, causal_lm):
 def _save_log_probs(folders, settings, out):
     def work(ranks):
         with joined_world(ranks, "cpu", 100) as world:
-            layout = Layout.start(ParallelSettings(**settings), world)
+            layout = Mesh.start(ParallelSettings(**settings), world)
             for number, weights in enumerate(map(find_weights, folders)):
                 objective = objective_of(weights.recipe, IDS)
                 networks = [ModelStage(objective.architecture, Kernels(), stage) for stage in layout.stages]

@@ -19,8 +19,7 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.pointwise import without_dropout
 from did_megatron.optim import build_optimizer
 from did_megatron.optim.layer_matrices import LayerMatrices
-from did_megatron.parallel.layout import Layout
-from did_megatron.parallel.model_stage import StageSpec
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
 from did_megatron.signals import StopRequest
@@ -62,7 +61,7 @@ class _WithoutEngine:
         self.network.to(device)
         self._objective = inputs.objective
         planner, size = (
-            BatchPlanner(recipe, self._objective, self.network, Layout(recipe.parallel, 0, 1, [StageSpec()]), device),
+            BatchPlanner(recipe, self._objective, self.network, Mesh(recipe.parallel), device),
             recipe.train.batch_size or 0,
         )
         self._plans = (planner.plan(inputs.train, number + 1, number * size) for number in itertools.count())

@@ -77,7 +77,7 @@ class _Comparison:
         info, longest = run.inputs.train.tokenizer.info, min(run.recipe.data.seq_len, max(_LENGTHS))
         short = run.recipe.changed({"data.seq_len": longest})  # or a masked model would pad to its full length
         self._run, self._objective = run, objective_for(short, info.vocab_size, info.separator)
-        self._planner = BatchPlanner(short, self._objective, run.engine.networks[0], run.layout, run.world.device)
+        self._planner = BatchPlanner(short, self._objective, run.engine.networks[0], run.mesh, run.world.device)
         lengths, rng = np.minimum(_LENGTHS, longest), np.random.default_rng(0)
         self._corrupted = random_batch(short, lengths, info.vocab_size, info.separator, rng)
         _randomize_weights(run, seed)

@@ -16,7 +16,7 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.optim import WEIGHTS, build_optimizer, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.engine import Engine
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.schema import Recipe
@@ -81,25 +81,25 @@ def train_alone(recipe: Recipe) -> Reference:
     return Reference(start, curve, {shard.name: shard for shards in moments for shard in shards})
 
 
-def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, layout: Layout, world: World) -> float:
+def largest_error(reference: Reference, recipe: Recipe, kernels: Kernels, mesh: Mesh, world: World) -> float:
     """The largest relative error in a loss, a norm or a tensor's first moment. All ranks must call it."""
     objective = objective_for(recipe, _VOCAB_SIZE, 0)
-    networks = [ModelStage(objective.architecture, kernels, stage, allocated=False) for stage in layout.stages]
-    engine = Engine(networks, recipe, layout, world.device)
+    networks = [ModelStage(objective.architecture, kernels, stage, allocated=False) for stage in mesh.stages]
+    engine = Engine(networks, recipe, mesh, world.device)
     for shard in engine.state.shards(WEIGHTS, with_replicas=True):
         shard.copy_overlap(reference.start[shard.name])
     engine.state.start()
-    planner = BatchPlanner(recipe, objective, networks[0], layout, world.device)
+    planner = BatchPlanner(recipe, objective, networks[0], mesh, world.device)
 
     def step(corrupted: NoisyBatch) -> list[float]:
         total = torch.zeros(1, device=world.device)
 
         def loss_of(network: Transformer, batch: MicroBatch) -> Tensor:
             loss = objective.forward(network, batch).total / int(corrupted.clean.free_counts.sum())
-            total.add_(loss.detach() * layout.reports)
+            total.add_(loss.detach() * mesh.reports)
             return loss
 
-        batches = [planner.micro_batch(corrupted, members) for members in planner.balance(corrupted)[layout.dp_rank]]
+        batches = [planner.micro_batch(corrupted, members) for members in planner.balance(corrupted)[mesh.dp_rank]]
         update = engine.step(batches, loss_of, recipe.optimizer.lr)
         return [float(world.gather(total).sum()), update.grad_norm]
 

@@ -1,9 +1,9 @@
-"""One optimizer step: Megatron's schedule accumulates the gradient, and DeepSpeed's ZeRO reduces and applies it."""
+"""One optimizer step: Megatron's schedule accumulates the gradient, and ZeRO reduces and applies it."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,27 +13,14 @@ from torch import Tensor, nn
 from did_megatron.core.batch import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
-from did_megatron.parallel.buckets import Buckets
-from did_megatron.parallel.compat.deepspeed import (
-    FlatPartitions,
-    WeightPartitions,
-    counts_in_norm,
-    gradient_norm,
-    leave_out_of_norm,
-    whole_gradient,
-    without_clipping,
-)
-from did_megatron.parallel.compat.megatron import split_dimension
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.compat.deepspeed import without_clipping
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.pipeline import LossOf, run_schedule
-from did_megatron.parallel.reduction import wire_type
 from did_megatron.parallel.sharded_state import ShardedState
-from did_megatron.parallel.zero import zero_engine
+from did_megatron.parallel.zero import Zero
 from did_megatron.recipes.schema import Recipe
 from did_megatron.tensor_shards import TensorShard
-
-_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Update(NamedTuple):
@@ -51,31 +38,49 @@ class _Stages(nn.ModuleList):
         return work(network, pack)
 
 
+class _GatedOptimizer(torch.optim.Optimizer):
+    """Wraps an optimizer, and steps it only if `may_step` agrees.
+
+    DeepSpeed computes the gradient's norm and steps the optimizer in one call. This is the only place between the two.
+    """
+
+    def __init__(self, inner: torch.optim.Optimizer, may_step: Callable[[], bool]) -> None:
+        vars(self).update(_inner=inner, _may_step=may_step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)  # DeepSpeed replaces `param_groups`
+
+    def step(self) -> None:  # type: ignore[override]
+        if self._may_step():
+            self._inner.step()
+
+
 class Engine:
     """Trains this rank's stages of the model. All ranks must call each method.
 
-    The weights are zero until they are written into `state`, and it is started or continued.
+    The weights are zero until they are written into `state`, and that is started or continued.
     """
 
-    def __init__(self, networks: Sequence[ModelStage], recipe: Recipe, layout: Layout, device: torch.device) -> None:
-        self.networks, self._module = list(networks), _Stages(networks)
-        self._zero, self._device = recipe.parallel.zero, device
-        self._loss_scale = 1 if recipe.parallel.overlaps else layout.dp_size  # DeepSpeed's own reduction is an average
-        self._is_apex, self._norm_limit = recipe.kernels.optimizer == "apex", math.inf
-        self._layout, self._tied = layout, [one.tied_weight for one in networks if one.tied_weight is not None]
-        if self._tied and networks[-1].stage.is_last:
-            leave_out_of_norm(self._tied[0])
-        like = torch.empty(0, device=device, dtype=_TYPES[recipe.train.precision])
+    def __init__(self, networks: Sequence[ModelStage], recipe: Recipe, mesh: Mesh, device: torch.device) -> None:
+        self.networks = list(networks)
+        self._stages = _Stages(networks)
+        self._mesh = mesh
+        self._device = device
+        self._is_apex = recipe.kernels.optimizer == "apex"
+        self._norm_limit = math.inf
+        self._recorded: dict[Tensor, Tensor] | None = None  # gradients by partition, during `gradients`
+        like = torch.empty(
+            0, device=device, dtype=torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32
+        )
         placements = [pair for network in networks for pair in network.placements]
-        matrices = LayerMatrices(placements, like, lambda weight: partitions.slice_of(weight), layout.stage_ranks)
-        roles = {weight: placement.role for weight, placement in placements}
-        optimizer = self._optimizer = build_optimizer(recipe, roles, matrices)
-        self._buckets = self._make_buckets(recipe, like) if recipe.parallel.overlaps else None
-        self._engine = zero_engine(self._module, optimizer, recipe, like, self._buckets)
-        partitions = self._buckets or (WeightPartitions if self._zero == 3 else FlatPartitions)(self._engine.optimizer)
-        self.state = ShardedState(self.networks, partitions, optimizer, optimizer_for(recipe), recipe.train.ema_decay)
-        # DeepSpeed learns the norm and steps the optimizer in one go, so a step can be skipped only from in between.
-        self._optimizer_step, optimizer.step = optimizer.step, self._step_if_allowed  # type: ignore[method-assign, assignment]
+        matrices = LayerMatrices(placements, like, lambda weight: partitions.slice_of(weight), mesh.stage_ranks)
+        self._optimizer = build_optimizer(recipe, {weight: one.role for weight, one in placements}, matrices)
+        self._zero = Zero.start(self._stages, _GatedOptimizer(self._optimizer, self._may_step), recipe, mesh, like)
+        partitions = self._zero.partitions
+        self.state = ShardedState(networks, partitions, self._optimizer, optimizer_for(recipe), recipe.train.ema_decay)
 
     def step(
         self,
@@ -88,111 +93,79 @@ class Engine:
     ) -> Update:
         """Updates on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite.
 
-        `notes` is called after the last pass. Its numbers reach all ranks with the norm, and cost no wait of their own.
+        `notes` is called after the last pass. Its numbers reach all ranks with the norm, so they cost no extra wait.
         `before_waiting` is called when the host has nothing more to launch until it knows the norm.
         """
 
         def scaled_loss(network: ModelStage, pack: MicroBatch) -> Tensor:
             loss = loss_of(network, pack)
-            # The 0 turns a bad loss into a bad gradient, which all ranks see.
-            return loss * (self._loss_scale + 0 * loss.detach())
+            # The 0 turns a loss that is not finite into such a gradient, which all ranks see.
+            return loss * (self._zero.loss_scale + 0 * loss.detach())
 
-        if self._buckets:
-            self._buckets.expect(len(packs))
-        self._run(packs, scaled_loss)
-        table = self._share(notes(), self._finish_gradients())
+        self._zero.begin_step(len(packs))
+        run_schedule(self.networks, packs, scaled_loss, self._zero.run_pass)
+        own_notes = notes()
+        self._zero.end_passes()
+        for network in self.networks:
+            if network.tied_weight is not None:  # both copies take the same step
+                dist.all_reduce(self._zero.table_gradient(network.tied_weight), group=self._mesh.pipeline_ends)
+        table = self._row_from_each_rank([*own_notes, self._zero.squared_norm()])
         before_waiting()
         shared = np.array(table.tolist())  # the step's one wait for its device
-        if self._buckets:
-            self._engine.optimizer.take_norm(math.sqrt(shared[:, -1].sum()))
         self._norm_limit = norm_limit
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._engine.step()
-        norm = gradient_norm(self._engine.optimizer) if self._engine.was_step_applied() else math.nan
+        self._zero.update(shared[:, -1].sum())
+        norm = self._zero.gradient_norm if self._zero.engine.was_step_applied() else math.nan
         if applied := norm <= norm_limit:
             self.state.count_update()
         return Update(norm, applied, shared[:, :-1])
 
     def gradients(self, packs: Sequence[MicroBatch], loss_of: LossOf) -> list[TensorShard]:
         """Returns this rank's shards of a step's gradient, unclipped and on the host. Nothing is updated."""
-        found: dict[Tensor, Tensor] = {}
-
-        def record() -> None:
-            for partition in (one for group in self._optimizer.param_groups for one in group["params"]):
-                found[partition] = partition.grad.to("cpu", copy=True)
-
-        self._optimizer.step = record  # type: ignore[method-assign, assignment]
+        found = self._recorded = {}
         try:
-            with without_clipping(self._engine.optimizer):
+            with without_clipping(self._zero.engine.optimizer):
                 self.step(packs, loss_of, 0, norm_limit=-math.inf)
         finally:
-            self._optimizer.step = self._step_if_allowed  # type: ignore[method-assign, assignment]
-        for partition in set(self.state.master_weights) - set(found):  # DeepSpeed hands on nothing that is not finite
+            self._recorded = None
+        for partition in set(self.state.master_weights) - set(found):  # DeepSpeed drops a gradient that is not finite
             found[partition] = torch.full(partition.shape, torch.nan)
         return list(self.state.shards_of(found.__getitem__, with_replicas=True))
 
     @torch.no_grad()
     def forward_only(self, packs: Sequence[MicroBatch], loss_of: LossOf) -> None:
-        self._run(packs, loss_of)
+        run_schedule(self.networks, packs, loss_of, self._zero.run_pass)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Sets the model up as inference will see it: with the EMA weights if there are any, and no dropout."""
         self.finish_transfers()
         self.state.swap_ema()
-        self._module.eval()
+        self._stages.eval()
         yield
-        self._module.train()
+        self._stages.train()
         self.state.swap_ema()
 
     def finish_transfers(self) -> None:
-        """Waits for the last step's weights, which a forward pass would otherwise do layer by layer."""
-        if self._buckets:
-            self._buckets.finish_gather()
+        self._zero.finish_transfers()
 
     def close(self) -> None:
         """Removes DeepSpeed's hooks. They tie the model into cycles that Python's collector cannot see."""
-        self._engine.destroy()
+        self._zero.engine.destroy()
 
-    def _make_buckets(self, recipe: Recipe, like: Tensor) -> Buckets:
-        ranks = self._layout.data
-        assert ranks is not None
-
-        def is_final(weight: Tensor) -> bool:
-            """Tensor-parallel ranks must first agree on the gradient of a weight that each holds whole."""
-            return self._layout.tp.size == 1 or split_dimension(weight) is not None
-
-        return Buckets(self.networks, self._optimizer.param_groups, ranks, like, wire_type(recipe), is_final)
-
-    def _finish_gradients(self) -> Tensor | float:
-        """Returns this rank's share of their squared norm, unless DeepSpeed is to work that out."""
-        buckets, counts_copies = self._buckets, self._layout.tp.rank == 0
-        if buckets:
-            buckets.finish_reduction()
-        for weight in self._tied:  # both copies take the same step
-            gradient = buckets.own_gradient(weight) if buckets else whole_gradient(self._engine.optimizer, weight)
-            dist.all_reduce(gradient, group=self._layout.pipeline_ends)
-        if not buckets:
-            return 0
-        return buckets.squared_norm(
-            lambda one: counts_in_norm(one) and (counts_copies or split_dimension(one) is not None)
-        )
-
-    def _share(self, notes: Sequence[float], squares: Tensor | float) -> Tensor:
-        """A row from each rank."""
-        table = torch.zeros(dist.get_world_size(), len(notes) + 1, dtype=torch.float64, device=self._device)
-        for column, value in enumerate([*notes, squares]):
-            table[dist.get_rank(), column].fill_(value)  # a copy from the host would wait too
+    def _row_from_each_rank(self, values: Sequence[Tensor | float]) -> Tensor:
+        table = torch.zeros(dist.get_world_size(), len(values), dtype=torch.float64, device=self._device)
+        for column, value in enumerate(values):
+            table[dist.get_rank(), column].fill_(value)  # a copy from the host would wait for the device
         if len(table) > 1:
-            dist.all_reduce(table)  # in a tree, where an all-gather would pass through every rank in turn
+            dist.all_reduce(table)  # this goes in a tree, where an all-gather would pass through every rank in turn
         return table
 
-    def _step_if_allowed(self) -> None:
-        if gradient_norm(self._engine.optimizer) <= self._norm_limit:
-            for group in self._optimizer.param_groups if self._is_apex else []:
-                group["step"] = self.state.updates  # Apex counts calls, and DeepSpeed may make several
-            self._optimizer_step()
-
-    def _run(self, packs: Sequence[MicroBatch], loss_of: LossOf) -> None:
-        run_schedule(self.networks, packs, loss_of, self._engine if self._zero > 1 else self._module)
+    def _may_step(self) -> bool:
+        for group in self._optimizer.param_groups:
+            if self._is_apex:
+                group["step"] = self.state.updates  # Apex counts calls, and DeepSpeed may make several in a step
+            if self._recorded is not None:
+                self._recorded |= {partition: partition.grad.to("cpu", copy=True) for partition in group["params"]}
+        return self._zero.gradient_norm <= self._norm_limit

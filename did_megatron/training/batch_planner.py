@@ -20,8 +20,8 @@ from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.objectives.base import Objective
-from did_megatron.parallel.layout import Layout
 from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.recipes.schema import Recipe
 from did_megatron.threads import side_thread
 from did_megatron.training.batches import Batches
@@ -54,12 +54,12 @@ class BatchPlanner:
         recipe: Recipe,
         objective: Objective,
         network: Transformer,
-        layout: Layout,
+        mesh: Mesh,
         device: torch.device,
         skipped: Sequence[Skipped] = (),
     ) -> None:
         self._recipe, self._objective, self._network = recipe, objective, network
-        self._layout, self._device, self._skipped = layout, device, skipped
+        self._mesh, self._device, self._skipped = mesh, device, skipped
         self._skips = [skip for skip in recipe.data.skips if all(skip != one.steps for one in skipped)]
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending = deque[Future[StepPlan]]()
@@ -74,10 +74,10 @@ class BatchPlanner:
         lengths, budget = corrupted.noisy.lengths, self._recipe.train.micro_batch_tokens
         costs = self._network.architecture.layer_flops(lengths)
         # Interleaving needs a multiple of the pipeline's length, and with fewer micro-batches stages would only wait.
-        return balance(lengths, costs, self._layout.dp_size // teams, budget, multiple=self._recipe.parallel.pp)
+        return balance(lengths, costs, self._mesh.dp_size // teams, budget, multiple=self._recipe.parallel.pp)
 
     def micro_batch(self, corrupted: NoisyBatch, members: list[int]) -> MicroBatch:
-        chosen, tp = corrupted.select(members), self._layout.tp
+        chosen, tp = corrupted.select(members), self._mesh.tp
         kernels: Any = self._network.kernels
         divisor = math.lcm(tp.size if tp.sequence_parallel else 1, kernels.pack_multiple)
         filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, divisor)
@@ -111,11 +111,11 @@ class BatchPlanner:
             yield plan
 
     def plan(self, stream: Stream, step: int, position: int) -> StepPlan:
-        layout, architecture = self._layout, self._network.architecture
+        mesh, architecture = self._mesh, self._network.architecture
         position, bodies, end = self._examples(stream, step, position)
         clean_tokens = sum(len(body.tokens) + 1 for body in bodies)
-        teams = count_teams(self._recipe, self._objective, clean_tokens, layout.dp_size)
-        team, place = divmod(layout.dp_rank, layout.dp_size // teams)
+        teams = count_teams(self._recipe, self._objective, clean_tokens, mesh.dp_size)
+        team, place = divmod(mesh.dp_rank, mesh.dp_size // teams)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
         _, corrupted, free = corrupt_share(self._objective, bodies, stream.tokenizer.info.bos, rng, team, teams)
         own = self.balance(corrupted, teams)[place]
@@ -124,7 +124,7 @@ class BatchPlanner:
         kept = corrupted.noisy.lengths[list(itertools.chain(*own))]
         load = float(architecture.layer_flops(kept).sum())
         flops = load + architecture.head_flops(sum(batch.head_rows for batch in batches))
-        work = load, int(kept.sum()) * layout.reports, flops * layout.reports
+        work = load, int(kept.sum()) * mesh.reports, flops * mesh.reports
         return StepPlan(step, position, end, len(bodies), clean_tokens, free, corrupted, batches, *work)
 
     def _examples(self, stream: Stream, step: int, position: int) -> tuple[int, list[Body], int]:

@@ -113,7 +113,7 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
 
     def loss_of(network: Transformer, batch: MicroBatch) -> Tensor:
         loss = run.objective.forward(network, batch)
-        if run.layout.reports:
+        if run.mesh.reports:
             totals.add_(torch.stack([loss.total.detach(), loss.nats.sum()]), alpha=1 / tokens)
         return loss.total / tokens
 
@@ -123,7 +123,7 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
 
     # Seeding each step afresh leaves no generator state for a checkpoint to hold.
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.layout.dropout_key))
+    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.mesh.dropout_key))
     lr = run.inputs.schedule.lr(plan.step)
     run.stragglers.start()
     update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step), notes, run.planner.plan_ahead)

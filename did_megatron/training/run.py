@@ -24,7 +24,7 @@ from did_megatron.ops.n_ratio_library import find_nvcc, library_for
 from did_megatron.ops.products import cpu_has_bf16
 from did_megatron.optim import WEIGHTS
 from did_megatron.parallel.engine import Engine
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.recipes.constraints import describe_layout, host_bytes
@@ -59,7 +59,7 @@ class Run:
     valid: list[HeldOut]
     world: World
     request: StopRequest
-    layout: Layout
+    mesh: Mesh
     start: CheckpointInfo
     is_new_branch: bool
     engine: Engine
@@ -99,8 +99,8 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             for doubt in doubts if world.is_main and not quiet else []:
                 say(doubt)  # now, as what it warns of may come next
             valid = held_out_sets(inputs)
-        layout = Layout.start(recipe.parallel, world)
-        engine = _engine(start, kernels, layout, world)
+        mesh = Mesh.start(recipe.parallel, world)
+        engine = _engine(start, kernels, mesh, world)
         if world.size == 1:  # closing waits for the device, which after another rank's failure may never end
             stack.callback(engine.close)
         peaks, peak = _peak(start, kernels, world)
@@ -140,13 +140,13 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
             skipped=list(inputs.skipped),
             plugins=plugin_digests(recipe),
         )
-        planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], layout, world.device, inputs.skipped)
+        planner = BatchPlanner(recipe, inputs.objective, engine.networks[0], mesh, world.device, inputs.skipped)
         saver = Saver(folder, tokenizer, engine.state, world, log.say, callbacks.on_save)
         guard, meter = GradientGuard(recipe, info.health, log.say), Meter(info.progress, world, peak)
         stragglers = Stragglers(world.share(socket.gethostname()), recipe.parallel, world.device, log.say)
         parts = engine, planner, guard, meter, stragglers, saver, log, callbacks
         try:
-            yield Run(inputs, valid, world, request, layout, info, start.is_branch, *parts)
+            yield Run(inputs, valid, world, request, mesh, info, start.is_branch, *parts)
         except InputError:  # every rank is alive, so a save under way can still finish
             saver.join()
             engine.finish_transfers()
@@ -183,15 +183,15 @@ def _machines(world: World) -> Machines:
     return Machines(world.size, world.local_size, is_gpu, gpu, host_bytes() / 2**30)
 
 
-def _engine(start: Start, kernels: Kernels, layout: Layout, world: World) -> Engine:
+def _engine(start: Start, kernels: Kernels, mesh: Mesh, world: World) -> Engine:
     """Each rank draws or reads only the weights that it updates, and the ranks then share them."""
     recipe, architecture = start.inputs.recipe, start.inputs.architecture
     with world.together():
         if start.weights:
             start.weights.check_files(world.rank, world.size)
     recomputes = recipe.train.activation_checkpointing
-    networks = [ModelStage(architecture, kernels, stage, recomputes, allocated=False) for stage in layout.stages]
-    engine = Engine(networks, recipe, layout, world.device)
+    networks = [ModelStage(architecture, kernels, stage, recomputes, allocated=False) for stage in mesh.stages]
+    engine = Engine(networks, recipe, mesh, world.device)
     if start.checkpoint:
         load_for_training(start.checkpoint, engine.state, world)
         return engine

@@ -82,7 +82,7 @@ def _on_all_or_none(run: Run) -> Iterator[None]:
         yield
     except Exception as error:  # running out of memory has several classes
         problem = first_line(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-        if not run.layout.holds_whole_model:  # its partners may be left waiting until the watchdog ends them
+        if not run.mesh.holds_whole_model:  # its partners may be left waiting until the watchdog ends them
             say(f"[rank {run.world.rank}] {problem}")
     if first := run.world.first(problem):
         raise _Failed(first)
@@ -95,7 +95,7 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
 
     def record(network: Transformer, pack: MicroBatch) -> Tensor:
         loss = run.objective.forward(network, pack)
-        if run.layout.reports:
+        if run.mesh.reports:
             nats[next(members)] = loss.nats.double()
         return loss.total
 
@@ -103,7 +103,7 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
         corrupted = run.objective.corrupt(
             PinnedSequences.after_prompts(batch, batch.prompt_lengths), times.t[:, 0], rng
         )
-        share = run.planner.balance(corrupted)[run.layout.dp_rank]
+        share = run.planner.balance(corrupted)[run.mesh.dp_rank]
         nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
         packs = [run.planner.micro_batch(corrupted, chosen) for chosen in share]
     with _on_all_or_none(run):
@@ -115,7 +115,7 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
 def sample_texts(run: Run) -> list[str]:
     if not run.recipe.eval.samples:
         return []
-    network: Transformer | None = run.engine.networks[0] if run.layout.holds_whole_model else _whole_network(run)
+    network: Transformer | None = run.engine.networks[0] if run.mesh.holds_whole_model else _whole_network(run)
     with _on_all_or_none(run):
         texts = _sample(run, network) if network and run.world.is_main else []
     return texts

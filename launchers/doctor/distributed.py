@@ -21,7 +21,7 @@ from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.constraints import describe_layout
@@ -135,7 +135,7 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
 
 def reductions(_: Recipe, world: World) -> Iterator[Finding]:
     """Checks ZeRO-1's sums of gradients, on numbers whose sums bf16 holds exactly."""
-    ranks = Layout.start(ParallelSettings(), world).data
+    ranks = Mesh.start(ParallelSettings(), world).data
     assert ranks is not None
     rows = torch.arange(64 * world.size, device=world.device)[:, None]
     values = (rows + torch.arange(8, device=world.device)) % 50.0
@@ -165,11 +165,11 @@ def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str,
             (changed.parallel.offload or name != "adamw") and fast.optimizer == "apex"
         ):
             continue
-        layout = Layout.start(changed.parallel, world)
+        mesh = Mesh.start(changed.parallel, world)
         for kind, kernels in dict.fromkeys([("fp32", Kernels()), (precision, fast)]):
             torch.compiler.reset()  # each layout has its own graphs, and torch would stop compiling after eight
             variant = changed.changed({"train.precision": kind, "kernels.optimizer": kernels.optimizer})
-            error = largest_error(reference_for(name), variant, kernels, layout, world)
+            error = largest_error(reference_for(name), variant, kernels, mesh, world)
             yield (
                 error <= TOLERANCES[kind],
                 f"{describe_layout(changed.parallel, world.size)}{f', {name}' * (name != 'adamw')}, "

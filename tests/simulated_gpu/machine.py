@@ -118,7 +118,7 @@ class Machine(Device):
         deepspeed = import_deepspeed(torch.device("cpu"))
         accelerator = deepspeed.get_accelerator()
         accelerator.device_name = lambda index=None: "cpu" if index is None else "cuda:0"
-        zero.import_deepspeed = lambda _: deepspeed
+        zero.compat.import_deepspeed = lambda _: deepspeed
 
 
 def _with(module, **changes):

@@ -31,6 +31,8 @@ def start_engine(
     """Does what `deepspeed.initialize` does for our settings, but with any subclass of its engine."""
     import deepspeed
 
+    # `check_optimizer` has tested it, so DeepSpeed need not warn that it has not.
+    importlib.import_module("deepspeed.runtime.zero.utils").ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
     parsed = deepspeed.DeepSpeedConfig(config, mpu)
     return kind(args=None, model=module, optimizer=optimizer, mpu=mpu, config=config, config_class=parsed)
 
@@ -54,10 +56,6 @@ def gradient_norm(zero_optimizer: Any) -> float:
 def leave_out_of_norm(parameter: Any) -> None:
     """Marks a copy of a weight whose gradient another pipeline stage counts."""
     parameter.ds_pipe_replicated = True
-
-
-def counts_in_norm(parameter: Tensor) -> bool:
-    return not getattr(parameter, "ds_pipe_replicated", False)
 
 
 def whole_gradient(zero_optimizer: Any, parameter: Tensor) -> Tensor:

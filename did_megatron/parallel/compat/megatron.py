@@ -18,11 +18,6 @@ with warnings.catch_warnings():
 __all__ = ["ModelType", "TransformerConfig", "parallel_state", "schedules", "tensor_parallel"]
 
 
-def split_dimension(parameter: Any) -> int | None:
-    """The dimension along which tensor parallelism splits a parameter, or None if every rank holds it whole."""
-    return parameter.partition_dim if getattr(parameter, "tensor_model_parallel", False) else None
-
-
 def _zeros_on_cpu(*size: Any, **options: Any) -> Tensor:
     return torch.zeros(*size, **{**options, "device": "cpu"})
 

@@ -17,7 +17,7 @@ from did_megatron.launchers.doctor.acceptance.findings import Assignment
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.recipes.kernels import NOT_INSTALLED, OPTIONAL, choose_kernels, import_problem
 from did_megatron.recipes.schema import Recipe
@@ -114,6 +114,6 @@ def _compare_steps(assignment: Assignment, recipe: Recipe, device: torch.device,
     recipe = recipe.changed({"train.micro_batch_tokens": 160})
     kernels = choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
     with joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout) as world:
-        reference, layout = train_alone(recipe), Layout.start(recipe.parallel, world)
-        error_of = functools.partial(largest_error, reference, recipe, kernels, layout, world)
+        reference, mesh = train_alone(recipe), Mesh.start(recipe.parallel, world)
+        error_of = functools.partial(largest_error, reference, recipe, kernels, mesh, world)
         assignment.compare(f"two steps in {precision} with {kernels}", TOLERANCES[precision], error_of)

@@ -12,7 +12,7 @@ from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.engine import Engine
-from did_megatron.parallel.layout import Layout
+from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import Rendezvous, World, joined_world
 from did_megatron.profiler import profiling
@@ -65,7 +65,7 @@ def _sdpa_kernels(recipe: Recipe, device: torch.device) -> list[str]:
 def _unaligned_weights(recipe: Recipe, world: World) -> list[str]:
     """The weights that do not start at a multiple of 16 bytes, which cuBLAS and Inductor need."""
     recipe = recipe.changed({"model.style": "gpt", "model.mlp_width": 171})
-    layout = Layout.start(recipe.parallel, world)
-    network = ModelStage(objective_for(recipe, _VOCAB_SIZE, 0).architecture, Kernels(), layout.stages[0])
-    Engine([network], recipe, layout, world.device)
+    mesh = Mesh.start(recipe.parallel, world)
+    network = ModelStage(objective_for(recipe, _VOCAB_SIZE, 0).architecture, Kernels(), mesh.stages[0])
+    Engine([network], recipe, mesh, world.device)
     return [name for name, weight in network.named_parameters() if weight.data_ptr() % 16]

@@ -1,4 +1,4 @@
-"""A rank's place among the data-, tensor- and pipeline-parallel groups."""
+"""The mesh: a rank's place among the data-, tensor- and pipeline-parallel ranks, and the groups that it belongs to."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from did_megatron.recipes.schema import ParallelSettings
 
 @functools.lru_cache(maxsize=1)
 def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeout: float, node: int) -> DataGroups:
-    """Makes the process groups. Making the same ones again would destroy those that an engine still uses."""
+    """Makes the process groups. It is cached, since making them again would destroy groups that an engine uses."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tp,
@@ -27,10 +27,11 @@ def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeo
         create_gloo_process_groups=False,
     )
     data = parallel_state.get_data_parallel_group()
-    if (together := math.gcd(data.size(), node // tp)) in (1, data.size()):
+    on_one_node = math.gcd(data.size(), node // tp)
+    if on_one_node in (1, data.size()):
         return DataGroups(data, (data,))
     # In Megatron's order: [pp, tp, nodes, data ranks of a node].
-    ranks = torch.arange(dist.get_world_size()).view(pp, -1, together, tp).movedim(-1, 1)
+    ranks = torch.arange(dist.get_world_size()).view(pp, -1, on_one_node, tp).movedim(-1, 1)
     levels = (
         dist.new_subgroups_by_enumeration(level.flatten(0, 2).tolist(), collective_timeout(timeout))[0]
         for level in (ranks, ranks.mT)
@@ -39,36 +40,35 @@ def _make_groups(_everyone: object, tp: int, pp: int, virtual_stages: int, timeo
 
 
 def forget_groups() -> None:
-    """Lets go of the process groups of a world that has ended. Each has threads and sockets of its own."""
+    """Frees the process groups of a world that has ended. Each has its own threads and sockets."""
     parallel_state.destroy_model_parallel()
     _make_groups.cache_clear()
 
 
 @dataclass(frozen=True)
-class Layout:
-    """This rank's share of the data and of the model."""
+class Mesh:
+    """This rank's share of the data and of the model. The defaults describe one process with no process group."""
 
     settings: ParallelSettings
-    dp_rank: int
-    dp_size: int
-    stages: list[StageSpec]  # what this rank holds of the model
-    data: DataGroups | None = None  # None outside a process group
+    stages: tuple[StageSpec, ...] = (StageSpec(),)  # the parts of the model that this rank holds
+    dp_rank: int = 0
+    dp_size: int = 1
+    data: DataGroups | None = None
 
     @classmethod
-    def start(cls, settings: ParallelSettings, world: World) -> "Layout":
-        """Sets up the groups, which ends any earlier layout that has others. All ranks must call it."""
+    def start(cls, settings: ParallelSettings, world: World) -> "Mesh":
+        """Sets up the groups, which ends any earlier mesh of another shape. All ranks must call it."""
         run_megatron_on(world.device)
         node = world.largest(world.local_size)  # all ranks must make the same groups
         data = _make_groups(dist.group.WORLD, settings.tp, settings.pp, settings.virtual_stages, settings.timeout, node)
         tp = TensorParallel()
         if settings.tp > 1:
             group = parallel_state.get_tensor_model_parallel_group()
-            tp = TensorParallel(
-                group=group, rank=group.rank(), size=group.size(), sequence_parallel=settings.sequence_parallel
-            )
-        rank, count = parallel_state.get_pipeline_model_parallel_rank(), settings.virtual_stages
-        stages = [StageSpec(tp, rank, settings.pp, index, count) for index in range(count)]
-        return cls(settings, data.everyone.rank(), data.everyone.size(), stages, data)
+            tp = TensorParallel(group=group, rank=group.rank(), size=settings.tp, sequence_parallel=settings.sequence)
+        pp_rank = parallel_state.get_pipeline_model_parallel_rank()
+        count = settings.virtual_stages
+        stages = tuple(StageSpec(tp, pp_rank, settings.pp, index, count) for index in range(count))
+        return cls(settings, stages, data.everyone.rank(), data.everyone.size(), data)
 
     @property
     def tp(self) -> TensorParallel:
@@ -88,7 +88,7 @@ class Layout:
 
     @property
     def reports(self) -> bool:
-        """Whether this is the one rank, of those that work on the same sequences, that reports their loss."""
+        """Whether this rank reports its sequences' loss. Exactly one of the ranks that share those sequences does."""
         return self.stages[-1].is_last and self.tp.rank == 0
 
     @property
@@ -97,20 +97,16 @@ class Layout:
 
     @property
     def dropout_key(self) -> str:
-        """A seed for dropout, which is the same on ranks that repeat each other's work."""
+        """A key for dropout's seed. It is the same on ranks that repeat each other's work."""
         return f"{self.dp_rank}/{self.stages[0].pp_rank}/{self.tp.rank if self.tp.sequence_parallel else 0}"
 
-
-class DeepSpeedGroups:
-    """DeepSpeed's `mpu`. Its model-parallel group is TP x PP and its model-parallel rank is the TP rank,
-    so that the gradient's norm counts each replicated weight once."""
-
+    # The mesh is also DeepSpeed's `mpu`. Its model-parallel group is TP x PP and its model-parallel rank is the TP
+    # rank, so that the gradient's norm counts each replicated weight once.
     get_data_parallel_group = staticmethod(parallel_state.get_data_parallel_group)
     get_data_parallel_rank = staticmethod(parallel_state.get_data_parallel_rank)
     get_data_parallel_world_size = staticmethod(parallel_state.get_data_parallel_world_size)
     get_model_parallel_group = staticmethod(parallel_state.get_model_parallel_group)
     get_model_parallel_rank = staticmethod(parallel_state.get_tensor_model_parallel_rank)
 
-    @staticmethod
-    def get_model_parallel_world_size() -> int:
-        return parallel_state.get_model_parallel_group().size()
+    def get_model_parallel_world_size(self) -> int:
+        return self.settings.tp * self.settings.pp
