@@ -95,6 +95,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def rehearsed(*values):
+    """A case that `make rehearse` and `make test-all` run, and `make test` does not."""
+    return pytest.param(*values, marks=pytest.mark.rehearsal)
+
+
 def compile_once(backend="inductor"):
     """In a forked process: makes a graph break or a second compilation an error."""
     compile = torch.compile

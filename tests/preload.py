@@ -20,7 +20,5 @@ with contextlib.suppress(ImportError):  # the wheelhouse has none
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 if not torch.cuda.device_count():  # otherwise it is for each run to choose its accelerator
     import_deepspeed(torch.device("cpu"))
-    import deepspeed.moe.layer  # noqa: F401
-
     import did_megatron.parallel.compat.zero1  # noqa: F401
 gc.freeze()  # or every rank's first collection would copy all of this memory

@@ -20,7 +20,7 @@ from did_megatron.generation.pretrained import Model
 from did_megatron.objectives import elbo
 from did_megatron.training.corruption import corrupt_for_training
 from exact import count, ratios_by_definition
-from helpers import CPU, evaluate, metrics, needs_gpu, objective_of, prepared, random_network, small_recipe, train
+from helpers import CPU, evaluate, metrics, needs_gpu, objective_of, prepared, random_network, slow, small_recipe, train
 from test_true_score import DELETED, LANGUAGES, LETTERS, Oracle, fillings, ids
 
 PAD, MASK, LENGTH = 2, 3, 5
@@ -120,7 +120,11 @@ def test_padding_counts_towards_the_size_of_a_pass(monkeypatch):
 @both_modes
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("masked", {"steps": 300}), ("masked", {"steps": 300, "grid": "cosine", "prompt": "b"}), ("ilm", {"steps": 4})],
+    [
+        ("masked", {"steps": 300}),
+        slow("masked", {"steps": 300, "grid": "cosine", "prompt": "b"}),
+        ("ilm", {"steps": 4}),
+    ],
 )
 def test_a_sampler_with_the_true_conditionals_finds_the_distribution(mode, name, options):
     seen = Counter(tuple(one.fills) for one in Model(perfect(name, mode)).generate(4000, seed=0, **options))

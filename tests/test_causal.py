@@ -123,6 +123,7 @@ def test_the_harness_gets_the_answers_of_its_own_hf_model(causal_lm):
     assert ours.generate_until(asked) == theirs.generate_until(asked)
 
 
+@pytest.mark.slow
 def test_a_study_samples_it_once_and_compares_it(data, did, tmp_path):
     (tmp_path / "study.yaml").write_text("runs: {causal: {objective.name: causal}}")
     keys = {"run.dir": tmp_path / "runs", "data.train": data, "data.valid": data, "study.judge": "none"}

@@ -162,7 +162,7 @@ class Posterior(Oracle):
         return Outputs(rows[:, :3], rows[:, 3:])
 
 
-@pytest.mark.parametrize(("power", "prompt"), [(1, ""), (2, "b")])
+@pytest.mark.parametrize(("power", "prompt"), [slow(1, ""), (2, "b")])
 def test_with_the_true_posterior_its_elbo_is_a_bound_and_its_sampler_finds_the_language(power, prompt):
     objective = objective_of(
         small_recipe({"objective.name": UNIFORM, "objective.power": power, "data.seq_len": LENGTH}), 3

@@ -16,7 +16,7 @@ from did_megatron.errors import InputError
 from did_megatron.ops import n_ratio as op
 from did_megatron.ops.n_ratio_library import SOURCES, Library, build_cuda_library, find_nvcc
 from exact import ratios_by_definition, ratios_by_full_table
-from helpers import ROOT, needs_gpu
+from helpers import ROOT, needs_gpu, slow
 
 BOS, A, B, C, D = 9, 0, 1, 2, 3
 needs_nvcc = pytest.mark.skipif(not find_nvcc() and not os.environ.get("CI"), reason="needs nvcc")
@@ -96,7 +96,7 @@ def test_long_random_cases_with_runs(solve, scratch, monkeypatch):
         assert_exact(result, ratios_by_full_table(*pair))
 
 
-@pytest.mark.parametrize("kept", [1, 2, 4096, 8000, 8193])
+@pytest.mark.parametrize("kept", [1, 2, 4096, slow(8000), 8193])
 def test_one_token_repeated_8192_times(solve, kept):
     (result,) = solve(([BOS] + [A] * 8192, [BOS] + [A] * (kept - 1)))
     assert_exact(result, {(gap, A): Fraction(8193 - kept, kept) for gap in range(kept) if kept < 8193})

@@ -23,7 +23,7 @@ from did_megatron.generation.pretrained import Model
 from did_megatron.objectives.elbo import ElboEstimator, stratified_times
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, segments, true_score
-from helpers import CPU, objective_of, small_recipe
+from helpers import CPU, objective_of, slow, small_recipe
 
 BOS = 2
 LANGUAGES = {
@@ -183,7 +183,7 @@ def distance(mode, steps, schedule="log-linear", grid="uniform", template="_", c
     return sum(abs(seen[fills] / count - wanted.get(fills, 0)) for fills in {*seen, *wanted}) / 2
 
 
-@pytest.mark.parametrize(("steps", "expected"), [(4, 0.460), (16, 0.154), (64, 0.047)])
+@pytest.mark.parametrize(("steps", "expected"), [(4, 0.460), (16, 0.154), slow(64, 0.047)])
 def test_the_sampler_converges_at_the_known_rate(steps, expected):
     assert distance("variable", steps, count=12_000) == pytest.approx(expected, abs=0.015)
 
@@ -193,7 +193,7 @@ def test_the_sampler_converges_at_the_known_rate(steps, expected):
     [
         ("fixed", 256),
         ("variable", 128, "cosine", "adaptive"),
-        ("variable", 256, "log-linear", "cosine"),
+        slow(("variable", 256, "log-linear", "cosine")),
         ("variable", 128, "log-linear", "uniform", "a_"),
         ("variable", 128, "log-linear", "uniform", "_a_b_"),
         ("fixed", 128, "log-linear", "adaptive", "_b_"),
