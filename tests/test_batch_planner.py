@@ -10,7 +10,7 @@ import torch
 from did_megatron.core.batch import FREE
 from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.optim.lr_schedule import learning_rate
-from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
+from did_megatron.parallel.load_balancing import balance, count_groups, filler_for
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import OptimizerSettings
 from did_megatron.recipes.yaml_files import shipped_names
@@ -79,7 +79,7 @@ def test_in_a_teams_share_each_sequence_has_the_noise_that_it_has_in_the_whole(n
 def test_teams_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_one():
     recipe = load_recipe("1.1b", ["data.train=unused"])
     objective, bodies = objective_of(recipe), [Body(np.ones(2047, np.uint16), 0)] * 2048
-    teams = count_teams(recipe, objective, 2**22, 512)
+    teams = count_groups(recipe, objective, 2**22, 512)
     assert teams == 8
     shares = (corrupt_share(objective, bodies, 0, np.random.default_rng(0), team, teams) for team in range(teams))
     loads = [objective.architecture.layer_flops(share.corrupted.noisy.lengths).sum() for share in shares]
@@ -89,7 +89,7 @@ def test_teams_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_on
         def corrupt(self, clean, t, rng):
             return super().corrupt(clean, rng.permutation(t), rng)
 
-    assert count_teams(recipe, Own.of(recipe, 257, 256), 2**22, 512) == 1
+    assert count_groups(recipe, Own.of(recipe, 257, 256), 2**22, 512) == 1
 
 
 def test_a_ramped_batch_grows_and_the_run_keeps_its_tokens_and_resumes(data, tmp_path):

@@ -17,10 +17,10 @@ from did_megatron.core.layers import TransformerBlock
 from did_megatron.estimates.network import Traffic
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing
+from did_megatron.parallel.buckets import reduce_scatter
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
-from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.recipes.schema import ParallelSettings
 from did_megatron.training import loop, stragglers
@@ -169,7 +169,7 @@ def test_gradients_leave_in_the_backward_pass_and_weights_come_in_the_forward_pa
 
 def _as_if_large():
     """A bucket for each layer, and a team for each rank."""
-    buckets.SMALLEST_BUCKET, load_balancing.TEAM_TOKENS = 1, 1
+    buckets.SMALLEST_BUCKET, load_balancing.GROUP_TOKENS = 1, 1
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ from did_megatron.errors import InputError
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.ops.kernels import Kernels
+from did_megatron.parallel.engine import run_schedule
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
-from did_megatron.parallel.pipeline import run_schedule
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.recipes.schema import ParallelSettings
 from helpers import CPU, forked, objective_of, prepared, slow, start_of

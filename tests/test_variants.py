@@ -15,7 +15,7 @@ from did_megatron.checkpoints.weights import find_weights
 from did_megatron.extend import Masked, Sampler
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.parallel.load_balancing import count_teams
+from did_megatron.parallel.load_balancing import count_groups
 from examples.confident_first import ConfidentFirst
 from helpers import (
     CPU,
@@ -92,7 +92,7 @@ def test_a_schedule_that_would_give_no_bound_is_refused():
 def test_a_variant_with_its_own_draws_is_corrupted_whole_on_every_rank():
     def groups(name):
         recipe = small_recipe({"objective.name": name})
-        return count_teams(recipe, objective_of(recipe), 1e7, 4)
+        return count_groups(recipe, objective_of(recipe), 1e7, 4)
 
     assert [groups(name) for name in ("did", POWER, "outside:OwnNoise")] == [4, 4, 1]
 

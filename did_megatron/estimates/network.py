@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from did_megatron.parallel.reduction import wire_type
+from did_megatron.parallel.buckets import wire_type
 from did_megatron.recipes.schema import Recipe
 
 

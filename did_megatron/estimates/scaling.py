@@ -16,7 +16,7 @@ from did_megatron.optim import optimizer_for
 from did_megatron.optim.layer_matrices import deal
 from did_megatron.optim.muon import Muon, orthogonalizing_flops
 from did_megatron.parallel.buckets import SMALLEST_BUCKET
-from did_megatron.parallel.load_balancing import balance, count_teams
+from did_megatron.parallel.load_balancing import balance, count_groups
 from did_megatron.recipes.schema import Recipe
 
 # Seconds of one core to plan: a token of the team's share, and in the whole batch a sequence and its pinned spans.
@@ -94,7 +94,7 @@ class ScalingModel:
     def planning(self, recipe: Recipe) -> float:
         """The seconds that a rank takes to plan a step, beside the step before."""
         dp = self.gpus // (recipe.parallel.tp * recipe.parallel.pp)
-        teams = count_teams(recipe, self.objective, self.step_tokens, dp)
+        teams = count_groups(recipe, self.objective, self.step_tokens, dp)
         spans = _SPANS * self.objective.settings.pinned_fraction * float((self.prompts == 0).mean())
         return self.step_tokens * _TOKEN / teams + self.sequences * (_SEQUENCE + spans)
 

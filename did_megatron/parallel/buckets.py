@@ -5,6 +5,7 @@ A bucket's gradients leave as the last backward pass ends them, and its new weig
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -17,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from did_megatron.core.model import Transformer
 from did_megatron.errors import InputError
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum
-from did_megatron.parallel.reduction import DataGroups, reduce_scatter
+from did_megatron.recipes.schema import Recipe
 from did_megatron.tensor_shards import PartitionSlice
 from did_megatron.threads import side_thread
 
@@ -25,6 +26,35 @@ from did_megatron.threads import side_thread
 SMALLEST_BUCKET = 2**19
 _ALIGNMENT = 128  # of each parameter and of a rank's part, in elements. cuBLAS and Inductor want 16 bytes or more.
 _ROW = 1024  # squares are summed in rows, as a CPU's long sums lose digits
+
+
+@dataclass(frozen=True)
+class DataGroups:
+    """The ranks that hold the same weights. Their numbers in `everyone` run through one node, and then the next."""
+
+    everyone: dist.ProcessGroup
+    levels: tuple[dist.ProcessGroup, ...]  # those of this node, and one from each node; or just everyone
+
+
+def reduce_scatter(gradients: Tensor, groups: DataGroups, wire: torch.dtype) -> None:
+    """Leaves in this rank's part of `gradients` its sum over the ranks.
+
+    A node adds up its own first, or eight times as much would cross the network as in a ring.
+    """
+    total = gradients
+    for group in groups.levels:
+        parts = total.view(-1, group.size(), len(gradients) // groups.everyone.size()).transpose(0, 1)
+        message = parts.contiguous() if parts.dtype == wire else parts.new_empty(parts.shape, dtype=wire).copy_(parts)
+        received = torch.empty_like(message)
+        dist.all_to_all_single(received, message, group=group)
+        total = received.sum(0, dtype=torch.float32)
+    gradients.view(groups.everyone.size(), -1)[groups.everyone.rank()].copy_(total[0])
+
+
+def wire_type(recipe: Recipe) -> torch.dtype:
+    """The type in which gradients travel. DeepSpeed's own reductions sum in that type, so they always get fp32."""
+    is_halved = recipe.parallel.overlaps and recipe.parallel.reduce_precision == recipe.train.precision == "bf16"
+    return torch.bfloat16 if is_halved else torch.float32
 
 
 class Bucket:

@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from did_megatron.core.batch import MicroBatch
 from did_megatron.optim import build_optimizer, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.compat.deepspeed import without_clipping
+from did_megatron.parallel.compat.megatron import schedules
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
-from did_megatron.parallel.pipeline import LossOf, run_schedule
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.zero import Zero
 from did_megatron.recipes.schema import Recipe
 from did_megatron.tensor_shards import TensorShard
+
+LossOf = Callable[[ModelStage, MicroBatch], Tensor]
 
 
 class Update(NamedTuple):
@@ -169,3 +172,43 @@ class Engine:
             if self._recorded is not None:
                 self._recorded |= {partition: partition.grad.to("cpu", copy=True) for partition in group["params"]}
         return self._zero.gradient_norm <= self._norm_limit
+
+
+def run_schedule(
+    networks: Sequence[ModelStage], packs: Sequence[MicroBatch], loss_of: LossOf, call: Callable[..., Tensor]
+) -> None:
+    """Accumulates the gradient of the packs' summed loss, if gradients are on. Each pass goes through `call`."""
+    # Every stage plans the same packs, so all know the largest message. Padding the others to its size spares
+    # Megatron's exchange of shapes, which stalls the GPU before each one. No stage computes on the padding.
+    rows = max(networks[0].message_rows(pack) for pack in packs)
+    no_tokens, failures = torch.zeros((), dtype=torch.int), list[Exception]()
+
+    def relay(network: ModelStage, pack: MicroBatch) -> Tensor:
+        message = network(pack)
+        return F.pad(message, (0, 0, 0, rows - len(message)))[:, None]
+
+    def forward_step(remaining: Iterator[MicroBatch], network: ModelStage) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        try:
+            output = call(loss_of if network.stage.is_last else relay, network, next(remaining))
+        except Exception as error:
+            if torch.is_grad_enabled():
+                raise
+            # The schedule runs to its end, or the other stages would wait for good.
+            failures.append(error.with_traceback(None))
+            shape = () if network.stage.is_last else (rows, 1, network.config.hidden_size)
+            output = next(network.parameters()).new_zeros(shape)
+        return output, lambda loss: (loss, no_tokens, None)
+
+    for network in networks:
+        network.config.pipeline_dtype = next(network.parameters()).dtype
+    schedules.get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=[iter(packs) for _ in networks],
+        model=list(networks),
+        num_microbatches=len(packs),
+        seq_length=rows,
+        micro_batch_size=1,
+        forward_only=not torch.is_grad_enabled(),
+    )
+    if failures:
+        raise failures[0]

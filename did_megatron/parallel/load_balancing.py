@@ -9,15 +9,15 @@ from did_megatron.recipes.constraints import divisors
 from did_megatron.recipes.schema import Recipe
 
 # Clean tokens: few enough to corrupt within a step, and enough that a team's work is near what was expected.
-TEAM_TOKENS = 600_000
+GROUP_TOKENS = 600_000
 
 
-def count_teams(recipe: Recipe, objective: Process, tokens: float, ranks: int) -> int:
+def count_groups(recipe: Recipe, objective: Process, tokens: float, ranks: int) -> int:
     """Into how many teams the data ranks divide, each of which corrupts and balances only its share of a batch."""
     # Under ZeRO 2 and 3 all ranks must make as many passes. An objective's own `corrupt` may draw in any order.
     if recipe.parallel.zero > 1 or type(objective).corrupt is not TokenwiseNoise.corrupt:
         return 1
-    return next((teams for teams in divisors(ranks) if tokens <= teams * TEAM_TOKENS), ranks)
+    return next((teams for teams in divisors(ranks) if tokens <= teams * GROUP_TOKENS), ranks)
 
 
 def balance(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from did_megatron.parallel.buckets import DataGroups
 from did_megatron.parallel.compat.megatron import parallel_state, run_megatron_on
 from did_megatron.parallel.model_stage import StageSpec
-from did_megatron.parallel.reduction import DataGroups
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import World, collective_timeout
 from did_megatron.recipes.schema import ParallelSettings

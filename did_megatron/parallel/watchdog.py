@@ -35,7 +35,7 @@ class Watchdog:
     def note_progress(self) -> None:
         self._idle = 0.0
 
-    def is_impatient(self) -> bool:
+    def is_near_timeout(self) -> bool:
         """Whether it is time to give up a wait, while all ranks can still agree to save."""
         return self._idle > 0.75 * self._limit
 

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from did_megatron.core.layers import TransformerBlock
-from did_megatron.parallel.buckets import Buckets
+from did_megatron.parallel.buckets import Buckets, wire_type
 from did_megatron.parallel.compat import deepspeed as compat
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import ModelStage
-from did_megatron.parallel.reduction import wire_type
 from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe
 
 

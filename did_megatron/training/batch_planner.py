@@ -20,7 +20,7 @@ from did_megatron.core.randomness import derive_seed
 from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.objectives.base import Objective
-from did_megatron.parallel.load_balancing import balance, count_teams, filler_for
+from did_megatron.parallel.load_balancing import balance, count_groups, filler_for
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.recipes.schema import Recipe
 from did_megatron.threads import side_thread
@@ -114,7 +114,7 @@ class BatchPlanner:
         mesh, architecture = self._mesh, self._network.architecture
         position, bodies, end = self._examples(stream, step, position)
         clean_tokens = sum(len(body.tokens) + 1 for body in bodies)
-        teams = count_teams(self._recipe, self._objective, clean_tokens, mesh.dp_size)
+        teams = count_groups(self._recipe, self._objective, clean_tokens, mesh.dp_size)
         team, place = divmod(mesh.dp_rank, mesh.dp_size // teams)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
         _, corrupted, free = corrupt_share(self._objective, bodies, stream.tokenizer.info.bos, rng, team, teams)

@@ -55,7 +55,7 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
     stop, saved_step, is_clear = bool(world.largest(request.number)), step, False
     saves_before_evaluating = last_evaluation_was_fatal(run)
     plans = run.planner.plans(
-        run.inputs.train, run.start.progress, steps, lambda: bool(request.number) or world.watchdog.is_impatient()
+        run.inputs.train, run.start.progress, steps, lambda: bool(request.number) or world.watchdog.is_near_timeout()
     )
     while step < steps and not stop:
         with profiled(run, step + 1):

@@ -9,7 +9,7 @@ from did_megatron.checkpoints.store import Progress
 from did_megatron.errors import InputError
 from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
-from did_megatron.parallel.load_balancing import count_teams
+from did_megatron.parallel.load_balancing import count_groups
 from did_megatron.recipes.constraints import uneven_sides
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.start import Start
@@ -49,7 +49,7 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
     model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).reserved / _GIB
     validated = recipe.eval.sequences if inputs.valid else 0
     sequences = max(step.sequences, validated)
-    teams = count_teams(
+    teams = count_groups(
         recipe, inputs.objective, step.tokens, machines.ranks // (recipe.parallel.tp * recipe.parallel.pp)
     )
     tokens = length * max(step.sequences / teams, validated)

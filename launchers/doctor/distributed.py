@@ -21,8 +21,8 @@ from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
+from did_megatron.parallel.buckets import reduce_scatter
 from did_megatron.parallel.mesh import Mesh
-from did_megatron.parallel.reduction import reduce_scatter
 from did_megatron.parallel.world import Rendezvous, World, as_rank, joined_world
 from did_megatron.recipes.constraints import describe_layout
 from did_megatron.recipes.kernels import choose_kernels
