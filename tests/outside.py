@@ -101,6 +101,11 @@ class NeverWhole(DID):
         return t / 2
 
 
+class Eager(DID):
+    def rate_logits(self, logits, noise):
+        return logits.tanh() - noise.log() + 3
+
+
 class OwnNoise(DID):
     def corrupt(self, clean, t, rng):
         return super().corrupt(clean, rng.permutation(t), rng)

@@ -215,3 +215,12 @@ def test_an_export_of_a_variant_records_its_family(data, tmp_path, did):
     train(tmp_path / "run", data, QUIET | {"objective.name": POWER, "train.steps": 1})
     did("export", tmp_path / "run", "--out", tmp_path / "export", "--trust")
     assert find_weights(tmp_path / "export").objective_family == "did"
+
+
+def test_a_variants_rates_cannot_reach_a_closed_gap_or_spoil_the_filler():
+    recipe = small_recipe({"objective.name": "outside:Eager"})
+    network = random_network(recipe, 3)
+    loss, gradients = loss_and_gradients(network, recipe, random_corrupted(recipe, 3))
+    assert loss.total.isfinite() and all(gradient.isfinite().all() for gradient in gradients.values())
+    (one,) = Model(InferenceModel(network.eval(), objective_of(recipe, 3), LETTERS)).generate(prompt="abab", seed=0)
+    assert one.met_cap and one.steps[:4] == [0] * 4

@@ -49,12 +49,17 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         nats = batch.per_sequence["elbo_weight"] * rate_terms.detach().index_add(0, sequence, -ratio * log_p)
         return Loss((weight * rate_terms).sum() + token_terms, nats)
 
+    def rate_logits(self, logits: Tensor, noise: Tensor) -> Tensor:
+        """Lets a variant reshape each gap's logit. Both are [tokens]. Whatever it returns, the ELBO stays a bound."""
+        return logits
+
     def log_rates(self, outputs: Outputs, roles: Tensor, packing: Packing, noise: Tensor, missing: Tensor) -> Tensor:
         """The log of the expected number of tokens missing in each gap: [tokens].
 
-        `noise` and `missing` are [sequences]. Only a fixed-length model may use `missing`, its number of lost tokens.
+        `noise` and `missing` are [sequences]. `missing` counts the lost tokens, which only a fixed-length model knows.
         """
-        logit = outputs.logits[:, 0].masked_fill(roles == CLOSED, -torch.inf)
+        positive_noise = noise.clamp(min=1e-12)[packing.sequence]  # filler has none, and a variant may take its log
+        logit = self.rate_logits(outputs.logits[:, 0], positive_noise).masked_fill(roles == CLOSED, -torch.inf)
         if self.fixed_length:
             return packing.log_softmax(logit) + missing.log()[packing.sequence]
         # w(t) has a pole at 0, so the bound is finite only if the rates vanish there. This factor ensures that.

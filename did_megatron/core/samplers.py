@@ -25,8 +25,8 @@ class Sampler:
 
     fits: ClassVar[type | tuple[type, ...]] = object  # the objectives that it can sample, with their subclasses
 
-    def __init__(self, objective: Any) -> None:
-        self.objective = objective
+    def __init__(self, objective: Any = None) -> None:
+        self.objective = objective  # a model sets it on its own copy of a user's sampler
 
     def start(self, state: SamplerState) -> None:
         """Turns sequences of pinned tokens into their state at t = 1."""
