@@ -1,25 +1,16 @@
 """The baseline that a model must beat: `python benchmarks/unigram.py TRAIN_DIR VALID_DIR MODE SEQ_LEN`.
 
-Prints the nats a token of the training set's token frequencies, with one added to each count, on the validation set.
-Either may be a mix, written as in `data.train`.
+Prints the nats a token that the training set's token frequencies cost on the validation set. Either may be a mix.
 """
 
-import argparse
+import sys
 
 from did_megatron.data_pipeline.examples import Cutting
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.evaluation.unigram import unigram_nats
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs=2)
-    parser.add_argument("mode", choices=("fixed", "variable"))
-    parser.add_argument("seq_len", type=int)
-    arguments = parser.parse_args()
-    streams = (Stream(folder, Cutting(arguments.mode, arguments.seq_len), seed=0) for folder in arguments.folders)
-    print(f"{unigram_nats(*streams):.4f}")
-
-
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 5 or sys.argv[3] not in ("fixed", "variable"):
+        sys.exit(__doc__)
+    cutting = Cutting("fixed" if sys.argv[3] == "fixed" else "variable", int(sys.argv[4]))
+    print(f"{unigram_nats(*(Stream(folder, cutting, seed=0) for folder in sys.argv[1:3])):.4f}")

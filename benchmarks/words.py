@@ -18,7 +18,8 @@ def words_in(file: str) -> list[tuple[str, ...]]:
 
 
 def shares(texts: list[tuple[str, ...]], training: list[tuple[str, ...]]) -> dict[str, float]:
-    words, pairs = {word for text in training for word in text}, {pair for text in training for pair in pairwise(text)}
+    words = {word for text in training for word in text}
+    pairs = {pair for text in training for pair in pairwise(text)}
     whole = "\n".join(f" {' '.join(text)} " for text in training)
     found = {
         "words": [word in words for text in texts for word in text],

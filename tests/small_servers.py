@@ -13,12 +13,13 @@ import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from did_megatron.core.state import SamplerState
+from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.objectives import objective_for
 from did_megatron.serving.access import AccessRules
-from did_megatron.serving.app import create_app
 from did_megatron.serving.batcher import Batcher
+from did_megatron.serving.requests import Service
 from did_megatron.serving.server import DrainingServer
 from helpers import random_network, small_recipe, wait_until
 
@@ -58,6 +59,10 @@ def model_of(objective="did", kind="bytes", mode="variable", length=64):
     return InferenceModel(random_network(recipe, size).eval(), objective_for(recipe, size, separator), tokenizer)
 
 
+def service_of(model):
+    return Service(model, ChatFormat(model.tokenizer), "m", 4)
+
+
 def reciter(monkeypatch, text, kind="bytes"):
     """A causal model that answers anything with `text`."""
     model = model_of("causal", kind)
@@ -70,7 +75,9 @@ class Server:
     """A client's view of one."""
 
     def __init__(self, port, key=None):
-        self.port, self.key, self.url = port, key, f"http://127.0.0.1:{port}"
+        self.port = port
+        self.key = key
+        self.url = f"http://127.0.0.1:{port}"
 
     @functools.cached_property
     def client(self):
@@ -101,11 +108,11 @@ def reply_on(connection):
 @contextlib.contextmanager
 def served(model, key=None, trusted=(), is_loopback=True, name="small"):
     """It always listens on loopback. `is_loopback` is only what it is told."""
-    batcher = Batcher(model, 4, 4)
-    uvicorn = DrainingServer(create_app(batcher, name, AccessRules.of(key, "127.0.0.1", is_loopback, trusted)), batcher)
+    uvicorn = DrainingServer(Batcher(model, 4, 4), name, AccessRules(key, "127.0.0.1", is_loopback, trusted))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = Server(listener.getsockname()[1], key)
-        server.uvicorn, server.thread = uvicorn, threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
+        server.uvicorn = uvicorn
+        server.thread = threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
         server.thread.start()
         try:
             yield server

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import did_megatron
-from helpers import _did, forked
+from helpers import _did, forked, slow
 
 RECORDS = [{"id": 7, "meta": {"tags": ["a"]}, "prompt": "The"}, {"id": 8, "meta": {"tags": []}, "prompt": "é"}]
 
@@ -40,8 +40,8 @@ def test_records_keep_their_fields(did, finished_run, model, tmp_path, name):
 
 def test_a_table_of_prompts_and_templates(did, finished_run, model, tmp_path):
     (table := tmp_path / "in.csv").write_text("Template,prompt,text,input_text\nA ___ b,,mine,also\n,The,,\n")
-    first, second = parsed(did("sample", finished_run, "--prompts", table, "--seed", 1, "--json").out)
-    assert first["fills"] == model.infill("A ___ b", seed=1)[0].fills
+    first, second = parsed(did("sample", finished_run, "--prompts", table, "--seed", 1, "--steps", 4, "--json").out)
+    assert first["fills"] == model.infill("A ___ b", seed=1, steps=4)[0].fills
     assert (first["input_input_text"], first["input_text"]) == ("mine", "also")
     assert second["text"] == "The" + second["completion"]
 
@@ -87,7 +87,7 @@ def test_scores_are_those_of_python(did, finished_run, model, tmp_path):
     assert line["log_prob"] == scores[2].log_prob
 
 
-@pytest.mark.parametrize("command", ["sample", "score"])
+@pytest.mark.parametrize("command", [slow("sample"), "score"])
 def test_two_processes_give_what_one_does(did, finished_run, tmp_path, command):
     file = write(tmp_path / "in.jsonl", [{"prompt": "ab"[: number % 3], "text": str(number)} for number in range(5)])
     own = ["--prompts", file, "-n", 300, "--steps", 2, "--json"] if command == "sample" else [file, "--draws", 2]

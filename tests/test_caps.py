@@ -11,10 +11,10 @@ import pytest
 from did_megatron.core.batch import FREE, OPEN
 from did_megatron.core.config import SamplerSettings
 from did_megatron.core.samplers import Generated
+from did_megatron.evaluation.workers import Worker
 from did_megatron.generation.answers import AnswerReader
 from did_megatron.generation.pretrained import Model
 from did_megatron.generation.templates import Template
-from did_megatron.launchers.cli import bulk, chat
 from small_servers import model_of, reciter, served, tokenizer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`
@@ -66,8 +66,7 @@ def test_a_capped_text_of_insertions_may_lack_a_byte_anywhere(kind):
 
 def test_every_way_to_sample_gives_whole_characters(did, monkeypatch):
     model = reciter(monkeypatch, "OK🍞")
-    for module in (chat, bulk):
-        monkeypatch.setattr(module, "open_model", lambda _: (None, model))
+    monkeypatch.setattr(Worker, "open", lambda _: Worker(None, model))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
     said = did("chat", "bread", "--max-tokens", 4)
     assert said.out == "OK\n" and "cut short at 4 tokens" in said.err

@@ -10,13 +10,20 @@ import tokenizers
 from safetensors.torch import load_file
 
 import did_megatron
+from did_megatron.launchers.cli import main
 from helpers import assert_near, contents, evaluate, metrics, saved, train, write_jsonl
 
 
+@pytest.fixture(scope="module")
+def exported(finished_run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported")
+    assert main(["export", str(finished_run), "--out", str(out)]) == 0
+    return out
+
+
 @pytest.fixture
-def export(did, finished_run, tmp_path):
-    did("export", finished_run, "--out", tmp_path / "export")
-    return tmp_path / "export"
+def export(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "export")
 
 
 def samples(model):
@@ -47,11 +54,12 @@ def test_an_export_stands_alone_and_names_no_path(did, tmp_path):
     assert huggingface_hub.ModelCard.load(out / "README.md").data.pipeline_tag == "text-generation"
 
 
-def test_a_new_model_is_sampled_on_the_adaptive_grid(export, finished_run, tmp_path):
+def test_a_new_model_is_sampled_on_the_adaptive_grid(did, export, finished_run, tmp_path):
     for model in (finished_run, export):
         generate = partial(did_megatron.load(model, device="cpu").generate, 4, steps=3, seed=0)
         assert generate() == generate(grid="adaptive") != generate(grid="uniform")
-    report = evaluate(export, "--samples", 4, "--steps", 3, "--judge", "none", "--out", tmp_path / "report").report
+    options = "--samples", 4, "--steps", 3, "--judge", "none", "--out", tmp_path / "report", "--json"
+    report = json.loads(did("eval", export, *options).out)
     assert (report["sampling_grid"], report["samples"]["network_calls"] > 3) == ("adaptive", True)
 
 
@@ -146,6 +154,7 @@ def test_the_card_tells_of_this_model(did, data, tmp_path):
     assert card.count("| perplexity |") == 1
 
 
+@pytest.mark.slow
 def test_sampling_imports_no_library_that_it_does_not_use(export):
     program = "import sys; from did_megatron.launchers.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", program, "sample", export, "--steps", "2", "--json"]

@@ -9,7 +9,9 @@ import pytest
 
 import did_megatron
 from did_megatron.evaluation.task_names import PRESETS, parse_tasks
+from did_megatron.evaluation.workers import Worker
 from helpers import evaluate, prepared_pairs, train
+from small_servers import reciter
 from test_true_score import loaded
 
 SUMS = [(f"{n}+{n}?", f"#### {2 * n:,}") for n in (1, 2, 500)]
@@ -21,7 +23,7 @@ def write_rows(path, rows):
 
 
 def requests(*arguments):
-    return [SimpleNamespace(args=one) for one in arguments]
+    return [SimpleNamespace(args=one, task_name=None) for one in arguments]
 
 
 @pytest.fixture(scope="module")
@@ -37,46 +39,58 @@ def tuned(finished_run, tmp_path_factory):
     return folder / "run"
 
 
-@pytest.fixture(scope="module")
-def registered(tuned):
+def registered_model(folder):
     from lm_eval.api.registry import get_model
 
     import did_megatron.evaluation.harness  # noqa: F401
 
     assert get_model("dummy")
-    return get_model("did").create_from_arg_string(f"pretrained={tuned},draws=32", {"device": "cpu", "batch_size": 1})
+    return get_model("did").create_from_arg_string(f"pretrained={folder},draws=32", {"device": "cpu", "batch_size": 1})
 
 
-def test_log_likelihoods_are_scores(registered, tuned):
-    model = did_megatron.load(tuned)
-    right, wrong, spaced, long = registered.loglikelihood(
-        requests(("2+2?", "#### 4"), ("2+2?", "#### 2"), ("2+2? ", "x"), ("y" * 30 + "2+2?", "z" * 19))
+def harness_model(model, **options):
+    from did_megatron.evaluation.harness import HarnessModel
+
+    return HarnessModel(Worker(None, model), **options)
+
+
+def test_log_likelihoods_are_scores(finished_run):
+    registered = registered_model(finished_run)
+    model = did_megatron.load(finished_run)
+    plain, spaced, long = registered.loglikelihood(
+        requests(("2+2?", "#### 4"), ("2+2? ", "x"), ("y" * 30 + "2+2?", "z" * 19))
     )
-    assert right == (model.score("#### 4", prompt="2+2?", draws=32).log_prob, True)
-    assert (wrong[0] < right[0] - 2, wrong[1]) == (True, False)
+    assert plain[0] == model.score("#### 4", prompt="2+2?", draws=32).log_prob
     assert spaced[0] == model.score(" x", prompt="2+2?", draws=32).log_prob
     assert long[0] == model.score("z" * 19, prompt="2+2?", draws=32).log_prob
     windows = [model.score(text, draws=32, seed=seed).log_prob for seed, text in enumerate(["a" * 23, "bc"])]
     assert registered.loglikelihood_rolling(requests(("a" * 23 + "bc",))) == [pytest.approx(sum(windows))]
 
 
-def test_whether_an_answer_is_greedy_is_decided_without_its_length():
-    from did_megatron.evaluation.harness import HarnessModel
+@pytest.mark.slow
+def test_a_learned_answer_is_likelier_and_greedy(tuned):
+    right, wrong = registered_model(tuned).loglikelihood(requests(("2+2?", "#### 4"), ("2+2?", "#### 2")))
+    assert wrong[0] < right[0] - 2
+    assert (right[1], wrong[1]) == (True, False)
 
+
+def test_whether_an_answer_is_greedy_is_decided_without_its_length():
     # After "a" the language has "b" and "abb", each the only text of its length. The first is likelier.
-    answers = HarnessModel(loaded("variable"), draws=1).loglikelihood(requests(("a", "b"), ("a", "abb"), ("b", "a")))
+    answers = harness_model(loaded("variable"), draws=1).loglikelihood(requests(("a", "b"), ("a", "abb"), ("b", "a")))
     assert [is_greedy for _, is_greedy in answers] == [True, False, True]
 
 
-def test_generation_is_a_sample_that_is_cut_where_it_should_stop(registered, tuned):
+@pytest.mark.slow
+def test_generation_is_a_sample_that_is_cut_where_it_should_stop(tuned):
     (whole,) = did_megatron.load(tuned).generate(prompt="2+2?", steps=32, temperature=0, seed=0)[0].fills
     options = [{"until": []}, {"until": [",", " "]}, {"until": "x", "max_gen_toks": 2}]
-    answers = registered.generate_until(
+    answers = registered_model(tuned).generate_until(
         requests(*(("2+2?", {"steps": 32, "temperature": 0, **one}) for one in options))
     )
     assert answers == [whole, whole[: whole.index(" ")], "##"]
 
 
+@pytest.mark.slow
 def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
     rows = [{"question": question, "answer": f"Because.\n{answer.replace(',', '')}"} for question, answer in SUMS]
     gsm8k = write_rows(tmp_path / "gsm8k.jsonl", rows := [*rows, {"question": "1+1?", "answer": "#### 3"}] * 8)
@@ -97,17 +111,20 @@ def test_tasks_from_local_files_on_two_ranks(tuned, tmp_path):
     assert report["tasks"]["mine"] == {"documents": 3, "acc": pytest.approx(2 / 3), "acc_stderr": pytest.approx(1 / 3)}
 
 
-def test_max_tokens_replaces_a_tasks_own_limit(registered, tmp_path):
+def test_max_tokens_replaces_a_tasks_own_limit(monkeypatch, tmp_path):
     from did_megatron.evaluation.tasks import Tasks
 
     file = write_rows(tmp_path / "sums.jsonl", [{"question": "2+2?", "answer": "#### 4"}])
-    _, (answer,) = Tasks({"paper-gsm8k": str(file)}).run(registered, None, None, {"max_tokens": 2, "temperature": 0})
+    model = harness_model(reciter(monkeypatch, "#### 4"))
+    _, (answer,) = Tasks({"paper-gsm8k": str(file)}).run(model, None, None, {"max_tokens": 2, "temperature": 0})
     assert answer["responses"] == [["##"]]
 
 
-def test_the_harnesss_own_tasks_take_local_files(registered, tmp_path):
+@pytest.mark.slow
+def test_the_harnesss_own_tasks_take_local_files(finished_run, tmp_path):
     from did_megatron.evaluation.tasks import Tasks
 
+    registered = registered_model(finished_run)
     lambada = write_rows(tmp_path / "lambada.jsonl", [{"text": "The cat sat"}, {"text": "The end", "remark": "unused"}])
     tasks = Tasks({"lambada_openai": str(lambada)})
     figures, answers = tasks.run(registered, 1, None, {})

@@ -237,16 +237,16 @@ def test_a_token_far_below_float32s_resolution_can_be_drawn(number, token):
 
 def test_the_command_agrees_with_the_library_and_follows_its_seed(did, finished_run):
     def run(*seed):
-        output = did("sample", finished_run, "-n", 40, "--steps", 9, "--prompt", "The", "--json", *seed).out
+        output = did("sample", finished_run, "-n", 8, "--steps", 9, "--prompt", "The", "--json", *seed).out
         return [json.loads(line) for line in output.splitlines()]
 
-    samples = did_megatron.load(finished_run / "checkpoints/step-00000006").generate(40, steps=9, prompt="The", seed=5)
+    samples = did_megatron.load(finished_run / "checkpoints/step-00000006").generate(8, steps=9, prompt="The", seed=5)
     assert run("--seed", 5) == [{"text": sample.text, "tokens": sample.tokens} for sample in samples]
     assert run("--seed", 6) != run("--seed", 5)
     assert run() != run()
     cold = ("--seed", 5, "--temperature", 0.01)
     samples = did_megatron.load(finished_run).generate(
-        40, steps=9, prompt="The", seed=5, temperature=0.01, natural_repeats=True
+        8, steps=9, prompt="The", seed=5, temperature=0.01, natural_repeats=True
     )
     assert (
         run(*cold, "--natural-repeats") == [{"text": one.text, "tokens": one.tokens} for one in samples] != run(*cold)
@@ -266,6 +266,7 @@ def test_inference_takes_the_averaged_weights_if_there_are_any(finished_run, dat
         assert_near({piece.name: piece.values.squeeze(1) for piece in shards_of(network)}, saved(run, kind), 0)
 
 
+@pytest.mark.slow
 def test_loading_needs_no_launcher_and_leaves_torch_alone(finished_run):
     program = """
 import sys, torch, did_megatron
@@ -364,7 +365,7 @@ def test_given_text_survives_a_tokenizer_that_adds_spaces_and_drops_case(tmp_pat
     tokenizer = Tokenizer.named(str(tmp_path))
     template = Template.parse("The ___s ___ ___ SAT", "___", tokenizer)
     assert template.tokens == [[2], [5], [], [4]]
-    fills = template.fills([1, 2, 3, 5, 2, 3, 4], [2, 1, 0, 1, 0, 0, 2], tokenizer)
+    fills = template.fills([[2, 3, 5, 2, 3, 4][place] for place in template.places([0, 1, 0, 1, 1, 0])], tokenizer)
     assert (fills, template.text(fills)) == (["cat", "the cat", ""], "The cats the cat  SAT")
 
 

@@ -13,12 +13,12 @@ import pytest
 from did_megatron.data_pipeline import chat_templates
 from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.generation.inference import InferenceModel
+from did_megatron.generation.inference import InferenceModel, TooLongError
 from did_megatron.launchers.cli import main
 from did_megatron.serving import app
 from did_megatron.serving.requests import ApiError, CompletionRequest
 from helpers import forked, free_port, wait_until
-from small_servers import Server, held, model_of, reply_on, served
+from small_servers import Server, held, model_of, reply_on, served, service_of
 
 QUICK = {"steps": 2, "seed": 0}
 CHAT = QUICK | {"messages": [{"role": "user", "content": "Hi"}]}
@@ -103,10 +103,11 @@ def test_a_field_that_asks_for_something_is_refused_by_name(server):
 )
 def test_a_long_list_is_not_described_item_by_item(model, prompt):
     body = json.dumps({"prompt": prompt})
+    service = service_of(model)
     tracemalloc.start()
     try:
-        with pytest.raises(ApiError):
-            CompletionRequest.parse(body).templates(model, 4)
+        with pytest.raises((ApiError, TooLongError)):
+            CompletionRequest.parse(body).templates(service)
         assert tracemalloc.get_traced_memory()[1] < 20 * len(body)
     finally:
         tracemalloc.stop()
@@ -153,7 +154,7 @@ def test_a_template_past_its_limit_is_a_400(model, monkeypatch):
     ids=["nothing", "headers", "body"],
 )
 def test_a_client_that_stalls_is_dropped(server, monkeypatch, sent, answer):
-    monkeypatch.setattr(app, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(app, "CLIENT_SECONDS", 0.2)
     with socket.create_connection(("127.0.0.1", server.port), 10) as connection, connection.makefile("rb") as reader:
         connection.sendall(sent)
         assert reader.read()[:12] == answer
@@ -181,7 +182,7 @@ def stopping(model):
 
 def test_a_stopping_server_waits_for_the_model_however_long(model, monkeypatch):
     with stopping(model) as (server, gate, running, waiting):
-        monkeypatch.setattr(app, "PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(app, "CLIENT_SECONDS", 0.2)
         server.thread.join(0.6)
         gate.set()
         status, reply = reply_on(running)
@@ -197,6 +198,7 @@ def test_ctrl_c_then_ends_the_requests_in_openais_shape(model):
         assert b"the server was stopped" in waiting.getresponse().read()
 
 
+@pytest.mark.slow
 def test_did_serve_guards_itself_and_drains_at_sigterm(finished_run):
     server = Server(free_port())
 

@@ -43,6 +43,7 @@ def test_it_fills_blanks_and_keeps_markup_as_text(page):
     assert not problems and all(url.startswith(server.url) for url in fetched)
 
 
+@pytest.mark.slow
 def test_the_seed_that_it_shows_gives_the_text_that_it_shows(page):
     model = model_of(kind="uncased")
     with served(model) as server:
@@ -53,6 +54,7 @@ def test_the_seed_that_it_shows_gives_the_text_that_it_shows(page):
             assert shown == Model(model).infill("The ___ ran", seed=seed, steps=3, top_p=0.9)[0].text
 
 
+@pytest.mark.slow
 def test_its_example_suits_a_causal_model_and_a_cut_text_is_not_done(page, monkeypatch):
     with served(reciter(monkeypatch, "end.")) as server:
         page.goto(server.url)
@@ -60,6 +62,7 @@ def test_its_example_suits_a_causal_model_and_a_cut_text_is_not_done(page, monke
         assert fill(page, "^cut short", template="." * 61 + "___") == "." * 61 + "en"
 
 
+@pytest.mark.slow
 def test_it_says_what_is_wrong_with_the_key_or_the_server(page):
     model = model_of()
     with served(model, "a key") as server:

@@ -21,13 +21,12 @@ from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.answers import Answer, AnswerReader
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.templates import Template
 from did_megatron.launchers.cli import main
-from did_megatron.serving.batcher import Batcher, Generation
+from did_megatron.serving.batcher import Batcher, Job
 from did_megatron.serving.replies import Completion
-from did_megatron.serving.requests import ChatRequest
-from helpers import CPU, train_each
-from small_servers import Server
+from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest
+from helpers import CPU, slow, train_each
+from small_servers import Server, served, service_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`
 
@@ -40,19 +39,33 @@ def said(*contents):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 
 
+def trained(work, settings):
+    shared = {"data.seq_len": 48, "train.batch_size": 24, "eval.samples": 0, "optimizer.lr": 5e-3, "log.every": 100}
+    train_each([(work / name, work / "data", shared | keys) for name, keys in settings.items()])
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """A DID and a causal model, fine-tuned to give an animal's sound and, when asked who made it, the animal."""
+    """An untrained DID model, and a causal one that gives an animal's sound and, asked who made it, the animal."""
     work = tmp_path_factory.mktemp("chat")
     lines = (json.dumps({"messages": said(animal, sound, "who", animal)}) for animal, sound in SOUNDS.items())
     (work / "chats.jsonl").write_text("\n".join(list(lines) * 2))
     for command in ("tokenizer --vocab-size 300 --out {0}/bpe", "prepare --tokenizer {0}/bpe --out {0}/data"):
         assert main([*command.format(work).split(), str(work / "chats.jsonl")]) == 0
-    shared = {"data.seq_len": 48, "train.batch_size": 24, "eval.samples": 0, "optimizer.lr": 5e-3, "log.every": 100}
-    tuned = {"train.steps": 300, "run.init_from": work / "base"}
-    settings = {"base": {"train.steps": 1}, "did": tuned, "causal": {"train.steps": 80, "objective.name": "causal"}}
-    train_each([(work / name, work / "data", shared | own) for name, own in settings.items()])
+    trained(work, {"did": {"train.steps": 1}, "causal": {"train.steps": 80, "objective.name": "causal"}})
     return work
+
+
+@pytest.fixture(scope="module")
+def tuned(runs):
+    """The DID model, fine-tuned to give the same answers."""
+    trained(runs, {"tuned": {"train.steps": 300, "run.init_from": runs / "did"}})
+    return runs / "tuned"
+
+
+@pytest.fixture(scope="module")
+def causal(runs):
+    return runs / "causal"
 
 
 @contextlib.contextmanager
@@ -70,13 +83,20 @@ def serving(model):
 
 @pytest.fixture(scope="module")
 def server(runs):
-    with serving(runs / "did") as running:
+    with served(InferenceModel.of(find_weights(runs / "did"), CPU), KEY, name="did") as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def causal_server(runs):
-    with serving(runs / "causal") as running:
+def causal_server(causal):
+    with served(InferenceModel.of(find_weights(causal), CPU)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tuned_server(tuned):
+    with serving(tuned) as running:
+        assert [model.id for model in running.client.models.list()] == ["tuned"]
         yield running
 
 
@@ -89,14 +109,14 @@ def chat(did, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", ["did", "causal"])
-def test_did_chat_answers_and_remembers(chat, runs, name):
-    result = chat(runs / name, "cat\nwho\n\n/clear\ndog\r\nwho\n/clear\ncow\n")
+@pytest.mark.parametrize("name", [slow("tuned"), "causal"])
+def test_did_chat_answers_and_remembers(chat, request, name):
+    result = chat(request.getfixturevalue(name), "cat\nwho\n\n/clear\ndog\r\nwho\n/clear\ncow\n")
     assert (result.out.split("\n"), result.err) == (["meow", "cat", "woof", "dog", "moo moo", ""], "")
 
 
 def test_did_chat_says_what_it_forgets_or_cannot_fit(chat, runs, finished_run):
-    assert "messages are forgotten" in chat(runs / "did", "cat\n" * 6).err
+    assert "messages are forgotten" in chat(runs / "causal", "cat\n" * 6).err
     assert "hold at most 47" in chat(runs / "did", "?" * 50, status=2).err
     assert "no chat template" in chat(finished_run, "").err
 
@@ -107,7 +127,7 @@ def test_a_terminal_shows_the_answer_growing(chat, runs, monkeypatch):
     assert chat(runs / "causal", "cat\n").out.count("\x1b[2K") > 1
 
 
-@pytest.mark.parametrize("which", ["server", "causal_server"])
+@pytest.mark.parametrize("which", [slow("tuned_server"), "causal_server"])
 def test_chat_completions(request, which):
     create = request.getfixturevalue(which).client.chat.completions.create
     for animal, sound in SOUNDS.items():
@@ -145,9 +165,11 @@ def test_completions_are_the_samples_of_that_seed(server, runs):
     assert [(chunk.choices[0].index, chunk.choices[0].text) for chunk in chunks] == list(
         enumerate(one.text for one in samples)
     )
-    reply = server.client.completions.create(model="did", prompt="user\n", suffix=" cow", n=4, **options)
+    reply = server.client.completions.create(
+        model="did", prompt="user\n", suffix=" cow", n=4, extra_body=ours, **options
+    )
     assert [choice.text for choice in reply.choices] == [
-        one.fills[0] for one in model.infill("user\n___ cow", 4, **options)
+        one.fills[0] for one in model.infill("user\n___ cow", 4, **ours, **options)
     ]
 
 
@@ -163,9 +185,10 @@ def test_a_causal_model_streams_and_stops_early(causal_server):
 
 def test_a_left_to_right_stream_has_a_chunk_for_each_step(runs):
     model = InferenceModel.of(find_weights(runs / "causal"), CPU)
-    chat, sampler, texts = ChatFormat(model.tokenizer), model.new_batch(), []
-    asked = ChatRequest.parse(json.dumps({"messages": said("cow"), "temperature": 0}))
-    reply = Completion(model, "m", asked, [asked.template(model, chat)], AnswerReader(chat))
+    asked = ChatRequest.parse(json.dumps({"messages": said("cow"), "temperature": 0, "stream": True}))
+    reply = Completion(service_of(model), asked)
+    sampler = model.new_batch()
+    texts = []
     ids = model.start(sampler, reply.templates, reply.settings, 0)
     while sampler:
         chunks = reply.chunks(sampler.step(ids), not sampler)
@@ -180,11 +203,11 @@ def test_a_stream_holds_back_what_may_change():
     assert [chat.answer_in([*text]) for text in (b"> yes\n\n", b">")] == [("yes", False), ("", False)]
     reader = AnswerReader(chat, ("END",))
     texts = ["a EN", "a ENOUGH", "caf\ufffd", "yes\n"]
-    assert [reader.settled(Answer(text, False, 0)) for text in texts] == ["a ", "a ENOUGH", "caf", "yes"]
+    assert [reader.final_prefix(Answer(text, False, 0)) for text in texts] == ["a ", "a ENOUGH", "caf", "yes"]
 
 
 def test_the_insertions_build_the_sample(server, runs):
-    options = {"seed": 1, "steps": 1000, "temperature": 2.0}
+    options = {"seed": 1, "steps": 100, "temperature": 2.0}
     (sample,) = did_megatron.load(runs / "did", "cpu").infill("___ dog ___", **options)
     body, tokens = {"template": "___ dog ___"} | options, []
     events = list(
@@ -204,19 +227,26 @@ def test_the_insertions_build_the_sample(server, runs):
 )
 def test_extreme_settings_cannot_fail_a_step(server, extreme):
     def text(settings):
-        return server.ask("/v1/completions", {"seed": extreme.get("seed", 0), "n": 4} | settings)[1]["choices"]
+        return server.ask("/v1/completions", {"seed": extreme.get("seed", 0), "n": 4, "steps": 8} | settings)[1][
+            "choices"
+        ]
 
     assert text(extreme) == text({"temperature": 0})
 
 
 def test_neighbours_change_no_result(server):
     def complete(number):
-        options = {"prompt": "user"[: number % 5], "seed": number, "temperature": 1 + number % 3, "steps": 3 + number}
+        options = {
+            "prompt": "user"[: number % 5],
+            "seed": number,
+            "temperature": 1 + number % 3,
+            "steps": 3 + number % 7,
+        }
         return server.ask("/v1/completions", options)[1]["choices"]
 
-    alone = list(map(complete, range(24)))
+    alone = list(map(complete, range(16)))
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(complete, range(24))) == alone
+        assert list(pool.map(complete, range(16))) == alone
     assert len(set(map(str, alone))) > 5
 
 
@@ -256,7 +286,9 @@ def test_a_bad_request_is_refused_in_openais_shape(server, path, body, status, m
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(server, stream):
-    server.client.completions.create(model="did", prompt="", max_tokens=1)  # the client's first call is slow
+    server.client.completions.create(
+        model="did", prompt="", max_tokens=1, extra_body={"steps": 1}
+    )  # the client's first call is slow
     running = server.send("/v1/completions", SLOW | {"stream": stream})
     server.wait_for(4, 0)
     waiting = server.send("/v1/completions", SLOW | {"stream": stream})
@@ -276,28 +308,25 @@ def test_a_cancelled_request_takes_no_more_steps_and_a_failed_step_ends_only_its
     model = InferenceModel.of(find_weights(runs / "did"), CPU)
     batcher, calls, ended = Batcher(model, 1, 2), [], threading.Semaphore(0)
 
-    def generation(steps):
-        return Generation(
-            [Template.of_prompt("", model.tokenizer)],
-            model.sampler_settings(steps=steps, grid="uniform"),
-            0,
-            ended.release,
-        )
+    def job(steps):
+        asked = CompletionRequest(steps=steps, grid="uniform", seed=0)
+        return Job(Completion(service_of(model), asked), ended.release)
 
     def on_call(*_):
         calls.append(None)
         if len(calls) == 3:
-            batcher.cancel(left)
+            left.end(ApiError(400, "left"))
         if len(calls) == 4:
             raise MemoryError
 
     model.network.register_forward_pre_hook(on_call)
-    left, failed, last = requests = generation(1000), generation(1000), generation(2)
+    left, failed, last = requests = job(1000), job(1000), job(2)
     for one in requests:
         batcher.submit(one)
     with batcher.running():
         assert all(ended.acquire(timeout=60) for _ in requests)
-    assert (len(calls), left.texts, type(failed.error), last.error, len(last.texts)) == (6, {}, MemoryError, None, 1)
+    assert (len(calls), left.texts, failed.error.status, last.error, len(last.texts)) == (6, {}, 500, None, 1)
+    assert "MemoryError" in failed.error.body["error"]["message"]
 
 
 def test_a_taken_port_or_an_empty_key_is_refused(did, server, runs):

@@ -6,7 +6,6 @@ from html.parser import HTMLParser
 import pytest
 
 from did_megatron.console import printable
-from did_megatron.core.batch import FREE, OPEN
 from did_megatron.generation import trace
 from did_megatron.generation.inference import Sample
 from did_megatron.generation.templates import Template
@@ -38,7 +37,7 @@ def spans_after(prompt, tokens, steps, kind="bytes"):
     tokenizer = tokenizer_of(kind)
     template = Template.of_prompt(prompt, tokenizer)
     tokens, steps = template.tokens[0] + tokens, [0] * len(template) + steps
-    fills = template.fills([0, *tokens], [OPEN] + [FREE if step else OPEN for step in steps], tokenizer)
+    fills = template.fills([tokens[len(template) :]], tokenizer)
     return trace.spans_of(Sample(template.text(fills), tokens, fills, steps, 0), template, tokenizer)
 
 

@@ -5,8 +5,7 @@ them from SEDD (Lou et al., 2024); their order matters.
 """
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from did_megatron.console import say
 from did_megatron.data_pipeline.documents import Documents
@@ -53,13 +52,14 @@ _PTB: Rules = [
 _LAMBADA: Rules = [("[“”]", '"'), (r"\A\s+|(?<=\S)\s+\Z", ""), (r"\A", "\n")]
 
 
-@dataclass(frozen=True)
-class PerplexitySet:
-    """A zero-shot test set: where it is on the Hub, its text field, and the rules that detokenize it."""
+class PerplexitySet(NamedTuple):
+    """A zero-shot test set: its text field, the rules that detokenize it, and where it is on the Hub."""
 
     field: str
     rules: Rules
-    on_hub: dict[str, Any]
+    path: str
+    name: str | None = None
+    revision: str | None = None
 
     def texts(self, file: str | None, limit: int | None) -> list[str]:
         """The detokenized texts of the set's test split on the Hub, or of a local file in its place."""
@@ -76,25 +76,18 @@ class PerplexitySet:
         import datasets
 
         try:
-            return list(datasets.load_dataset(**self.on_hub)[self.field])
+            return list(datasets.load_dataset(self.path, self.name, split="test", revision=self.revision)[self.field])
         except Exception as error:  # the library's errors share no base class
-            raise InputError(
-                f"could not load {self.on_hub['path']}: {first_line(error)}. With a local copy, write TASK=FILE"
-            ) from None
-
-
-def _test_split(path: str, name: str | None = None, **options: Any) -> dict[str, Any]:
-    return {"path": path, "name": name, "split": "test", **options}
+            advice = "With a local copy, write TASK=FILE"
+            raise InputError(f"could not load {self.path}: {first_line(error)}. {advice}") from None
 
 
 PERPLEXITY_SETS = {
-    "paper-wikitext": PerplexitySet("text", _WIKITEXT, _test_split("Salesforce/wikitext", "wikitext-103-raw-v1")),
-    "paper-lambada": PerplexitySet("text", _LAMBADA, _test_split("EleutherAI/lambada_openai", "default")),
-    "paper-pubmed": PerplexitySet("abstract", _WIKITEXT + _LM1B, _test_split("ccdv/pubmed-summarization", "section")),
-    "paper-agnews": PerplexitySet("text", [], _test_split("fancyzhx/ag_news")),
-    "paper-lm1b": PerplexitySet("text", _LM1B, _test_split("dvruette/lm1b")),
-    "paper-arxiv": PerplexitySet("abstract", _WIKITEXT + _LM1B, _test_split("ccdv/arxiv-summarization", "section")),
-    "paper-ptb": PerplexitySet(
-        "sentence", _PTB, _test_split("ptb-text-only/ptb_text_only", revision="refs/convert/parquet")
-    ),
+    "paper-wikitext": PerplexitySet("text", _WIKITEXT, "Salesforce/wikitext", "wikitext-103-raw-v1"),
+    "paper-lambada": PerplexitySet("text", _LAMBADA, "EleutherAI/lambada_openai", "default"),
+    "paper-pubmed": PerplexitySet("abstract", _WIKITEXT + _LM1B, "ccdv/pubmed-summarization", "section"),
+    "paper-agnews": PerplexitySet("text", [], "fancyzhx/ag_news"),
+    "paper-lm1b": PerplexitySet("text", _LM1B, "dvruette/lm1b"),
+    "paper-arxiv": PerplexitySet("abstract", _WIKITEXT + _LM1B, "ccdv/arxiv-summarization", "section"),
+    "paper-ptb": PerplexitySet("sentence", _PTB, "ptb-text-only/ptb_text_only", revision="refs/convert/parquet"),
 }

@@ -6,13 +6,8 @@ from did_megatron.errors import InputError
 from did_megatron.evaluation.perplexity_sets import PERPLEXITY_SETS
 
 GSM8K = "paper-gsm8k"
-PRESETS = {
-    "paper-perplexity": list(PERPLEXITY_SETS),
-    "paper-downstream": [
-        *("arc_challenge", "arc_easy", "hellaswag", "openbookqa"),
-        *("piqa", "race", "social_iqa", "winogrande"),
-    ],
-}
+_DOWNSTREAM = ["arc_challenge", "arc_easy", "hellaswag", "openbookqa", "piqa", "race", "social_iqa", "winogrande"]
+PRESETS = {"paper-perplexity": list(PERPLEXITY_SETS), "paper-downstream": _DOWNSTREAM}
 
 
 def parse_tasks(words: list[str]) -> dict[str, str | None]:

@@ -19,42 +19,27 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from did_megatron.data_pipeline.rows import read_rows
 from did_megatron.errors import InputError, first_line
 from did_megatron.evaluation.harness import HarnessModel
-from did_megatron.evaluation.likelihood import Metrics
+from did_megatron.evaluation.reports import Report
 from did_megatron.evaluation.task_names import GSM8K
 from did_megatron.recipes.schema import MAX_SEQ_LEN
 
-# The prompt is the bare question, as `did prepare --prompt-field question` makes it. The authors use top-p 0.6.
+_FINAL_ANSWER = {"function": "regex", "regex_pattern": r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)"}
+_EXACT_MATCH = {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True, "regexes_to_ignore": [","]}
+_AUTHORS_SAMPLING = {"until": [], "do_sample": True, "temperature": 1.0, "top_p": 0.6, "max_gen_toks": MAX_SEQ_LEN}
 _GSM8K = {
     "task": GSM8K,
     "dataset_path": "openai/gsm8k",
     "dataset_name": "main",
     "test_split": "test",
     "output_type": "generate_until",
-    "doc_to_text": "{{question}}",
+    "doc_to_text": "{{question}}",  # the bare question, as `did prepare --prompt-field question` makes it
     "doc_to_target": "{{answer.split('####')[-1].strip()}}",
-    "generation_kwargs": {
-        "until": [],
-        "do_sample": True,
-        "temperature": 1.0,
-        "top_p": 0.6,
-        "max_gen_toks": MAX_SEQ_LEN,
-    },
-    "filter_list": [
-        {
-            "name": "none",
-            "filter": [
-                {"function": "regex", "regex_pattern": r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)"},
-                {"function": "take_first"},
-            ],
-        }
-    ],
-    "metric_list": [
-        {"metric": "exact_match", "aggregation": "mean", "higher_is_better": True, "regexes_to_ignore": [","]}
-    ],
+    "generation_kwargs": _AUTHORS_SAMPLING,
+    "filter_list": [{"name": "none", "filter": [_FINAL_ANSWER, {"function": "take_first"}]}],
+    "metric_list": [_EXACT_MATCH],
 }
 _ONE_SPLIT = {"training_split": None, "validation_split": None, "test_split": "test", "fewshot_split": "test"}
 _BY_LIKELIHOOD = {"acc", "acc_norm", "acc_bytes", "acc_mutual_info", "brier_score", "f1", "mcc"}
-_RESAMPLES = 1000  # for the errors of metrics that are not means
 
 
 class Tasks:
@@ -72,28 +57,23 @@ class Tasks:
         self._tasks: list[Any] = []
         self._without_greedy: set[str] = set()
         for name, file in files.items():
-            rows, gaps = _complete_fields(_labelled_rows(Path(file).expanduser())) if file else ([], "")
+            rows, gaps = _read_task_file(Path(file).expanduser()) if file else ([], "")
             specification = self._specification(name, rows)
             try:
                 loaded = self._manager.load([specification])
             except Exception as error:  # from the Hub, YAML, Jinja or a task's own code
-                advice = (
-                    f"Check that {file} has its fields{gaps}"
-                    if file
-                    else "With a local copy of its data, write TASK=FILE"
-                )
+                advice = f"Check that {file} has its fields{gaps}" if file else "With a local copy, write TASK=FILE"
                 raise InputError(f"the task {name} did not load: {first_line(error)}. {advice}") from None
             self._tasks += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
             self._without_greedy |= {task.task_name for task in loaded["tasks"].values() if _ignores_greedy(task)}
 
     def run(
         self, model: HarnessModel, limit: int | None, shots: int | None, sampling: dict[str, Any]
-    ) -> tuple[dict[str, Metrics], list[dict[str, Any]]]:
+    ) -> tuple[Report, list[dict[str, Any]]]:
         """Returns the metrics by task, and each document's answers. Only a node's first rank gets them."""
-        if sampling.get("temperature") or sampling.keys() & {"top_p", "top_k"}:
-            sampling = {"do_sample": True, "temperature": 1.0} | sampling
-        if "max_tokens" in sampling:  # the harness's own name for it would win
-            sampling = {key.replace("max_tokens", "max_gen_toks"): value for key, value in sampling.items()}
+        options = {key.replace("max_tokens", "max_gen_toks"): value for key, value in sampling.items()}
+        if options.get("temperature") or options.keys() & {"top_p", "top_k"}:
+            options = {"do_sample": True, "temperature": 1.0} | options
         model.tasks_without_greedy = self._without_greedy
         with contextlib.redirect_stdout(sys.stderr):
             outcome = evaluator.simple_evaluate(
@@ -102,22 +82,19 @@ class Tasks:
                 task_manager=self._manager,
                 num_fewshot=shots,
                 limit=limit,
-                gen_kwargs=sampling or None,
-                bootstrap_iters=_RESAMPLES,
+                gen_kwargs=options or None,
+                bootstrap_iters=1000,  # for the errors of metrics that are not means
             )
         if outcome is None:
             return {}, []
-        answers = [
-            {"task": task, "document": row["doc_id"], "target": row["target"], "responses": self._responses(task, row)}
-            for task, rows in outcome["samples"].items()
-            for row in rows
-        ]
+        answers = []
+        for task, rows in outcome["samples"].items():
+            for row in rows:
+                replies = row["resps"]
+                if task in self._without_greedy:
+                    replies = [[(log_prob, None) for log_prob, _ in repeats] for repeats in replies]
+                answers.append({"task": task, "document": row["doc_id"], "target": row["target"], "responses": replies})
         return {task: _metrics(values) for task, values in outcome["results"].items()}, answers
-
-    def _responses(self, task: str, row: dict[str, Any]) -> list[Any]:
-        if task not in self._without_greedy:
-            return row["resps"]
-        return [[(log_prob, None) for log_prob, _ in repeats] for repeats in row["resps"]]
 
     def _specification(self, name: str, rows: list[dict[str, Any]]) -> str | dict[str, Any]:
         entry = self._manager.task_index.get(name)
@@ -133,7 +110,7 @@ class Tasks:
 
 
 def _ignores_greedy(task: Any) -> bool:
-    """Whether no figure of a task depends on an answer's being greedy, which costs a diffusion model a sample."""
+    """Whether a task never asks if an answer is greedy. Finding that out costs a diffusion model a sample."""
     return (
         task.OUTPUT_TYPE == "multiple_choice"
         and type(task).process_results is ConfigurableTask.process_results
@@ -142,29 +119,24 @@ def _ignores_greedy(task: Any) -> bool:
     )
 
 
-def _labelled_rows(path: Path) -> list[dict[str, Any]]:
-    """Reads a task's records, with any labels from a second file, as PIQA and Social IQa are published."""
+def _read_task_file(path: Path) -> tuple[list[dict[str, Any]], str]:
+    """Reads a task's records, and says which fields it left out because some record lacks them."""
     rows = [row.fields for row in read_rows(str(path), "record", print, "jsonl")]
-    labels_file = path.with_name(f"{path.stem}-labels.lst")
-    if not labels_file.is_file():
-        return rows
-    labels = labels_file.read_text(encoding="utf-8-sig", errors="replace").split()
-    if len(labels) != len(rows) or not all(label.isdecimal() for label in labels):
-        raise InputError(f"{labels_file} must hold a whole number for each of the {len(rows):,} lines of {path}")
-    return [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
-
-
-def _complete_fields(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
-    """Leaves out the fields that some record lacks, and says which. A template would read a gap as the word None."""
+    if (labels_file := path.with_name(f"{path.stem}-labels.lst")).is_file():  # as PIQA and Social IQa are published
+        labels = labels_file.read_text(encoding="utf-8-sig", errors="replace").split()
+        if len(labels) != len(rows) or not all(label.isdecimal() for label in labels):
+            raise InputError(f"{labels_file} must hold a whole number for each of the {len(rows):,} lines of {path}")
+        rows = [row | {"label": int(label)} for row, label in zip(rows, labels, strict=True)]
+    # A task's template would print a missing value as the word None.
     fields = dict.fromkeys(field for row in rows for field in row)
     gaps = {field: next((n for n, row in enumerate(rows, 1) if row.get(field) is None), None) for field in fields}
     complete = [{field: row[field] for field, gap in gaps.items() if not gap} for row in rows]
     return complete, "".join(f"; record {gap} has no {field!r}" for field, gap in gaps.items() if gap)[:500]
 
 
-def _metrics(values: dict[str, Any]) -> Metrics:
+def _metrics(values: dict[str, Any]) -> Report:
     """Converts a task's results from the harness, which names each `METRIC,FILTER` and gives a missing one as text."""
-    metrics: Metrics = {"documents": values.get("sample_len")}
+    metrics = {"documents": values.get("sample_len")}
     for key, value in values.items():
         metric, comma, kept_by = key.partition(",")
         if comma:

@@ -3,24 +3,26 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from huggingface_hub import split_torch_state_dict_into_shards
+from tokenizers.processors import TemplateProcessing
 
 from did_megatron import core
-from did_megatron.checkpoints.huggingface.source import INDEX_FILE, WHOLE_FILE
+from did_megatron.checkpoints.huggingface.source import INDEX_FILE
+from did_megatron.checkpoints.huggingface.tokenizer import CONFIG_FILE, TEMPLATE_FILE
 from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.tensors import write_tensors
 from did_megatron.checkpoints.weights import ExportInfo, Weights
 from did_megatron.core.model import Transformer
+from did_megatron.data_pipeline.chat import DEFAULT_TEMPLATE
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
+from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError
-from did_megatron.exporting.model_card import write_card
-from did_megatron.exporting.tokenizer_files import write_tokenizer_files
+from did_megatron.exporting.model_card import shareable, write_card
 from did_megatron.objectives import family_of, objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.tensor_shards import placements_of
@@ -48,14 +50,12 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
         raise InputError(f"{out} is in use: --out takes a new or empty folder")
     if not shard_gb > 0:
         raise InputError(f"--shard-gb must be above 0, not {shard_gb:g}")
-    recipe, tokenizer = weights.recipe, weights.open_tokenizer()
+    recipe = weights.recipe
+    tokenizer = weights.open_tokenizer()
     objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
     network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])
     network.to(getattr(torch, _DTYPES[precision]))
-    tensors = {
-        placement.name: parameter.detach()[: placement.shape[0]] for parameter, placement in placements_of(network)
-    }
 
     partial = partial_name(out, os.urandom(4).hex())
     partial.mkdir(parents=True)
@@ -69,13 +69,11 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
             long_documents=recipe.data.long_documents,
             precision=recipe.train.precision,
             sample_grid=recipe.eval.sample_grid,
-            tokenizer=write_tokenizer_files(
-                tokenizer, recipe.data.seq_len, weights.source_adds_bos is not False, partial
-            ),
+            tokenizer=_write_tokenizer(tokenizer, weights, partial),
             source_adds_bos=weights.source_adds_bos,
             progress=weights.progress,
             weights=weights.kind,
-            tensors=_write_weights(tensors, shard_gb * 1e9, partial),
+            tensors=_write_weights(network, int(min(shard_gb, 1e6) * 1e9), partial),
             auto_map={"AutoConfig": f"{_ENTRY.stem}.DidConfig", "AutoModel": f"{_ENTRY.stem}.DidModel"},
             dtype=_DTYPES[precision],
             tie_word_embeddings=recipe.model.tied_embeddings,
@@ -90,25 +88,37 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_weights(tensors: dict[str, Tensor], limit: float, folder: Path) -> list[StoredFile]:
-    """Writes one file, or several and their index, under transformers' names."""
-    shards = list(_shards_of(tensors, limit))
-    if len(shards) == 1:
-        return [write_tensors(folder / WHOLE_FILE, tensors)]
-    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, shard in files.items() for name in shard},
+def _write_weights(network: Transformer, shard_bytes: int, folder: Path) -> list[StoredFile]:
+    """Writes one file, or several and their index, under transformers' names. Padding rows are left out."""
+    tensors = {place.name: parameter.detach()[: place.shape[0]] for parameter, place in placements_of(network)}
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=shard_bytes)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=1) + "\n")
+    shards = split.filename_to_tensors.items()
+    return [write_tensors(folder / file, {name: tensors[name] for name in names}) for file, names in shards]
+
+
+def _write_tokenizer(tokenizer: Tokenizer, weights: Weights, folder: Path) -> TokenizerInfo:
+    """Writes the data's tokenizer byte for byte, and the files for `AutoTokenizer`. Returns the config's entry."""
+    info = tokenizer.info
+    tokenizer.store_in(folder)
+    original = info.file and StoredFile.of((folder / FILE).rename(folder / "data_tokenizer.json"))
+    backend = tokenizer.standalone_backend()
+    bos, separator = map(backend.id_to_token, (info.bos, info.separator))
+    single = ["$A"] if weights.source_adds_bos is False else [bos, "$A"]
+    backend.post_processor = TemplateProcessing(single=single, special_tokens=[(bos, info.bos)])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": bos,
+        "eos_token": separator,
+        "pad_token": separator,
+        "padding_side": "left",
+        "model_max_length": weights.recipe.data.seq_len,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
     }
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=1) + "\n")
-    return [write_tensors(folder / file, shard) for file, shard in files.items()]
-
-
-def _shards_of(tensors: dict[str, Tensor], limit: float) -> Iterator[dict[str, Tensor]]:
-    shard, size = dict[str, Tensor](), 0
-    for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > limit:
-            yield shard
-            shard, size = {}, 0
-        shard[name], size = tensor, size + tensor.nbytes
-    yield shard
+    (folder / FILE).write_text(backend.to_str(), encoding="utf-8")
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=1) + "\n")
+    (folder / TEMPLATE_FILE).write_text(info.chat_template or DEFAULT_TEMPLATE, encoding="utf-8")
+    return info.model_copy(update={"name": shareable(info.name), "file": original})

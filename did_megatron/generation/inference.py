@@ -8,7 +8,7 @@ import torch
 
 from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.weights import Weights
-from did_megatron.core.batch import CLOSED, FREE, PinnedSequences
+from did_megatron.core.batch import PinnedSequences
 from did_megatron.core.config import SamplerSettings
 from did_megatron.core.model import Transformer
 from did_megatron.core.process import Process
@@ -27,6 +27,10 @@ from did_megatron.recipes.schema import KernelSettings
 
 BATCH_TOKENS = 32_768  # the most tokens in a batch of samples
 MAX_SAMPLES = 10**6
+
+
+class TooLongError(InputError):
+    """An input does not fit in the model's sequences."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class InferenceModel:
     network: Transformer
     objective: Process
     tokenizer: Tokenizer
-    grid: str = SamplerSettings.grid  # for samples that ask for none
+    grid: str = SamplerSettings.grid  # the default
     source_adds_bos: bool | None = None  # as in `Weights`
     sampler: type[Sampler] = Sampler
 
@@ -69,27 +73,31 @@ class InferenceModel:
         return self if sampler is None else replace(self, sampler=fitting_sampler(sampler, self.objective))
 
     @property
-    def device(self) -> torch.device:
-        return self.network.device
-
-    @property
     def room(self) -> int:
         """How many tokens a sequence holds after its BOS."""
         return self.network.architecture.seq_len - 1
-
-    @property
-    def batch_size(self) -> int:
-        return max(1, BATCH_TOKENS // (self.room + 1))
 
     def sampler_settings(self, **options: Any) -> SamplerSettings:
         return self.objective.sampler_settings(**{"grid": self.grid, **options})
 
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self.room:
-            raise InputError(f"{what} has {tokens:,} tokens, and this model's sequences hold at most {self.room:,}")
+            raise TooLongError(f"{what} has {tokens:,} tokens, and this model's sequences hold at most {self.room:,}")
 
-    def check_can_fill(self, template: Template) -> None:
-        check_blanks(self.objective, self._given([template]))
+    def checked(self, template: Template, what: str) -> Template:
+        """Returns a template if it fits, and if the objective can fill its blanks."""
+        self.check_fits(len(template), what)
+        check_blanks(self.objective, self._pinned([template]))
+        return template
+
+    def bos_before(self, tokens: list[int], had_bos: bool | None = None) -> list[int]:
+        """The BOS that the network reads before these ids, or an empty list.
+
+        A model that we trained always reads one. A transformers model gets one only where transformers would give it
+        one, or where nothing else is given. Ids that a caller encoded say so themselves, through `had_bos`.
+        """
+        in_transformers = self.source_adds_bos if had_bos is None else had_bos
+        return [self.tokenizer.info.bos] if self.source_adds_bos is None or in_transformers or not tokens else []
 
     def new_batch(self) -> SampleBatch:
         return SampleBatch(self.network, self.sampler(self.objective))
@@ -98,74 +106,62 @@ class InferenceModel:
         self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
     ) -> list[Sample]:
         """Fills each template's blanks. A sample's random numbers come from the seed and its index alone."""
+        size = max(1, BATCH_TOKENS // (self.room + 1))
 
         def fill_batch(first: int) -> list[Generated]:
             batch = self.new_batch()
-            texts = batch.finish(self.start(batch, templates[first : first + self.batch_size], settings, seed, first))
+            texts = batch.finish(self.start(batch, templates[first : first + size], settings, seed, first))
             calls = max(text.network_calls for text in texts)
             return [text._replace(network_calls=calls) for text in texts]
 
-        batches = parallel_map(fill_batch, range(0, len(templates), self.batch_size))
-        texts = (text for batch in batches for text in batch)
+        texts = (text for batch in parallel_map(fill_batch, range(0, len(templates), size)) for text in batch)
         return [self.sample_of(template, text, settings) for template, text in zip(templates, texts, strict=True)]
 
     def start(
         self, batch: SampleBatch, templates: list[Template], settings: SamplerSettings, seed: int, first: int = 0
     ) -> list[int]:
         """Adds templates to a batch as the seed's samples from index `first` on, and returns their ids."""
-        given = self._given(templates)
-        max_lengths = given.lengths + [self.most_new(template, settings) for template in templates]
+        given = self._pinned(templates)
+        max_lengths = given.lengths + [self._cap(template, settings) for template in templates]
         seeds = [derive_seed(seed, "samples", first + index) for index in range(len(templates))]
         return batch.add(given, max_lengths, replace(settings, stop_tokens=tuple(self.tokenizer.info.stops)), seeds)
 
-    def _given(self, templates: list[Template]) -> PinnedSequences:
-        bos = [self.tokenizer.info.bos]
-        rows = [[bos * self.reads_bos(one) + one.tokens[0], *one.tokens[1:]] for one in templates]
-        return PinnedSequences.of_templates(rows)
-
-    def reads_bos(self, template: Template) -> bool:
-        """A transformers model gets a BOS only where transformers would give it one, or where nothing else is given."""
-        if self.source_adds_bos is None or not template.tokens[0]:
-            return True
-        return self.source_adds_bos if template.had_bos is None else template.had_bos
-
-    def most_new(self, template: Template, settings: SamplerSettings) -> int:
-        """How many tokens may be written into a template."""
-        return min(settings.max_tokens or self.room, self.room - len(template)) * bool(template.gaps)
-
     def sample_of(self, template: Template, text: Generated, settings: SamplerSettings) -> Sample:
-        start = int(self.reads_bos(template))
-        met_cap = self.met_cap(template, text, settings)
-        tokens, roles = self.without_cut_characters(text) if met_cap else (text.tokens, text.roles)
-        fills = template.fills([self.tokenizer.info.bos, *tokens[start:]], [CLOSED, *roles[start:]], self.tokenizer)
+        blanks, met_cap = self.blanks_of(template, text, settings)
+        fills = template.fills(blanks, self.tokenizer)
+        start = len(self._bos(template))
         return Sample(template.text(fills), text.tokens[start:], fills, text.steps[start:], text.network_calls, met_cap)
 
-    def met_cap(self, template: Template, text: Generated, settings: SamplerSettings) -> bool:
-        """Whether a text has used all the tokens that it may, or all its steps if a step writes one token."""
-        is_out_of_steps = self.objective.writes_one_token_a_step and settings.steps in text.steps
-        return is_out_of_steps or (bool(template.gaps) and text.roles.count(FREE) >= self.most_new(template, settings))
+    def blanks_of(self, template: Template, text: Generated, settings: SamplerSettings) -> tuple[list[list[int]], bool]:
+        """The tokens of each blank, and whether the text reached its cap. Characters that the cap cut are left out."""
+        start = len(self._bos(template))
+        blanks = [text.tokens[start:][place] for place in template.places(text.steps[start:])]
+        is_full = bool(blanks) and sum(map(len, blanks)) >= self._cap(template, settings)
+        met_cap = is_full or (self.objective.writes_one_token_a_step and settings.steps in text.steps)
+        if met_cap and "\ufffd" in self.tokenizer.decode(text.tokens):
+            has_holes = self.objective.can_infill and not self.objective.fixed_length
+            blanks = [whole_characters(blank, self.tokenizer, anywhere=has_holes) for blank in blanks]
+        return blanks, met_cap
 
-    def without_cut_characters(self, text: Generated) -> tuple[list[int], list[int]]:
-        """The tokens and roles of a text that met its cap, without the characters that the cap cut in two."""
-        if "\ufffd" not in self.tokenizer.decode(text.tokens):
-            return text.tokens, text.roles
-        has_holes = self.objective.can_infill and not self.objective.fixed_length
-        remains = whole_characters(text.tokens, self.tokenizer, anywhere=has_holes)
-        pairs = [
-            (kept, role)
-            for token, role, rest in zip(text.tokens, text.roles, remains, strict=True)
-            for kept in (rest if role == FREE else [token])
-        ]
-        return [token for token, _ in pairs], [role for _, role in pairs]
+    def _bos(self, template: Template) -> list[int]:
+        return self.bos_before(template.tokens[0], template.had_bos)
+
+    def _pinned(self, templates: list[Template]) -> PinnedSequences:
+        return PinnedSequences.of_templates([[self._bos(one) + one.tokens[0], *one.tokens[1:]] for one in templates])
+
+    def _cap(self, template: Template, settings: SamplerSettings) -> int:
+        """How many tokens may be written into a template. Ids with no BOS may use its place, as in transformers."""
+        room = self.room - len(template) + (template.had_bos is False and not self._bos(template))
+        return min(settings.max_tokens or room, room) if len(template.pieces) > 1 else 0
 
     def encode_pair(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
-        """The ids of the two as one text, divided where the prompt's own ids end."""
+        """Encodes the two as one text, and splits the ids where the prompt's end."""
         whole, (given,) = self.tokenizer.encode_pairs([(prompt, text)])
         return whole.tokens[:given].tolist(), whole.tokens[given:].tolist()
 
     def conditional_elbo(self, prompt: list[int], text: list[int], draws: int, seed: int) -> Elbo:
         """Bounds -log p(text | prompt). All texts get the same times, which makes their differences less noisy."""
-        given = [self.tokenizer.info.bos] * (self.source_adds_bos is not False or not prompt) + prompt
+        given = self.bos_before(prompt) + prompt
         example = PinnedSequences.after_prompts(Sequences.of([given + text]), np.array([len(given) - 1]))
         return ElboEstimator(self.network, self.objective, draws).bound(example, derive_seed(seed, "score"))
 

@@ -13,8 +13,8 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import Sample
 from did_megatron.generation.templates import Template, stray_bytes
 
-PLAY_SECONDS, LONGEST_FRAME_SECONDS = 6.0, 0.2
-_PAGE = Path(__file__).with_name("trace.html")
+PLAY_SECONDS = 6.0
+LONGEST_FRAME_SECONDS = 0.2
 
 
 class Span(NamedTuple):
@@ -25,20 +25,21 @@ class Span(NamedTuple):
 
 
 def spans_of(sample: Sample, template: Template, tokenizer: Tokenizer) -> list[Span]:
-    """The sample's text, in a span for each given piece, and for each token or several that share a character."""
+    """The sample's text, with a span for each given piece and each token. Tokens that share a character share one."""
     spans = [Span(template.pieces[0], 0)]
-    for number, place in enumerate(template.places([not step for step in sample.steps])):
+    for number, place in enumerate(template.places(sample.steps)):
         decoded = _decoded(template.tokens[number], sample.tokens[place], sample.steps[place], tokenizer)
-        spans += _fitted(list(decoded), sample.fills[number])
+        spans += _aligned(list(decoded), sample.fills[number])
         spans.append(Span(template.pieces[number + 1], 0))
     return [span for span in spans if span.text]
 
 
 def _decoded(before: list[int], tokens: list[int], steps: list[int], tokenizer: Tokenizer) -> Iterator[Span]:
-    """Decodes a blank's tokens one by one, but never divides a character."""
+    """Decodes a blank's tokens one by one, but never splits a character."""
     parts = [tokenizer.token_bytes(token) for token in tokens]
     data = b"".join(parts)
-    is_stray, offsets = stray_bytes(data), list(itertools.accumulate(map(len, parts), initial=0))
+    is_stray = stray_bytes(data)
+    offsets = list(itertools.accumulate(map(len, parts), initial=0))
     starts = [index for index, at in enumerate(offsets[:-1]) if is_stray[at] or not 0x80 <= data[at] < 0xC0]
     for start, end in itertools.pairwise([*starts, len(tokens)]):
         text = tokenizer.decode_after(before, tokens[start:end])
@@ -47,8 +48,8 @@ def _decoded(before: list[int], tokens: list[int], steps: list[int], tokenizer: 
             before = tokens[start:end]
 
 
-def _fitted(spans: list[Span], fill: str) -> Iterator[Span]:
-    """Divides a fill as the spans do. They may differ from it in spaces and in the marks for stray bytes."""
+def _aligned(spans: list[Span], fill: str) -> Iterator[Span]:
+    """Splits a fill where the spans do. They may differ from it in spaces and in replacement characters."""
     end = 0
     for number, (text, step) in enumerate(spans, 1):
         start = end
@@ -66,16 +67,17 @@ def play(spans: list[Span]) -> None:
     from rich.text import Text
 
     spans = [Span(printable(text), step) for text, step in spans]
-    console, steps = Console(stderr=True), sorted({0, *(span.step for span in spans)})
+    console = Console(stderr=True)
+    steps = sorted({0, *(span.step for span in spans)})
     if not console.is_terminal or console.is_dumb_terminal:
         for step in steps[1:]:
-            text = "".join(f"[{text}]" if born == step else text for text, born in spans if born <= step)
+            text = "".join(f"[{text}]" if written == step else text for text, written in spans if written <= step)
             print(f"step {step}: {text}".replace("\n", "\\n"), file=console.file)
         return
     with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
         for step in steps:
             styles = {step: "black on green", 0: "bold"}
-            shown = ((text, styles.get(born, "")) for text, born in spans if born <= step)
+            shown = ((text, styles.get(written, "")) for text, written in spans if written <= step)
             live.update(Text.assemble((f"step {step} of {steps[-1]}\n", "dim"), *shown), refresh=True)
             time.sleep(min(LONGEST_FRAME_SECONDS, PLAY_SECONDS / len(steps)))
 
@@ -84,7 +86,8 @@ def page_of(traces: list[list[Span]]) -> str:
     """A self-contained page that plays the samples. They are escaped text in its markup, and never in its script."""
     samples = (f"<p>{''.join(map(_markup, spans))}</p>" for spans in traces)
     last = max((span.step for spans in traces for span in spans), default=0)
-    return string.Template(_PAGE.read_text(encoding="utf-8")).substitute(samples="\n".join(samples), last=last)
+    page = string.Template(Path(__file__).with_name("trace.html").read_text("utf-8"))
+    return page.substitute(samples="\n".join(samples), last=last)
 
 
 def _markup(span: Span) -> str:

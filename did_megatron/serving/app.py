@@ -1,73 +1,59 @@
-"""The routes, and a request's life from its body to its last chunk."""
+"""The routes, and a request's course from its body to its last chunk."""
 
 import asyncio
 import contextlib
 import html
 import json
+import string
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from string import Template
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from did_megatron.core.process import Process
 from did_megatron.data_pipeline.chat import ChatFormat
-from did_megatron.errors import InputError, first_line
-from did_megatron.generation.answers import AnswerReader
-from did_megatron.generation.inference import InferenceModel
+from did_megatron.errors import InputError
+from did_megatron.generation.inference import TooLongError
 from did_megatron.serving.access import AccessRules
-from did_megatron.serving.batcher import Batcher, Generation, QueueFull, Stopping
-from did_megatron.serving.replies import Completion, Insertions, Json, Texts
-from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest, InsertionsRequest, OpenAiRequest
+from did_megatron.serving.batcher import Batcher, Job
+from did_megatron.serving.replies import Completion, Insertions, Json, Reply
+from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest, InsertionsRequest, Service
 
-MAX_BODY_BYTES, _LARGE_BODY_BYTES = 2**20, 2**15
-PATIENCE_SECONDS = 20.0  # for a client to send its headers, and again for its body
-_STOPPING = "the server was stopped before it could answer"
+MAX_BODY_BYTES = 2**20
+CLIENT_SECONDS = 20.0  # the time that a client has to send its headers, and again its body
+_LARGE_BODY_BYTES = 2**15
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
 def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
-    model, chat = batcher.model, ChatFormat(batcher.model.tokenizer)
+    service = Service(batcher.model, ChatFormat(batcher.model.tokenizer), name, batcher.places)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "did-megatron"}
-    page = _page(model, "" if access.key else name)  # the page needs no key, and the name does
-    lanes = defaultdict[tuple[bool, bool], asyncio.Lock](asyncio.Lock)
+    page = _page(batcher.model.objective, "" if access.key else name)  # the page needs no key, and the name does
+    locks = defaultdict[tuple[type, bool], asyncio.Lock](asyncio.Lock)
 
-    @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with batcher.running():
-            yield
-
-    async def check_caller(request: Request) -> None:
-        access.check_caller(request.headers)
-
-    # FastAPI's own documentation pages load scripts from elsewhere.
-    app = FastAPI(openapi_url=None, lifespan=lifespan, dependencies=[Depends(check_caller)])
+    # FastAPI's own documentation pages load scripts from elsewhere, so they are off.
+    app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_caller)])
+    api = APIRouter(prefix="/v1", dependencies=[Depends(access.check_key)])
     for kind in (ApiError, InputError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
 
-    async def prepared(request: Request, prepare: Callable[[bytes], Any], is_chat: bool = False) -> Any:
-        access.check_key(request.headers)
+    async def respond(request: Request, request_type: Any, reply_type: Callable[[Service, Any], Reply]) -> Response:
         body = await _body(request)
-        # A long text or a chat template can take seconds. Such requests wait for their like, and hold up no others.
-        async with lanes[is_chat, len(body) > _LARGE_BODY_BYTES]:
+        # A long text or a chat template can take seconds, so a request waits only behind those of its route and size.
+        async with locks[request_type, len(body) > _LARGE_BODY_BYTES]:
             if await request.is_disconnected():
                 raise ClientDisconnect
-            return await asyncio.to_thread(prepare, body)
-
-    async def complete(request: Request, asked: OpenAiRequest, reply: Completion) -> Response:
-        goes_in_order = model.objective.is_autoregressive
-        has_ended = reply.has_ended if goes_in_order and (asked.stops or isinstance(asked, ChatRequest)) else None
-        progress = _Progress(batcher, request, reply, asked.seed, asked.stream and goes_in_order, has_ended)
-        if asked.stream:
-            return progress.streamed()
-        async for texts, _ in progress:
-            return _json(await asyncio.to_thread(reply.whole, texts))
-        raise ClientDisconnect
+            reply = await asyncio.to_thread(lambda: reply_type(service, request_type.parse(body)))
+        chunks = _submit(batcher, request, reply)
+        if not reply.is_streamed:
+            return _json((await anext(chunks))[0])
+        return StreamingResponse(_events(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     @app.get("/")
     async def home() -> Response:
@@ -77,134 +63,87 @@ def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
     async def health() -> Response:
         return _json(batcher.counts())
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        access.check_key(request.headers)
+    @api.get("/models")
+    async def models() -> Response:
         return _json({"object": "list", "data": [card]})
 
-    @app.get("/v1/models/{asked:path}")
-    async def one_model(request: Request, asked: str) -> Response:
-        access.check_key(request.headers)
+    @api.get("/models/{asked:path}")
+    async def one_model(asked: str) -> Response:
         if asked != name:
             raise ApiError(404, f"this server's only model is {name}", "model", "model_not_found")
         return _json(card)
 
-    @app.post("/v1/completions")
+    @api.post("/completions")
     async def completions(request: Request) -> Response:
-        def prepare(body: bytes) -> tuple[OpenAiRequest, Completion]:
-            asked = CompletionRequest.parse(body)
-            prompts = asked.templates(model, batcher.places)
-            return asked, Completion(model, name, asked, prompts, AnswerReader(None, asked.stops))
+        return await respond(request, CompletionRequest, Completion)
 
-        return await complete(request, *await prepared(request, prepare))
-
-    @app.post("/v1/chat/completions")
+    @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        def prepare(body: bytes) -> tuple[OpenAiRequest, Completion]:
-            asked = ChatRequest.parse(body)
-            asked.check_count(1, batcher.places)
-            return asked, Completion(model, name, asked, [asked.template(model, chat)], AnswerReader(chat, asked.stops))
+        return await respond(request, ChatRequest, Completion)
 
-        return await complete(request, *await prepared(request, prepare, is_chat=True))
-
-    @app.post("/v1/insertions")
+    @api.post("/insertions")
     async def insertions(request: Request) -> Response:
-        def prepare(body: bytes) -> tuple[Insertions, int]:
-            asked = InsertionsRequest.parse(body)
-            return Insertions(model, name, asked.parsed(model), asked.settings(model)), asked.seed
+        return await respond(request, InsertionsRequest, Insertions)
 
-        reply, seed = await prepared(request, prepare)
-        return _Progress(batcher, request, reply, seed, is_watched=True).streamed()
-
+    app.include_router(api)
     return app
 
 
-class _Progress:
-    """Queues a request's samples and follows them. They lose their places as soon as the client leaves."""
+def _submit(batcher: Batcher, request: Request, reply: Reply) -> AsyncIterator[list[Json]]:
+    """Queues a request's samples, and returns its chunks as they come. The job ends as soon as the client leaves."""
+    loop = asyncio.get_running_loop()
+    changed = asyncio.Event()
+    job = Job(reply, lambda: loop.call_soon_threadsafe(changed.set))
 
-    def __init__(
-        self,
-        batcher: Batcher,
-        request: Request,
-        reply: Completion | Insertions,
-        seed: int,
-        is_watched: bool,
-        has_ended: Callable[..., bool] | None = None,
-    ) -> None:
-        self._reply, self._news, loop = reply, asyncio.Event(), asyncio.get_running_loop()
-
-        def notify() -> None:
-            loop.call_soon_threadsafe(self._news.set)
-
-        self._generation = Generation(reply.templates, reply.settings, seed, notify, is_watched, has_ended)
-        try:
-            batcher.submit(self._generation)
-        except QueueFull:
-            raise ApiError(429, "the server's queue is full: try again shortly", code="rate_limit_exceeded") from None
-        except Stopping:
-            raise ApiError(503, _STOPPING) from None
-        request.state.watcher = loop.create_task(self._cancel_on_leaving(batcher, request))
-
-    async def _cancel_on_leaving(self, batcher: Batcher, request: Request) -> None:
+    async def end_when_client_leaves() -> None:
         while (await request.receive())["type"] != "http.disconnect":  # which also comes after a finished response
             pass
-        batcher.cancel(self._generation)
-        self._news.set()
+        job.end(ApiError(400, "the client has left"))
 
-    async def __aiter__(self) -> AsyncIterator[tuple[Texts, bool]]:
-        """The latest texts, and whether they are the last, each time there are new ones."""
-        generation, is_last = self._generation, False
+    async def chunks() -> AsyncIterator[list[Json]]:
+        is_last = False
         while not is_last:
-            await self._news.wait()
-            self._news.clear()
-            is_last = generation.is_done  # before the texts, which the batcher sets first
-            if generation.is_cancelled:
-                return
-            if isinstance(generation.error, Stopping):
-                raise ApiError(503, _STOPPING)
-            if generation.error:
-                raise ApiError(500, f"sampling failed: {first_line(generation.error)}")
-            yield generation.texts, is_last
+            await changed.wait()
+            changed.clear()
+            is_last = job.is_done  # read before the texts, which the batcher sets first
+            if job.error:
+                raise job.error
+            yield await asyncio.to_thread(list, reply.chunks(job.texts, is_last))  # decoding takes a while
 
-    def streamed(self) -> Response:
-        async def events() -> AsyncIterator[str]:
-            try:
-                async for texts, is_last in self:
-                    if lines := await asyncio.to_thread(self._events, texts, is_last):  # decoding takes a while
-                        yield lines
-            except ApiError as error:
-                yield f"data: {json.dumps(error.body)}\n\n"
-            yield "data: [DONE]\n\n"
-
-        return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-
-    def _events(self, texts: Texts, is_last: bool) -> str:
-        return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in self._reply.chunks(texts, is_last))
+    batcher.submit(job)
+    request.state.task = loop.create_task(end_when_client_leaves())  # the loop keeps only a weak reference
+    return chunks()
 
 
-def _page(model: InferenceModel, name: str) -> str:
-    objective = model.objective
-    steps_set_length = objective.is_autoregressive or objective.writes_one_token_a_step
-    return Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).safe_substitute(
+async def _events(chunks: AsyncIterator[list[Json]]) -> AsyncIterator[str]:
+    try:
+        async for some in chunks:
+            yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in some)
+    except ApiError as error:
+        yield f"data: {json.dumps(error.body)}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+def _page(objective: Process, name: str) -> str:
+    return string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).safe_substitute(
         name=html.escape(name.encode(errors="replace").decode()),  # a folder's name need not be UTF-8
         example="The ___ is ___." if objective.can_infill else "The ___",
         where="wherever text should go" if objective.can_infill else "at the end, where this model goes on",
-        steps="" if steps_set_length else 64,
-        steps_hidden="hidden" * objective.is_autoregressive,
+        steps="" if objective.is_autoregressive or objective.writes_one_token_a_step else 64,
+        steps_hidden="hidden" if objective.is_autoregressive else "",
     )
 
 
 async def _body(request: Request) -> bytes:
     body = bytearray()
-    try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(CLIENT_SECONDS):
             async for part in request.stream():
-                if len(body) + len(part) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
                 body += part
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {PATIENCE_SECONDS:g} s") from None
-    return bytes(body)
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+            return bytes(body)
+    raise ApiError(408, f"the body did not arrive within {CLIENT_SECONDS:g} s")
 
 
 def _json(content: Json, status: int = 200) -> Response:
@@ -217,5 +156,5 @@ async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
     elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error))
+        error = ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, TooLongError) else None)
     return _json(error.body, error.status)

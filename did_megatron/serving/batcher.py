@@ -2,52 +2,47 @@
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from did_megatron.console import say
-from did_megatron.core.config import SamplerSettings
-from did_megatron.core.samplers import Generated
 from did_megatron.errors import first_line
 from did_megatron.generation.inference import InferenceModel
-from did_megatron.generation.templates import Template
+from did_megatron.serving.replies import Reply, Texts
+from did_megatron.serving.requests import ApiError
 
-
-class QueueFull(Exception):
-    """There is no place for a request now."""
-
-
-class Stopping(Exception):
-    """The server is stopping, and will not finish the request."""
+_STOPPED = "the server was stopped before it could answer"
 
 
 @dataclass(eq=False)
-class Generation:
-    """The samples of one request. `notify` is called, from the batcher's thread, when it has news."""
+class Job:
+    """The samples of one request. `notify` is called, from any thread, when they change and when the job ends."""
 
-    templates: list[Template]
-    settings: SamplerSettings
-    seed: int
-    notify: Callable[[], None]
-    is_watched: bool = False  # whether every step is news, and not only the last
-    # Whether a sample may stop early, given its index and its text so far.
-    has_ended: Callable[[int, Generated], bool] | None = None
-    texts: dict[int, Generated] = field(default_factory=dict)  # the latest of each template; replaced, never changed
-    unfinished: dict[int, int] = field(default_factory=dict)  # the template of each of the sampler's ids
+    reply: Reply
+    notify: Callable[[], object]
+    texts: Texts = field(default_factory=dict)  # replaced and never changed, since other threads read it
+    running: dict[int, int] = field(default_factory=dict)  # each unfinished sample's index, by its id in the batch
     is_done: bool = False
-    is_cancelled: bool = False
-    error: Exception | None = None
+    error: ApiError | None = None
+
+    def end(self, error: ApiError | None = None) -> None:
+        """Ends the job. Its samples leave the batch before the next step."""
+        self.error = error
+        self.is_done = True
+        self.notify()
 
 
 class Batcher:
-    """Runs requests in the order of their arrival, with at most `places` samples at once and `queue` more waiting."""
+    """Runs jobs in order of arrival, with at most `places` samples at once and `queue` more waiting."""
 
     def __init__(self, model: InferenceModel, places: int, queue: int) -> None:
-        self.model, self.places, self._queue = model, places, queue
+        self.model = model
+        self.places = places
+        self._queue = queue
         self._batch = model.new_batch()
-        self._waiting, self._running = deque[Generation](), list[Generation]()
-        self._changed, self._is_closed = threading.Condition(), False
+        self._jobs: list[Job] = []
+        self._is_closed = False
+        self._changed = threading.Condition()  # guards the two above
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -56,95 +51,67 @@ class Batcher:
         try:
             yield
         finally:
-            with self._changed:
-                self._is_closed = True
-                self._changed.notify()
+            self.close()
             thread.join()
 
     def counts(self) -> dict[str, int]:
-        """The samples that are running, and those that wait."""
-        with self._changed:
-            return {
-                "running": sum(len(one.unfinished) for one in self._running),
-                "waiting": sum(len(one.templates) for one in self._waiting),
-            }
+        """How many samples are running, and how many are waiting."""
+        jobs = [(job, len(job.running)) for job in self._jobs if not job.is_done]
+        waiting = sum(len(job.reply.templates) for job, running in jobs if not running)
+        return {"running": sum(running for _, running in jobs), "waiting": waiting}
 
-    def submit(self, generation: Generation) -> None:
-        count = len(generation.templates)
-        assert count <= self.places  # or it would wait for ever
+    def submit(self, job: Job) -> None:
         with self._changed:
             if self._is_closed:
-                raise Stopping
-            if sum(self.counts().values()) + count > self.places + self._queue:
-                raise QueueFull
-            self._waiting.append(generation)
+                raise ApiError(503, _STOPPED)
+            if sum(self.counts().values()) + len(job.reply.templates) > self.places + self._queue:
+                raise ApiError(429, "the server's queue is full: try again shortly", code="rate_limit_exceeded")
+            self._jobs.append(job)
             self._changed.notify()
 
-    def cancel(self, generation: Generation) -> None:
-        """Frees a request's places: in the queue at once, and in the batch after this step."""
-        with self._changed:
-            generation.is_cancelled = True
-            if generation in self._waiting:
-                self._waiting.remove(generation)
-
-    def abandon(self) -> None:
-        """Ends every request at once, and takes no more."""
+    def close(self) -> None:
+        """Ends every unfinished job with a 503, and takes no more."""
         with self._changed:
             self._is_closed = True
-            for generation in (*self._running, *self._waiting):
-                generation.error = Stopping()
-                generation.notify()
-            self._waiting.clear()
+            for job in self._jobs:
+                if not job.is_done:
+                    job.end(ApiError(503, _STOPPED))
+            self._changed.notify()
 
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._waiting or self._running)
+                self._changed.wait_for(lambda: self._is_closed or self._jobs)
                 if self._is_closed:
                     return
+                ended = [job for job in self._jobs if job.is_done]
+                self._jobs = [job for job in self._jobs if job not in ended]
+                started = [job for job in self._jobs if job.running]
+                waiting = [job for job in self._jobs if not job.running]
             try:
-                self._admit()
-                self._step()
+                self._batch.remove([id for job in ended for id in job.running])
+                while waiting and len(self._batch) + len(waiting[0].reply.templates) <= self.places:
+                    started.append(job := waiting.pop(0))
+                    ids = self.model.start(self._batch, job.reply.templates, job.reply.settings, job.reply.seed)
+                    job.running = {id: index for index, id in enumerate(ids)}
+                self._step(started)
             except Exception as error:  # such as running out of memory; later requests may well fit
-                say(f"error: a step failed, and its {len(self._running):,} requests with it: {first_line(error)}")
+                say(f"error: a step failed, and its {len(started):,} requests with it: {first_line(error)}")
                 self._batch = self.model.new_batch()
-                for generation in list(self._running):
-                    self._end(generation, error)
+                for job in started:
+                    job.end(ApiError(500, f"sampling failed: {first_line(error)}"))
+                    job.running = {}  # the new batch reuses its ids
 
-    def _admit(self) -> None:
-        for generation in [one for one in self._running if one.is_cancelled]:
-            self._batch.remove(generation.unfinished)
-            self._end(generation)
-        with self._changed:
-            while self._waiting and len(self._batch) + len(self._waiting[0].templates) <= self.places:
-                self._running.append(one := self._waiting.popleft())
-                ids = self.model.start(self._batch, one.templates, one.settings, one.seed)
-                one.unfinished = {id: index for index, id in enumerate(ids)}
-
-    def _step(self) -> None:
-        followed = [id for one in self._running if one.is_watched or one.has_ended for id in one.unfinished]
-        texts = self._batch.step(followed)
-        finished = {id for id in texts if id not in self._batch}
-        cut = list[int]()
-        for one in list(self._running):
-            if not (news := {id: index for id, index in one.unfinished.items() if id in texts}):
-                continue
-            one.texts = one.texts | {index: texts[id] for id, index in news.items()}
-            ended = [
-                id
-                for id, index in news.items()
-                if id in finished or (one.has_ended and one.has_ended(index, texts[id]))
-            ]
-            one.unfinished = {id: index for id, index in one.unfinished.items() if id not in ended}
-            cut += (id for id in ended if id not in finished)
-            if not one.unfinished:
-                self._end(one)
-            elif one.is_watched:
-                one.notify()
-        self._batch.remove(cut)
-
-    def _end(self, generation: Generation, error: Exception | None = None) -> None:
-        with self._changed:
-            self._running.remove(generation)
-        generation.error, generation.is_done = error, True
-        generation.notify()
+    def _step(self, jobs: list[Job]) -> None:
+        texts = self._batch.step([id for job in jobs if job.reply.reads_each_step for id in job.running])
+        for job in jobs:
+            changed = {id: index for id, index in job.running.items() if id in texts}
+            job.texts = job.texts | {index: texts[id] for id, index in changed.items()}
+            stopped = [id for id in changed if id in self._batch and job.reply.can_stop(changed[id], texts[id])]
+            self._batch.remove(stopped)
+            running = {id: index for id, index in job.running.items() if id not in changed or id in self._batch}
+            if not running:
+                job.end()
+            elif job.reply.is_streamed and job.reply.reads_each_step:
+                job.notify()
+            job.running = running

@@ -3,17 +3,18 @@
 import secrets
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 
 from did_megatron.console import print_error, printable, say
 from did_megatron.errors import InputError
-from did_megatron.launchers.cli.options import add_device, add_model, add_sampling, open_model, sampling_of
+from did_megatron.launchers.cli.options import add_model, add_sampling, model_options, sampling_of
 
 
 def add_arguments(command: ArgumentParser) -> None:
     add_model(command)
-    add_device(command)
-    command.add_argument("--system", metavar="TEXT", help="a system message to start with")
-    command.add_argument("--seed", type=int, metavar="S", help="makes the answers repeatable")
+    add = command.add_argument
+    add("--system", metavar="TEXT", help="a system message to start with")
+    add("--seed", type=int, default=secrets.randbits(63), metavar="S", help="makes the answers repeatable")
     add_sampling(command)
 
 
@@ -22,37 +23,41 @@ def run(arguments: Namespace) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    from did_megatron.generation.conversation import Conversation
+    from did_megatron.evaluation.workers import Worker
+    from did_megatron.generation.answers import Conversation
 
-    _, model = open_model(arguments)
-    model = model.with_sampler(arguments.sampler)
-    seed = secrets.randbits(63) if arguments.seed is None else arguments.seed
-    conversation = Conversation(model, model.sampler_settings(**sampling_of(arguments)), seed, arguments.system, say)
+    model = Worker.open(model_options(arguments)).model
+    settings = model.sampler_settings(**sampling_of(arguments))
+    conversation = Conversation(model, settings, arguments.seed, arguments.system)
     if not model.tokenizer.info.chat_template:
         say("warning: no chat template was found for this model, so it has probably learned no conversations")
-    if is_typed := sys.stdin.isatty():
+    for line in filter(str.strip, _lines()):
+        if line.strip() == "/clear":
+            conversation.turns.clear()
+            continue
+        try:
+            with Live(console=Console(), transient=True, auto_refresh=False) as live:
+                for answer in conversation.answer(line):
+                    so_far = answer.text.replace("\ufffd", "")  # characters that still lack some bytes
+                    live.update(Text(printable(so_far)), refresh=True)
+            print(printable(answer.text), flush=True)
+            if answer.is_cut:
+                say(f"warning: the answer was cut short at {answer.tokens:,} tokens")
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise
+            print_error(error)
+
+
+def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
         import readline  # noqa: F401  (gives `input` its line editing)
 
         say("/clear starts a new conversation, and Ctrl-D ends")
-    while True:
-        try:
-            line = input("> " * is_typed)
-        except EOFError:
-            return
-        except UnicodeError:
-            raise InputError("the input is not UTF-8 text") from None
-        if line.strip() == "/clear":
-            conversation.clear()
-        elif line.strip():
-            try:
-                with Live(console=Console(), transient=True, auto_refresh=False) as live:
-                    for answer in conversation.answer(line.removesuffix("\r")):
-                        so_far = answer.text.replace("\ufffd", "")  # characters that still lack some bytes
-                        live.update(Text(printable(so_far)), refresh=True)
-                print(printable(answer.text), flush=True)
-                if answer.is_cut:
-                    say(f"warning: the answer was cut short at {answer.tokens:,} tokens")
-            except InputError as error:
-                if not is_typed:
-                    raise
-                print_error(error)
+    try:
+        while True:
+            yield input("> " if sys.stdin.isatty() else "").removesuffix("\r")
+    except EOFError:
+        return
+    except UnicodeError:
+        raise InputError("the input is not UTF-8 text") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from did_megatron.errors import InputError
 from did_megatron.evaluation import DEFAULT_JUDGE, DEFAULT_JUDGE_SIZE
-from did_megatron.launchers.cli.options import MAX_PROCESSES, add_model, add_sampling, sampling_of
+from did_megatron.launchers.cli import options
 from did_megatron.launchers.local import Node, run_local_ranks
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(command: ArgumentParser) -> None:
-    add_model(command)
+    options.add_model(command)
     add_eval_options(command)
 
 
@@ -24,11 +24,11 @@ def run(arguments: Namespace) -> int:
         request_of(arguments)
         return run_local_ranks(arguments.processes, [str(__package__), *arguments.words], Node.only())
 
-    from did_megatron.launchers.evaluating import EvalOptions, measure
+    from did_megatron.launchers.evaluating import measure
     from did_megatron.parallel.world import as_rank
 
-    options = EvalOptions(**{name: getattr(arguments, name) for name in EvalOptions._fields})
-    return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], options))
+    model = options.model_options(arguments)
+    return as_rank(lambda ranks: measure(ranks, [request_of(arguments)], model, arguments.json, arguments.out))
 
 
 def add_eval_options(command: ArgumentParser) -> None:
@@ -36,28 +36,17 @@ def add_eval_options(command: ArgumentParser) -> None:
     add("--data", metavar="DIR", help="prepared data: the likelihood bound on all of it")
     add("--convention", default="bound", choices=("bound", "paper"), help="paper: t from 0.001, and BOS is counted")
     add("--samples", type=int, metavar="N", help="the quality of N samples, beside that of --data")
-    add(
-        "--judge",
-        metavar="NAME",
-        help=f"a causal model, or none (default: {DEFAULT_JUDGE}, a download of {DEFAULT_JUDGE_SIZE})",
-    )
-    add(
-        "--tasks",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="TASK[=FILE]",
-        help="of lm-evaluation-harness, a task's YAML file, paper-perplexity, paper-downstream or paper-gsm8k",
-    )
+    add("--judge", metavar="NAME", help=f"a causal model, or none (default: {DEFAULT_JUDGE}, {DEFAULT_JUDGE_SIZE})")
+    tasks = "of lm-evaluation-harness, a task's YAML file, paper-perplexity, paper-downstream or paper-gsm8k"
+    add("--tasks", nargs="+", action="extend", default=[], metavar="TASK[=FILE]", help=tasks)
     add("--limit", type=int, metavar="N", help="only each task's first N documents")
     add("--shots", type=int, metavar="N", help="examples in a task's prompt (default: the task's own)")
     add("--draws", type=int, metavar="K", help="corruptions of each sequence (default: 8; of a task's answer, 128)")
     add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
-    add("--device", default="auto", choices=("auto", "cpu", "cuda"))
-    add("--processes", type=int, default=1, metavar="N", help="ranks that share the work, one for each GPU")
     add("--out", type=Path, metavar="DIR", help="for the results (default: evaluations, in the run folder or here)")
     add("--json", action="store_true", help="print the results as JSON")
-    add_sampling(command)
+    options.add_processes(command)
+    options.add_sampling(command)
 
 
 def request_of(arguments: Namespace) -> "EvalRequest":
@@ -66,8 +55,9 @@ def request_of(arguments: Namespace) -> "EvalRequest":
 
     if arguments.judge and arguments.samples is None:
         raise InputError("--judge goes with --samples")
-    if not 1 <= arguments.processes <= MAX_PROCESSES:
-        raise InputError(f"--processes must be from 1 to {MAX_PROCESSES}")
+    if arguments.device not in ("auto", "cpu", "cuda"):  # a launcher or a Slurm job may start several ranks
+        raise InputError("--device must be auto, cpu or cuda")
+    options.check_processes(arguments)
     return EvalRequest(
         data=arguments.data,
         as_paper=arguments.convention == "paper",
@@ -78,5 +68,5 @@ def request_of(arguments: Namespace) -> "EvalRequest":
         shots=arguments.shots,
         draws=arguments.draws,
         seed=arguments.seed,
-        sampling=sampling_of(arguments) | ({"sampler": arguments.sampler} if arguments.sampler else {}),
+        sampling=options.sampling_of(arguments) | ({"sampler": arguments.sampler} if arguments.sampler else {}),
     )

@@ -11,9 +11,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add_model(command)
     command.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     command.add_argument("--precision", default="fp32", choices=("fp32", "bf16"), help="(default: fp32)")
-    command.add_argument(
-        "--shard-gb", type=float, default=5.0, metavar="GB", help="the most in one file of weights (default: 5)"
-    )
+    command.add_argument("--shard-gb", type=float, default=5.0, metavar="GB", help="a file's largest size (default: 5)")
 
 
 def run(arguments: Namespace) -> None:

@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from did_megatron.core.config import GRIDS
+from did_megatron.errors import InputError
 from did_megatron.recipes.yaml_files import yaml_choices
 
 if TYPE_CHECKING:
-    from did_megatron.checkpoints.weights import Weights
-    from did_megatron.generation.inference import InferenceModel
+    from did_megatron.evaluation.workers import ModelOptions
 
 MAX_PROCESSES = 64
 PROFILES = yaml_choices("clusters")
@@ -31,47 +31,45 @@ def add_trust(command: ArgumentParser, what: str) -> None:
 
 def add_model(command: ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export or a Hub name")
-    command.add_argument(
-        "--weights", default="auto", choices=("auto", "ema", "raw"), help="auto takes the EMA, if it has one"
-    )
+    command.add_argument("--weights", default="auto", choices=("auto", "ema", "raw"), help="auto prefers the EMA")
     add_trust(command, "the model")
 
 
-def add_device(command: ArgumentParser) -> None:
-    command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+def add_inference(command: ArgumentParser, has_sampler: bool = True) -> None:
+    """Adds the options that say how a model runs."""
+    command.add_argument("--device", default="auto", help="auto, cpu, cuda or, except in `did eval`, cuda:N")
+    command.add_argument("--compile", action="store_true", help="torch.compile the layers, which pays off on long jobs")
+    if has_sampler:
+        command.add_argument("--sampler", metavar="MODULE:CLASS", help="your own sampler (default: the objective's)")
 
 
-def add_compile(command: ArgumentParser) -> None:
-    command.add_argument("--compile", action="store_true", help="torch.compile the layers, which pays on long jobs")
+def model_options(arguments: Namespace) -> "ModelOptions":
+    from did_megatron.evaluation.workers import ModelOptions
+
+    return ModelOptions(**{name: value for name, value in vars(arguments).items() if name in ModelOptions._fields})
 
 
-def open_model(arguments: Namespace) -> "tuple[Weights, InferenceModel]":
-    """Opens what `add_model`, `add_device` and `add_compile` ask for."""
-    from did_megatron.checkpoints.weights import find_weights
-    from did_megatron.generation.inference import InferenceModel, resolve_device
-    from did_megatron.ops.allocator import use_expandable_segments
+def add_processes(command: ArgumentParser) -> None:
+    command.add_argument("--processes", type=int, default=1, metavar="N", help="that share the work, one for each GPU")
 
-    device = resolve_device(arguments.device)
-    use_expandable_segments(device)
-    weights = find_weights(arguments.model, arguments.weights, trust=arguments.trust)
-    return weights, InferenceModel.of(weights, device, arguments.compile)
+
+def check_processes(arguments: Namespace) -> None:
+    if not 1 <= arguments.processes <= MAX_PROCESSES:
+        raise InputError(f"--processes must be from 1 to {MAX_PROCESSES}")
+    if arguments.device not in ("auto", "cpu", "cuda") and arguments.processes > 1:
+        raise InputError("with --processes, --device must be auto, cpu or cuda")
 
 
 def add_sampling(command: ArgumentParser) -> None:
+    add_inference(command)
     add = command.add_argument_group("sampling").add_argument
     add("--steps", type=int, metavar="K", help="(default: 128; for ILM, at least its length)")
     add("--grid", choices=GRIDS, help="spacing of the steps (default: the model's own)")
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest P of the mass")
-    add("--natural-repeats", action="store_const", const=True, help="those three make a repeated token no likelier")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together have probability P")
+    add("--natural-repeats", action="store_const", const=True, help="keep those three from favouring repeated tokens")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
-    add_sampler(command)
-    add_compile(command)
-
-
-def add_sampler(command: ArgumentParser) -> None:
-    command.add_argument("--sampler", metavar="MODULE:CLASS", help="a sampler of your own (default: the objective's)")
 
 
 def sampling_of(arguments: Namespace) -> dict[str, Any]:
