@@ -40,8 +40,12 @@ def texts(tmp_path_factory):
 
 
 @pytest.fixture
-def report_of(did):
-    return lambda *arguments: json.loads(did("eval", *arguments, "--json").out)
+def report_of(did, capsys):
+    def run(*arguments):
+        capsys.readouterr()  # what the test printed before
+        return json.loads(did("eval", *arguments, "--json").out)
+
+    return run
 
 
 def small_passes():

@@ -110,7 +110,7 @@ def chat(did, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [slow("tuned"), "causal"])
-def test_did_chat_answers_and_remembers(chat, request, name):
+def test_did_chat_answers_and_remembers(chat, runs, request, name):
     result = chat(request.getfixturevalue(name), "cat\nwho\n\n/clear\ndog\r\nwho\n/clear\ncow\n")
     assert (result.out.split("\n"), result.err) == (["meow", "cat", "woof", "dog", "moo moo", ""], "")
 
@@ -225,13 +225,15 @@ def test_the_insertions_build_the_sample(server, runs):
 @pytest.mark.parametrize(
     "extreme", [{"top_p": 5e-324, "top_k": 1}, {"temperature": 5e-324}, {"top_k": 1, "seed": -(10**30)}]
 )
-def test_extreme_settings_cannot_fail_a_step(server, extreme):
+@pytest.mark.parametrize(
+    ("which", "steps", "likeliest"), [("server", 8, {"top_k": 1}), slow("tuned_server", 128, {"temperature": 0})]
+)
+def test_extreme_settings_cannot_fail_a_step(request, which, steps, likeliest, extreme):
     def text(settings):
-        return server.ask("/v1/completions", {"seed": extreme.get("seed", 0), "n": 4, "steps": 8} | settings)[1][
-            "choices"
-        ]
+        body = {"seed": extreme.get("seed", 0), "n": 4, "steps": steps} | settings
+        return request.getfixturevalue(which).ask("/v1/completions", body)[1]["choices"]
 
-    assert text(extreme) == text({"temperature": 0})
+    assert text(extreme) == text(likeliest)
 
 
 def test_neighbours_change_no_result(server):
