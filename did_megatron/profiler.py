@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -48,21 +48,20 @@ class Profile:
 
     def kernels(self) -> dict[str, float]:
         """The seconds spent in each kernel, the slowest first."""
-        microseconds: Counter[str] = Counter()
+        seconds = defaultdict[str, float](float)
         for event in self.trace.events():
             if self.device.type == "cpu" and event.name.startswith(_CPU_KERNELS):
-                microseconds[event.name] += event.self_cpu_time_total
+                seconds[event.name] += event.self_cpu_time_total / 1e6
             elif event.device_type == DeviceType.CUDA and not event.is_user_annotation:
-                microseconds[event.name] += event.device_time_total
-        return {name: spent / 1e6 for name, spent in microseconds.most_common()}
+                seconds[event.name] += event.device_time_total / 1e6
+        return dict(Counter(seconds).most_common())
 
     def kinds(self) -> dict[str, float]:
-        """The seconds spent in each kind of kernel, and then in none."""
-        kinds: dict[str, float] = {}
-        for name, seconds in self.kernels().items():
-            kinds[kind_of(name)] = kinds.get(kind_of(name), 0) + seconds
-        outside = max(0, self.seconds - sum(kinds.values()))
-        return dict(sorted(kinds.items(), key=lambda item: -item[1])) | {"outside kernels": outside}
+        """The seconds spent in each kind of kernel, the slowest first, and then outside any kernel."""
+        seconds = defaultdict[str, float](float)
+        for name, spent in self.kernels().items():
+            seconds[kind_of(name)] += spent
+        return dict(Counter(seconds).most_common()) | {"outside kernels": max(0, self.seconds - sum(seconds.values()))}
 
 
 @contextlib.contextmanager
@@ -70,7 +69,8 @@ def profiling(device: torch.device) -> Iterator[Profile]:
     silence_profiler()
     wait_for(device)
     with profile(acc_events=True) as trace:
-        result, start = Profile(trace, device), time.perf_counter()
+        result = Profile(trace, device)
+        start = time.perf_counter()
         yield result
         wait_for(device)
         result.seconds = time.perf_counter() - start

@@ -2,8 +2,8 @@
 
 import json
 import re
+import signal
 import sys
-import time
 import tomllib
 
 import pytest
@@ -12,14 +12,14 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from did_megatron.diagnostics import kernels as diagnostics
-from did_megatron.launchers.doctor.acceptance import kernels, parts, ranks, running, slow_paths
-from did_megatron.launchers.doctor.acceptance.findings import Assignment
-from did_megatron.launchers.doctor.acceptance.parts import Check
+from did_megatron.launchers.doctor import acceptance, parts
 from did_megatron.ops import head, linear, sdpa
 from did_megatron.ops import kernels as fast_kernels
 from did_megatron.ops.gradient_sums import GradientSum, sum_of
+from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.segments import Segments
 from did_megatron.parallel import buckets
+from did_megatron.parallel.world import World
 from helpers import ROOT, forked, needs_gpu, slow
 from simulated_gpu.device import GPU
 from simulated_gpu.machine import Machine
@@ -27,11 +27,12 @@ from simulated_gpu.machine import Machine
 
 @pytest.fixture
 def doctor(did, monkeypatch, tmp_path):
-    """On the named parts of toy_parts.py."""
+    """Runs the acceptance test on the named parts of toy_parts.py."""
 
     def run(checks, benchmarks, status):
         for stage, names in (("checks", checks), ("benchmarks", benchmarks)):
-            monkeypatch.setattr(parts, stage, lambda _, names=names: [Check(n, f"toy_parts:{n}", 5) for n in names])
+            toys = [acceptance.Part(name, f"toy_parts:{name}", [str(tmp_path / "out")]) for name in names]
+            monkeypatch.setattr(acceptance, stage, lambda *_, toys=toys: toys)
         printed = did("doctor", "--full", "--out", tmp_path / "out", "run.device=cpu", status=status).out
         return printed, json.loads((tmp_path / "out/report.json").read_text())
 
@@ -39,18 +40,20 @@ def doctor(did, monkeypatch, tmp_path):
 
 
 def test_each_way_to_fail_is_reported_and_the_rest_still_run(doctor, monkeypatch, tmp_path):
-    monkeypatch.setattr(running, "CPU_SECONDS_A_PART", 5)
-    printed, report = doctor(["crash", "hang", "raise_an_error", "find_nothing"], ["skip", "read_the_report"], status=1)
+    monkeypatch.setattr(acceptance, "CPU_SECONDS_A_PART", 2)
+    failing = ["crash", "hang", "raise_an_error", "exit_early", "find_nothing"]
+    printed, report = doctor(failing, ["skip", "read_the_report"], status=1)
     assert {part["name"]: (part["status"], part["findings"][-1]["text"]) for part in report["parts"]} == {
         "crash": ("FAILED", "its process was killed by signal 11"),
-        "hang": ("FAILED", "not done within its 5 s"),
+        "hang": ("FAILED", "not done within its 2 s"),
         "raise_an_error": ("FAILED", "RuntimeError: no kernel image"),
+        "exit_early": ("FAILED", "it ended with status 1"),
         "find_nothing": ("FAILED", "it found nothing"),
         "skip": ("skipped", "it needs a bigger GPU"),
-        "read_the_report": ("ok", "unfinished: FAILED"),
+        "read_the_report": ("ok", "unfinished: FAILED, running"),
     }
     assert not report["passed"]
-    assert printed.splitlines()[-1].startswith("FAILED: crash; hang; raise_an_error; find_nothing, after")
+    assert printed.splitlines()[-1].startswith(f"FAILED: {'; '.join(failing)}, after")
     assert r"| ok | so far \| so \<good> |" in (tmp_path / "out/report.md").read_text()
     assert re.search(r"(?s)its last words.*toy_parts.py\", line \d+ in hang", (tmp_path / "out/parts.log").read_text())
 
@@ -60,13 +63,7 @@ def test_a_skipped_part_is_no_failure(doctor):
 
 
 def test_a_part_that_time_does_not_reach_is_no_pass(doctor, monkeypatch):
-    begin = running._Runner.__init__
-
-    def with_little_time(runner, *arguments):
-        begin(runner, *arguments)
-        runner._deadline = time.monotonic()
-
-    monkeypatch.setattr(running._Runner, "__init__", with_little_time)
+    monkeypatch.setitem(acceptance.TOTAL_SECONDS, "cpu", 0)
     assert doctor(["skip"], ["hang"], status=1)[1]["verdict"] == "not run: skip; hang"
 
 
@@ -102,30 +99,30 @@ def _break(kernel, patch):
         )
 
 
+@pytest.fixture
+def short_sequences(monkeypatch):
+    monkeypatch.setattr(diagnostics, "_LENGTHS", torch.tensor([1, 40, 17, 2, 70]))
+
+
 @pytest.mark.parametrize(
     ("broken", "device"),
     [
-        (None, "cpu"),
+        ("the sparse head", "cpu"),
         pytest.param(None, "cuda", marks=needs_gpu),
-        *((name, "cpu") for name in ("the C++ N-ratio", "attention sdpa in float32", "the sparse head")),
-        *(
-            slow(name, "cpu")
-            for name in ("the layers' products", "adaLN's sums", "torch's norms", "torch's fused AdamW")
-        ),
+        *(slow(name, "cpu") for name in (None, "the C++ N-ratio", "attention sdpa in float32", "the layers' products")),
+        *(slow(name, "cpu") for name in ("adaLN's sums", "torch's norms", "torch's fused AdamW")),
     ],
 )
-def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, tmp_path):
+def test_a_broken_kernel_is_named_and_no_other(broken, device, monkeypatch, short_sequences):
     _break(broken, monkeypatch.setattr)
-    keys = {"overrides": [f"run.device={device}"], "on_gpu": device == "cuda", "work": tmp_path, "out": tmp_path}
-    assignment = Assignment(function="", arguments=["sdpa"], **keys)
-    for check in (kernels.n_ratio, kernels.attention, kernels.others):
-        check(assignment)
-    failed = [finding.text.partition(":")[0] for finding in assignment.findings if finding.status == "FAILED"]
+    overrides = [f"run.device={device}"]
+    findings = [*parts.n_ratio(overrides), *parts.attention(overrides, "sdpa"), *parts.other_kernels(overrides)]
+    failed = [finding["text"].partition(":")[0] for finding in findings if finding["status"] == "FAILED"]
     assert failed == ([broken] if broken else [])
-    assert len(assignment.findings) >= 7
+    assert len(findings) >= 7
 
 
-def test_attention_is_tried_with_grouped_heads(monkeypatch):
+def test_attention_is_tried_with_grouped_heads(monkeypatch, short_sequences):
     attend = sdpa.widened_sdpa
 
     def interleaving(query, key, value, *pattern):
@@ -134,53 +131,59 @@ def test_attention_is_tried_with_grouped_heads(monkeypatch):
         return attend(query, *shared, *pattern)
 
     monkeypatch.setattr(sdpa, "widened_sdpa", interleaving)
-    assert diagnostics.attention_error("sdpa", torch.device("cpu"), torch.float32) > 0.5
+    assert diagnostics.attention_error(Kernels(), torch.device("cpu"), torch.float32) > 0.5
 
 
-def _look_for_slow_paths(assignment, is_faulty):
+def _look_for_slow_paths(is_faulty):
     if is_faulty:
-        buckets._ALIGNMENT, attend = 1, torch.nn.functional.scaled_dot_product_attention
-        torch.nn.functional.scaled_dot_product_attention = torch.profiler.record_function(
-            "aten::_scaled_dot_product_cudnn"
-        )(attend)
-    slow_paths.slow_paths(assignment)
+        buckets._ALIGNMENT = 1
+        as_cudnn = torch.profiler.record_function("aten::_scaled_dot_product_cudnn")
+        torch.nn.functional.scaled_dot_product_attention = as_cudnn(torch.nn.functional.scaled_dot_product_attention)
+    print(*(finding["status"] for finding in parts.slow_paths(["run.device=cpu"])), flush=True)
 
 
 @pytest.mark.parametrize(
     ("is_faulty", "statuses"),
-    [(False, "skipped ok ok ok"), (True, "skipped FAILED FAILED ok")],
+    [slow(False, "skipped ok ok ok"), (True, "skipped FAILED FAILED ok")],
     ids=["sound", "faulty"],
 )
-def test_cudnn_and_unaligned_weights_are_noticed(is_faulty, statuses, tmp_path):
-    keys = {"overrides": ["run.device=cpu"], "on_gpu": False, "work": tmp_path, "out": tmp_path}
-    assignment = Assignment(function="", arguments=[], **keys)
-    result = forked(_look_for_slow_paths, assignment, is_faulty)
-    assert [finding.status for finding in assignment.findings] == statuses.split(), result.stderr
+def test_cudnn_and_unaligned_weights_are_noticed(is_faulty, statuses):
+    result = forked(_look_for_slow_paths, is_faulty)
+    assert result.stdout.strip() == statuses, result.stderr
 
 
 def _reserve_on_a_simulated_gpu(expandable):
     machine = Machine()
     machine.allocator_settings = f"expandable_segments:{expandable}"
-    print(slow_paths._reserved_over_live(GPU), flush=True)
+    print(parts._reserved_over_live(GPU), flush=True)
 
 
 def test_an_allocator_that_fragments_is_noticed():
     expanding, fixed = (float(forked(_reserve_on_a_simulated_gpu, expandable).stdout) for expandable in (True, False))
-    assert expanding < slow_paths.MOST_RESERVED < fixed
+    assert expanding < parts.MOST_RESERVED < fixed
 
 
 @pytest.mark.parametrize(
-    ("status", "refuses", "expected"),
-    [(1, True, "skipped"), (142, False, "skipped"), (1, False, "FAILED"), (139, False, "FAILED")],
+    ("gpus", "status", "expected"), [(1, 142, "skipped"), (2, 142, "FAILED"), (1, 1, "FAILED"), (1, 139, "FAILED")]
 )
-def test_two_ranks_on_one_gpu_are_excused_only_by_nccl(status, refuses, expected, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(ranks, "run_local_ranks", lambda *_: status)
-    if refuses:
-        (tmp_path / ranks._REFUSED).touch()
-    assignment = Assignment(function="", arguments=[], overrides=[], on_gpu=True, work=tmp_path, out=tmp_path)
-    ranks.two_ranks(assignment)
-    assert [finding.status for finding in assignment.findings] == [expected]
+def test_two_ranks_on_one_gpu_are_excused_only_by_nccl(gpus, status, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(parts, "run_local_ranks", lambda *_: status)
+    assert [finding["status"] for finding in parts.two_ranks(["run.device=cuda"])] == [expected]
+
+
+def _be_refused():
+    def refuse(*_):
+        raise torch.distributed.DistBackendError("Duplicate GPU detected")
+
+    World.largest = refuse
+    list(parts.rank(["run.device=cpu"], shares_a_gpu=True))
+
+
+def test_a_rank_that_nccl_refuses_ends_as_one_that_hangs():
+    result = forked(_be_refused)
+    assert result.statuses == [-signal.SIGALRM]
+    assert "Duplicate GPU detected" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -210,10 +213,8 @@ def test_the_gpu_stack_holds_the_other_end_of_every_range():
         pin.name: next(iter(pin.specifier)).version for pin in map(Requirement, filter(re.compile(r"\w").match, lines))
     }
     for declared in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
-        ends, pin = (
-            {limit.operator: Version(limit.version) for limit in declared.specifier},
-            Version(pins[declared.name]),
-        )
+        ends = {limit.operator: Version(limit.version) for limit in declared.specifier}
+        pin = Version(pins[declared.name])
         assert pin in declared.specifier
         if declared.name == "megatron-core":
             assert (pin.major, pin.minor + 1) == ends["<"].release

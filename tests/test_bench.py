@@ -1,16 +1,18 @@
 """`did bench`: its baseline is right, its check can fail, and its figures add up. Nothing here asserts a speed."""
 
+import itertools
 import json
 from functools import partial
 
 import pytest
 import torch
 
-from did_megatron.bench.timing import Timings, WorkDone
-from did_megatron.diagnostics.paper_algorithm import PaperKernels
+from did_megatron.bench import benchmark, paper_algorithm
+from did_megatron.bench.paper_algorithm import PaperKernels
 from did_megatron.launchers.cli import main
 from did_megatron.ops import kernels as fast_kernels
 from did_megatron.ops.kernels import Kernels
+from did_megatron.training.peak_speed import PeakSpeed
 from exact import ratios_by_full_table
 from helpers import CPU, forked, needs_gpu, prepared_pairs, random_corrupted, slow, small_recipe
 
@@ -46,18 +48,11 @@ def test_the_baselines_table_is_exact(mode, vocab_size):
     assert actual.numpy() == pytest.approx(expected.numpy(), rel=1e-4, abs=1e-5)
 
 
-def test_figures_are_for_one_step():
-    record = Timings(
-        2**29, [(6.0, WorkDone(600, 120.0, 3)), (3.0, WorkDone(600, 120.0, 3)), (12.0, WorkDone(600, 120.0, 3))]
-    )
-    assert record.metrics(peak_flops=100) == {
-        "seconds": 2,
-        "fastest_seconds": 1,
-        "slowest_seconds": 4,
-        "peak_memory_gib": 0.5,
-        "clean_tokens_per_second": 100,
-        "mfu": 0.2,
-    }
+def _fake_the_clock():
+    """The n-th turn of the whole benchmark takes n * n seconds, and the device's peak is one FLOP/s."""
+    ticks = itertools.accumulate(seconds for n in itertools.count(1) for seconds in (1000, n * n))
+    benchmark.perf_counter = ticks.__next__
+    PeakSpeed.of = lambda *_: PeakSpeed(1, "made up")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -74,29 +69,44 @@ def test_figures_are_for_one_step():
     ],
 )
 def test_each_benchmark_agrees_and_reports(arguments, more, device):
-    report = json.loads(bench(*arguments, "--json", device=device).stdout)
-    variants = report["sides"]
-    assert list(variants) == ["ours", "baseline", *more]
-    assert report["speedup"] == variants["baseline"]["seconds"] / variants["ours"]["seconds"]
+    report = json.loads(bench(*arguments, "--rounds", 3, "--json", prelude=_fake_the_clock, device=device).stdout)
+    sides = report["sides"]
+    assert list(sides) == ["ours", "baseline", *more]
     assert report["vocab_size"] == 500
-    for variant in variants.values():
-        assert 0 < variant["fastest_seconds"] <= variant["seconds"] <= variant["slowest_seconds"]
-        assert (
-            4 * 32 / variant["slowest_seconds"]
-            < variant["clean_tokens_per_second"]
-            < 4 * 32 / variant["fastest_seconds"]
-        )
-        assert variant["peak_memory_gib"] * 2**30 > (1000 if arguments == ["n-ratio"] else 2 * report["parameters"])
+    assert report["speedup"] == pytest.approx({0: 36 / 25, 1: 64 / 49, 2: 100 / 81}[len(more)])
+    repeats = 3 if arguments[0] == "train" else 1
+    for place, side in enumerate(sides.values(), 1):
+        # The sides take turns, and the first round only warms up.
+        fastest, middle, slowest = ((place + number * len(sides)) ** 2 / repeats for number in (1, 2, 3))
+        assert [side[key] for key in ("fastest_seconds", "seconds", "slowest_seconds")] == [fastest, middle, slowest]
+        assert side["clean_tokens_per_second"] == pytest.approx(4 * 32 / middle)
+        assert side["peak_memory_gib"] * 2**30 > (1000 if arguments == ["n-ratio"] else 2 * report["parameters"])
+        assert (side["mfu"] is None) == (arguments == ["n-ratio"])
     if arguments[0] == "train":  # logits that our head skips are not useful work
-        flops = {name: variant["mfu"] / variant["clean_tokens_per_second"] for name, variant in variants.items()}
+        flops = {name: side["mfu"] / side["clean_tokens_per_second"] for name, side in sides.items()}
         assert flops["baseline"] == pytest.approx(flops["ours"], rel=0.25)
 
 
+def test_figures_are_for_one_step():
+    turns = [(seconds, benchmark.Work(600, 120.0, 3)) for seconds in (6.0, 3.0, 12.0)]
+    assert benchmark._metrics(turns, peak_bytes=2**29, peak_flops=100) == {
+        "seconds": 2,
+        "fastest_seconds": 1,
+        "slowest_seconds": 4,
+        "peak_memory_gib": 0.5,
+        "clean_tokens_per_second": 100,
+        "mfu": 0.2,
+    }
+
+
 def test_the_table_on_text_of_ones_own(data):
-    lines = bench("train", f"data.train={data}", "data.mode=variable").stdout.splitlines()
+    arguments = f"data.train={data}", "data.mode=variable", "--rounds", 1
+    lines = bench("train", *arguments, prelude=_fake_the_clock).stdout.splitlines()
     assert lines[0] == "a training step: 4 x 32 tokens, variable length, vocabulary 257"
-    assert [line.split()[0] for line in lines[4:7]] == ["median", "ours", "baseline"]
-    assert lines[-1] == f"speedup: {float(lines[6].split()[4]):.2f}x"
+    assert lines[4].split()[0] == "median"
+    assert lines[5].split()[:5] == ["ours", "3,000.0", "3,000.0", "3,000.0", "1.00"]
+    assert lines[6].split()[:5] == ["baseline", "5,333.3", "5,333.3", "5,333.3", "1.78"]
+    assert lines[-1] == "speedup: 1.78x"
 
 
 def _spoil(what):
@@ -108,17 +118,20 @@ def _spoil(what):
         fast_kernels.n_ratio = lambda *arrays: (*n_ratio(*arrays)[:2], n_ratio(*arrays)[2] * 1.03)
 
 
-@pytest.mark.parametrize("what", ["n-ratio", "train", "sample"])
+@pytest.mark.parametrize("what", ["n-ratio", slow("train"), slow("sample")])
 def test_a_wrong_result_is_not_timed(what):
     result = bench(what, status=2, prelude=partial(_spoil, what))
     assert "Nothing was timed" in result.stderr
     assert result.stdout == ""
 
 
+def _shrink_the_memory():
+    paper_algorithm.memory_of = lambda _: 1000
+
+
 def test_a_baseline_that_cannot_fit_is_refused_and_can_be_left_out():
-    huge = "data.seq_len=32768", "train.batch_size=200"
-    assert "add --no-baseline" in bench("n-ratio", *huge, status=2).stderr
-    assert json.loads(bench("n-ratio", "--no-baseline", "--json").stdout)["speedup"] is None
+    assert "add --no-baseline" in bench("n-ratio", status=2, prelude=_shrink_the_memory).stderr
+    assert json.loads(bench("n-ratio", "--no-baseline", "--json", prelude=_shrink_the_memory).stdout)["speedup"] is None
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ import sys
 import pytest
 
 from did_megatron.launchers.cli import main
-from did_megatron.launchers.doctor.distributed import locks
+from did_megatron.launchers.doctor.distributed import _LAYOUTS, locks
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.versions import commit
-from helpers import forked
+from helpers import forked, slow
 
 
 def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
@@ -27,17 +27,20 @@ def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
     assert "correct on a worked example" in report
 
 
-def _examine_with_partial_gradients():
+def _examine_with_partial_gradients(tries_all):
+    if not tries_all:
+        _LAYOUTS[:] = [{"tp": 2}, {"tp": 2, "sequence": True}]
     TensorParallel.agree_on_gradient = lambda _, gradient, is_partial: gradient
     return main(["doctor", "--distributed", "run.device=cpu"])
 
 
-def test_the_distributed_check_fails_just_the_layout_that_is_wrong():
-    result = forked(_examine_with_partial_gradients, ranks=2)
+@pytest.mark.parametrize(("tries_all", "count"), [(False, 9), slow(True, 16)])
+def test_the_distributed_check_fails_just_the_layout_that_is_wrong(tries_all, count):
+    result = forked(_examine_with_partial_gradients, tries_all, ranks=2)
     assert result.statuses == [1, 1], result.stderr
     *findings, verdict = result.stdout.splitlines()
     assert verdict.endswith("FAILED")
-    assert len(findings) >= 13
+    assert len(findings) >= count
     for finding in findings:
         assert finding.startswith("FAILED" if "sequence parallel" in finding else "ok"), finding
 
@@ -48,9 +51,9 @@ def _try_locks(folder, is_local):
 
     def work(ranks):
         with joined_world(ranks, "cpu", 60) as world:
-            ((passed, text),) = locks(doctor_recipe([f"run.dir={folder}/not/yet"], 2), world)
-        os.write(1, f"{text}\n".encode())
-        return int(not passed)
+            (found,) = locks(doctor_recipe([f"run.dir={folder}/not/yet"], 2), world)
+        os.write(1, f"{found['text']}\n".encode())
+        return int(found["status"] != "ok")
 
     return as_rank(work)
 

@@ -29,7 +29,7 @@ def _use_fast_kernels(compiled=False, fault=None):
     ("ranks", "settings"),
     [
         (1, {"train.precision": "bf16"}),
-        (2, {"parallel.zero": 3, "data.mode": "fixed"}),
+        slow(2, {"parallel.zero": 3, "data.mode": "fixed"}),
         slow(2, {"parallel.zero": 2, "parallel.offload": True, "objective.name": "masked"}),
         slow(2, {"parallel.zero": 3, "parallel.offload": True, "train.precision": "bf16"}),
         slow(2, {"parallel.offload": True, "objective.name": "ilm"}),
@@ -84,8 +84,8 @@ def _spoil_the_compiled_sums():
     [
         (_spoil_the_n_ratio, False, r"kernels.n_ratio=cuda gives wrong gradients.*Set kernels.n_ratio=cpp"),
         (partial(_spoil_attention, 0), False, r"kernels.attention=torch-flash gives wrong.*qkv.weight by"),
-        (partial(_spoil_attention, torch.nan), False, r"kernels.attention=torch-flash gives wrong.*not finite"),
-        (_spoil_the_compiled_sums, True, r"kernels.compile=true gives wrong.*time\.\S+ by 100%.*compile=false"),
+        slow(partial(_spoil_attention, torch.nan), False, r"kernels.attention=torch-flash gives wrong.*not finite"),
+        slow(_spoil_the_compiled_sums, True, r"kernels.compile=true gives wrong.*time\.\S+ by 100%.*compile=false"),
     ],
     ids=["n-ratio", "attention", "not finite", "compiler"],
 )

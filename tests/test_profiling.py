@@ -46,7 +46,8 @@ def test_kinds_of_kernel(kernel, kind):
 
 @pytest.mark.parametrize("rows", [512, 1024])
 def test_all_three_products_of_onednn_count_as_products(rows):
-    x, weight = torch.ones(rows, 512, requires_grad=True), torch.ones(1024, 512, requires_grad=True)
+    x = torch.ones(rows, 512, requires_grad=True)
+    weight = torch.ones(1024, 512, requires_grad=True)
     with profiling(x.device) as profile:
         linear(x, weight, None, "onednn").backward(torch.ones(rows, 1024))
     calls = [event.name for event in profile.trace.events() if event.name in profile.kernels()]

@@ -4,30 +4,38 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
+
+from did_megatron.launchers.doctor.findings import finding, skipped
 
 
-def crash(assignment):
-    assignment.report(True, "so far | so <good>")
+def crash(*_):
+    yield finding(True, "so far | so <good>")
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
-def hang(assignment):
-    (assignment.work / "command.log").write_text("its last words\n")
+def hang(*_):
+    print("its last words", flush=True)
     time.sleep(600)
 
 
-def raise_an_error(_):
+def raise_an_error(*_):
     raise RuntimeError("no kernel image\nand more")
 
 
-def find_nothing(_):
-    pass
+def exit_early(*_):
+    yield finding(True, "so far so good")
+    os._exit(1)
 
 
-def skip(assignment):
-    assignment.skip("it needs a bigger GPU")
+def find_nothing(*_):
+    return []
 
 
-def read_the_report(assignment):
-    report = json.loads((assignment.out / "report.json").read_text())
-    assignment.report(True, f"{report['verdict']}: {report['parts'][0]['status']}")
+def skip(*_):
+    yield skipped("it needs a bigger GPU")
+
+
+def read_the_report(_, out):
+    report = json.loads(Path(out, "report.json").read_text())
+    yield finding(True, f"{report['verdict']}: {report['parts'][0]['status']}, {report['parts'][-1]['status']}")

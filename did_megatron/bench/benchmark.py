@@ -1,83 +1,105 @@
-"""Runs one benchmark, and gathers its metrics."""
+"""Times a benchmark's sides in turn, so that a machine whose speed drifts treats them alike."""
 
 import contextlib
+import itertools
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 from typing import Any
 
 import torch
 
-from did_megatron.bench import BASELINE, OURS, n_ratio, sampling, training
 from did_megatron.bench.setting import bench_recipe
-from did_megatron.bench.timing import Timings, time_variants
+from did_megatron.bench.sides import NRatio, PlainTraining, Sampling, Training, Turn, Work
+from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.parallel.world import Rendezvous, joined_world
-from did_megatron.profiler import profiling
+from did_megatron.profiler import profiling, silence_profiler, wait_for
 from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.run import describe_hardware
 
-
-@dataclass(frozen=True)
-class BenchRequest:
-    """Which benchmark to run, on which recipe and variants, and for how many rounds."""
-
-    what: str
-    recipe: str | None
-    overrides: Sequence[str]
-    variants: Sequence[str]
-    rounds: int
-    sample_steps: int
-    profiles: bool = False  # whether to profile one more turn of ours
-    trace: Path | None = None  # where to save that profile
+# What ours and the baseline must agree in, and how closely in fp32 and in bf16. The baseline's N-ratios come from
+# float32 logarithms, as the authors' do.
+_AGREEMENT = {
+    "n-ratio": ("their ratios", {"fp32": 0.01, "bf16": 0.01}),
+    "sample": ("the tokens of a greedy step", {"fp32": 0.02, "bf16": 0.02}),
+    "train": ("two steps' losses and gradients", {"fp32": 0.001, "bf16": 0.1}),
+}
 
 
-def run_benchmark(request: BenchRequest) -> dict[str, Any]:
+def run_benchmark(
+    what: str,
+    recipe_name: str | None,
+    overrides: Sequence[str],
+    names: Sequence[str],
+    rounds: int,
+    sample_steps: int,
+    profiles: bool = False,
+    trace: str | None = None,
+) -> dict[str, Any]:
+    """Times the named sides. With `profiles`, one more turn of ours is profiled, and saved as `trace` if given."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="did-bench-")))
-        recipe, device = bench_recipe(request.what, request.recipe, request.overrides, folder)
-        kernels = choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
+        recipe, device = bench_recipe(what, recipe_name, overrides, folder)
+        precision = recipe.train.precision
+        kernels = choose_kernels(recipe.kernels, device, precision, recipe.model.head_size)
         inputs = Inputs.open(recipe)
         if any(dataset.manifest.has_prompts for dataset in inputs.train.datasets):
             raise InputError("data.train holds prompts and responses, and `did bench` needs plain text")
         world = stack.enter_context(joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout))
-        world.watchdog.stop()  # a baseline may be as slow as it likes
-        if request.what == "train":
-            benchmark = training.benchmark(inputs, kernels, world, stack)
-        elif request.what == "sample":
-            benchmark = sampling.benchmark(inputs, kernels, device, request.sample_steps)
-        else:
-            benchmark = n_ratio.benchmark(inputs, kernels, device)
-        peaks = [PeakSpeed.of(device, recipe.train.precision, kernels.products)]
+        world.watchdog.stop()  # a baseline may be slow
+
+        def build(name: str) -> NRatio | Sampling | Training | PlainTraining:
+            say(f"starting {name}")
+            if what == "n-ratio":
+                return NRatio(name, inputs, kernels, device)
+            if what == "sample":
+                return Sampling(name, inputs, kernels, device, sample_steps)
+            if name in ("ours", "masked"):
+                return Training(name, inputs, world, stack)
+            return PlainTraining(name, inputs, kernels, device)
+
+        peaks = [PeakSpeed.of(device, precision, kernels.products)]
+        compared, limits = _AGREEMENT[what]
+        sides = {}
+        memory = {}
         try:
-            chosen = benchmark._replace(variants={name: benchmark.variants[name] for name in request.variants})
-            records, disagreement = time_variants(chosen, request.rounds, device)
+            for name in names:
+                sides[name], memory[name] = _with_peak_memory(partial(build, name), device)
+            disagreement = sides["ours"].disagreement(sides["baseline"]) if "baseline" in sides else None
+            if disagreement is not None and not disagreement <= limits[precision]:
+                raise InputError(
+                    f"ours and the baseline differ by {disagreement:.2g} in {compared}, and "
+                    f"{limits[precision]:g} is allowed. Nothing was timed"
+                )
+            turns = _take_turns(sides, rounds, device)
         except torch.OutOfMemoryError:
             raise InputError("the GPU ran out of memory: lower train.batch_size or train.micro_batch_tokens") from None
-        profile = {"profile": _profile(records[OURS], device, request.trace)} if request.profiles else {}
-        peaks.append(PeakSpeed.of(device, recipe.train.precision, kernels.products))
+        profile = {"profile": _profile(sides["ours"].next_turn(), device, trace)} if profiles else {}
+        peaks.append(PeakSpeed.of(device, precision, kernels.products))
         peak = max(peaks, key=lambda one: one.flops)
-        peak.share_of(max(speed for record in records.values() for speed in [0, *record.speeds]))
-    variants: dict[str, Any] = {name: record.metrics(peak.flops) for name, record in records.items()}
-    model = recipe.model
+        peak.share_of(max(work.flops / seconds for name in names for seconds, work in turns[name]))
+    metrics = {name: _metrics(turns[name], memory[name], peak.flops) for name in names}
     return {
-        "benchmark": request.what,
-        "speedup": variants[BASELINE]["seconds"] / variants[OURS]["seconds"] if BASELINE in variants else None,
-        "sides": variants,
+        "benchmark": what,
+        "speedup": metrics["baseline"]["seconds"] / metrics["ours"]["seconds"] if "baseline" in names else None,
+        "sides": metrics,
         "disagreement": disagreement,
-        "compared": benchmark.compared,
-        "rounds": request.rounds,
+        "compared": compared,
+        "rounds": rounds,
         "batch_size": recipe.train.batch_size,
         "seq_len": recipe.data.seq_len,
         "mode": recipe.data.mode,
         "vocab_size": inputs.architecture.vocab_size,
-        "sample_steps": request.sample_steps if request.what == "sample" else None,
-        "model": f"{model.layers} x {model.width} x {model.heads}",
+        "sample_steps": sample_steps if what == "sample" else None,
+        "model": f"{recipe.model.layers} x {recipe.model.width} x {recipe.model.heads}",
         "parameters": inputs.architecture.parameters,
-        "precision": recipe.train.precision,
+        "precision": precision,
         "hardware": describe_hardware(world),
         "kernels": str(kernels),
         "peak_flops": peak.flops,
@@ -86,13 +108,53 @@ def run_benchmark(request: BenchRequest) -> dict[str, Any]:
     }
 
 
-def _profile(record: Timings, device: torch.device, trace: Path | None) -> dict[str, dict[str, float]]:
-    """Profiles one more turn, and returns the seconds of one step or batch by kernel and by kind of kernel."""
-    assert record.variant is not None
-    turn = record.variant.next_turn()
+def _with_peak_memory(build: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+    """Calls `build`, and also returns the most bytes that its tensors held at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return build(), torch.cuda.max_memory_allocated(device) - before
+    silence_profiler()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        side = build()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return side, max(itertools.accumulate(event.nbytes() for event in changes))
+
+
+def _take_turns(sides: dict[str, Any], rounds: int, device: torch.device) -> dict[str, list[tuple[float, Work]]]:
+    """The seconds and the work of each side's turns, after one round to warm up."""
+    turns: dict[str, list[tuple[float, Work]]] = {name: [] for name in sides}
+    for number in range(rounds + 1):
+        say(f"round {number} of {rounds}" if number else "warming up")
+        for name, side in sides.items():
+            turn = side.next_turn()
+            wait_for(device)
+            start = perf_counter()
+            work = turn()
+            wait_for(device)
+            turns[name].append((perf_counter() - start, work))
+    return {name: timed[1:] for name, timed in turns.items()}
+
+
+def _metrics(turns: list[tuple[float, Work]], peak_bytes: int, peak_flops: float) -> dict[str, Any]:
+    each = [seconds / work.repeats for seconds, work in turns]
+    return {
+        "seconds": median(each),
+        "fastest_seconds": min(each),
+        "slowest_seconds": max(each),
+        "peak_memory_gib": peak_bytes / 2**30,
+        "clean_tokens_per_second": median(work.clean_tokens / seconds for seconds, work in turns),
+        "mfu": median(work.flops / seconds for seconds, work in turns) / peak_flops or None,
+    }
+
+
+def _profile(turn: Turn, device: torch.device, trace: str | None) -> dict[str, dict[str, float]]:
+    """The seconds of one step or batch, by kind of kernel and by kernel."""
     with profiling(device) as result:
         repeats = turn().repeats
     if trace:
-        result.trace.export_chrome_trace(str(trace))
+        result.trace.export_chrome_trace(trace)
     times = {"kinds": result.kinds(), "kernels": result.kernels()}
     return {key: {name: seconds / repeats for name, seconds in spent.items()} for key, spent in times.items()}

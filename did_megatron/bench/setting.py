@@ -1,4 +1,4 @@
-"""What a benchmark runs on: a size for the device, and text."""
+"""The recipe and the text that a benchmark runs on."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import tokenizers
 import torch
 
 from did_megatron.data_pipeline.parts import Settings
@@ -19,28 +20,17 @@ from did_megatron.recipes.keys import split_override
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.schema import Recipe
 
-GPT2_VOCAB_SIZE = 50_257
 MAX_VOCAB_SIZE = 2**20
-_NEVER = 10**9
 # One rank trains DID on whole sequences, and nothing comes between its steps.
 _FIXED = {
     "objective.name": "did",
     "objective.pinned_fraction": 0,
     "optimizer.name": "adamw",
-    "train.callbacks": "null",
-    "train.steps": _NEVER,
-    **dict.fromkeys(("train.tokens", "train.epochs", "train.flops"), "null"),
-    "parallel.processes": 1,
-    "parallel.tp": 1,
-    "parallel.pp": 1,
-    "data.valid": "null",
-    "checkpoint.every": _NEVER,
-    "checkpoint.keep_every": "null",
-    "eval.every": _NEVER,
     "log.mlflow": "false",
-    "log.profile_steps": "null",
-    "run.init_from": "null",
-    "run.branch_from": "null",
+    **dict.fromkeys(["parallel.processes", "parallel.tp", "parallel.pp"], 1),
+    **dict.fromkeys(["train.steps", "checkpoint.every", "eval.every"], 10**9),
+    **dict.fromkeys(["train.tokens", "train.epochs", "train.flops", "train.callbacks", "data.valid"], "null"),
+    **dict.fromkeys(["checkpoint.keep_every", "log.profile_steps", "run.init_from", "run.branch_from"], "null"),
 }
 
 
@@ -56,16 +46,14 @@ def bench_recipe(what: str, name: str | None, overrides: Sequence[str], folder: 
     after = [f"{key}={value}" for key, value in fixed.items()]
     wanted = [override for override in overrides if override.startswith("run.device=")]
     device = choose_device(load_recipe(name or "tiny", [*wanted, *after], defaults).run.device)
-    on_gpu = device.type == "cuda"
-    size: dict[str, object] = {"train.batch_size": _batch_size(what, device)}
+    size = [f"train.batch_size={_batch_size(what, device)}"]
     if not supports_bf16(device):
-        size["train.precision"] = "fp32"
+        size.append("train.precision=fp32")
     if name is None:
-        length = 1024 if on_gpu or what == "n-ratio" else 256
-        size |= {"data.mode": "fixed", "data.seq_len": length, "data.assumed_vocab_size": GPT2_VOCAB_SIZE}
-    before = [f"{key}={value}" for key, value in size.items()]
-    name = name or ("small-fixed" if on_gpu else "tiny")
-    recipe = load_recipe(name, [*before, *overrides, *after], defaults)
+        name = "small-fixed" if device.type == "cuda" else "tiny"
+        length = 1024 if device.type == "cuda" or what == "n-ratio" else 256
+        size += ["data.mode=fixed", f"data.seq_len={length}", "data.assumed_vocab_size=50257"]
+    recipe = load_recipe(name, [*size, *overrides, *after], defaults)
     if recipe.train.batch_size is None:
         raise InputError("`did bench` takes its batch as train.batch_size")
     if recipe.data.train == str(text):
@@ -78,29 +66,23 @@ def _batch_size(what: str, device: torch.device) -> int:
         return 64
     if device.type == "cpu":
         return {"train": 16, "sample": 4}[what]
-    # The baseline decides. It fills most of an H100 at the paper's sizes.
+    # The baseline must fit. At the paper's sizes it fills most of an H100.
     share = min(1, (memory_of(device) / 2**30 - 7) / 70)
     return max(1, int({"train": 64, "sample": 32}[what] * share))
 
 
 def _prepare_text(out: Path, vocab_size: int, seq_len: int) -> None:
     """Prepares Python's language reference as data, with a token for each word and documents that fill a sequence."""
-    from tokenizers import Tokenizer as Backend
-    from tokenizers import models, pre_tokenizers
-
     if not 2 <= vocab_size <= MAX_VOCAB_SIZE:
         raise InputError(f"data.assumed_vocab_size must be from 2 to {MAX_VOCAB_SIZE:,} for a benchmark")
     ids: dict[str, int] = {}
     words = re.findall(r"\w+|[^\w\s]+", " ".join(topics.values()))
     tokens = [str(ids.setdefault(word, len(ids)) % (vocab_size - 1)) for word in words]  # the last id is the separator
-    backend = Backend(models.WordLevel({str(token): token for token in range(vocab_size - 1)}, "0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    definition, source, endless = out.with_suffix(".json"), out.with_suffix(".jsonl"), itertools.cycle(tokens)
-    backend.save(str(definition))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(vocab_size - 1)}, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(f"{out}.json")
+    endless = itertools.cycle(tokens)
     documents = (" ".join(itertools.islice(endless, seq_len - 1)) for _ in range(0, len(tokens), seq_len - 1))
-    source.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
-    sources = find_sources([str(source)], FindOptions(), _quietly)
-    Preparation(sources, Settings(), Tokenizer.named(str(definition)), out).run(1, _quietly)
-
-
-def _quietly(_: str) -> None: ...
+    Path(f"{out}.jsonl").write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    sources = find_sources([f"{out}.jsonl"], FindOptions(), lambda _: None)
+    Preparation(sources, Settings(), Tokenizer.named(f"{out}.json"), out).run(1, lambda _: None)

@@ -1,21 +1,16 @@
 """Before its first step, a run compares its fast kernels' gradients with eager PyTorch's, under its own layout."""
 
 import contextlib
-import itertools
 import math
 import time
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from did_megatron.core.batch import MicroBatch
-from did_megatron.core.model import Transformer
 from did_megatron.core.randomness import derive_seed
-from did_megatron.diagnostics.parity import TOLERANCES, random_batch
+from did_megatron.diagnostics.parity import TOLERANCES, random_batch, relative_errors
 from did_megatron.errors import InputError
 from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
@@ -26,34 +21,34 @@ from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.run import Run
 
 _LENGTHS = (256, 256, 150, 40, 2)  # of the pack's clean sequences
-_FAST = ("n_ratio", "attention", "norm", "products", "compile", "fp8")
 _LIMITS = TOLERANCES | {"fp32": 0.01}  # some containers run fp32 products in TF32
-_NEGLIGIBLE = 1e-4  # a share of the whole gradient's norm; a tensor with less is measured against that
 
 
 def check_fast_path(run: Run) -> None:
-    """Stops a run whose kernels are wrong, and otherwise leaves it as it was. All ranks must call it."""
+    """Stops a run whose kernels are wrong, and otherwise leaves it as it was. All ranks must call this."""
     fast = run.engine.networks[0].kernels
-    plain = replace(fast, **{key: getattr(Kernels(), key) for key in _FAST})
-    # On a CPU the products are the very ones that the tests run, and alone they are not worth a check.
+    plain = Kernels(optimizer=fast.optimizer)
+    # On a CPU the products are the very ones that the tests run, so they alone are not worth a check.
     is_plain = plain == (replace(fast, products=plain.products) if run.world.device.type == "cpu" else fast)
     if not run.recipe.kernels.check or is_plain:
         return
     if fast.compile:
         _compile_at_full_size(run)
-    start, limit = time.monotonic(), _limit(run, fast)
+    start = time.monotonic()
+    limit = _limit(run, fast)
     with run.engine.state.restoring_weights(), without_dropout(*run.engine.networks):
         # A gradient of few numbers can nearly cancel by chance, but not on two sets of weights.
         for seed in range(2):
-            comparison = _Comparison(run, plain, seed)
-            errors = comparison.errors(fast)
-            if (worst := max(errors.values())) <= limit:
+            _randomize_weights(run, seed)
+            expected = _gradients(run, plain, fuses_attention=False)
+            errors = _errors(run, _gradients(run, fast), expected)
+            if max(errors.values()) <= limit:
                 break
         else:
-            raise InputError(_verdict(errors, limit, comparison.cause(plain, fast), fast))
+            raise InputError(_verdict(errors, limit, _faulty_key(run, plain, fast, expected), fast))
     run.log.say(
-        f"checked in {time.monotonic() - start:.1f} s: these kernels' gradients are within {worst:.0e} of eager "
-        f"PyTorch's in all {len(errors)} tensors (limit {limit:.0e})"
+        f"checked in {time.monotonic() - start:.1f} s: these kernels' gradients are within {max(errors.values()):.0e} "
+        f"of eager PyTorch's in all {len(errors)} tensors (limit {limit:.0e})"
     )
 
 
@@ -62,7 +57,7 @@ def _limit(run: Run, kernels: Kernels) -> float:
 
 
 def _compile_at_full_size(run: Run) -> None:
-    """Compiles on a real micro-batch, since the compiler tunes its kernels for the first that it meets."""
+    """Compiles on a real micro-batch, since the compiler tunes its kernels for the first size that it sees."""
     progress = run.start.progress
     with run.world.together():
         plan = run.planner.plan(run.inputs.train, progress.step + 1, progress.position)
@@ -70,60 +65,8 @@ def _compile_at_full_size(run: Run) -> None:
     run.engine.step(packs, lambda network, pack: run.objective.forward(network, pack).total, 0, norm_limit=-math.inf)
 
 
-class _Comparison:
-    """One small pack on random weights, where no gate is zero and no gradient has been trained away."""
-
-    def __init__(self, run: Run, plain: Kernels, seed: int) -> None:
-        info, longest = run.inputs.train.tokenizer.info, min(run.recipe.data.seq_len, max(_LENGTHS))
-        short = run.recipe.changed({"data.seq_len": longest})  # or a masked model would pad to its full length
-        self._run, self._objective = run, objective_for(short, info.vocab_size, info.separator)
-        self._planner = BatchPlanner(short, self._objective, run.engine.networks[0], run.mesh, run.world.device)
-        lengths, rng = np.minimum(_LENGTHS, longest), np.random.default_rng(0)
-        self._corrupted = random_batch(short, lengths, info.vocab_size, info.separator, rng)
-        _randomize_weights(run, seed)
-        self._expected = self._gradients(plain, fuses_attention=False)
-
-    def errors(self, kernels: Kernels, fuses_attention: bool = True) -> dict[str, float]:
-        """The error in each whole tensor's gradient, relative to its norm."""
-        own = [
-            (shard.name, _square(shard.values.sub_(expected.values)), _square(expected.values))
-            for shard, expected in zip(self._gradients(kernels, fuses_attention), self._expected, strict=True)
-        ]
-        differences, squares = defaultdict[str, float](float), defaultdict[str, float](float)
-        for name, difference, square in itertools.chain.from_iterable(self._run.world.share(own)):
-            differences[name] += difference
-            squares[name] += square
-        floor = max(_NEGLIGIBLE**2 * sum(squares.values()), 1e-30)
-        errors = {name: math.sqrt(differences[name] / max(square, floor)) for name, square in squares.items()}
-        return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
-
-    def cause(self, plain: Kernels, fast: Kernels) -> str:
-        """The first of the fast kernels to spoil the gradients, as they are turned on in turn."""
-        kernels = plain
-        *keys, last = (key for key in _FAST if key != "fp8" or fast.fp8 != "off")
-        for key in keys:
-            kernels = replace(kernels, **{key: getattr(fast, key)})
-            if max(self.errors(kernels, fuses_attention=key != "n_ratio").values()) > _limit(self._run, kernels):
-                return key
-        return last
-
-    def _gradients(self, kernels: Kernels, fuses_attention: bool) -> list[TensorShard]:
-        engine, corrupted = self._run.engine, self._corrupted
-
-        def loss_of(network: Transformer, pack: MicroBatch) -> Tensor:
-            return self._objective.forward(network, pack).total / len(corrupted.clean.tokens)
-
-        with contextlib.ExitStack() as stack:
-            for network in engine.networks:
-                stack.callback(network.use, network.kernels)
-                network.use(kernels)
-            if not fuses_attention:
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            pack = self._planner.micro_batch(corrupted, list(range(len(corrupted.t))))
-            return engine.gradients([pack] * self._run.recipe.parallel.pp, loss_of)
-
-
 def _randomize_weights(run: Run, seed: int) -> None:
+    """Draws weights at which no gate is zero and no gradient has been trained away."""
     placements = {placement.name: placement for stage in run.engine.networks for _, placement in stage.placements}
     for name, row, column, values in run.engine.state.shards(WEIGHTS, with_replicas=True):
         generator = torch.Generator(values.device).manual_seed(derive_seed(seed, name, row, column))
@@ -133,18 +76,45 @@ def _randomize_weights(run: Run, seed: int) -> None:
     run.engine.state.refresh_live_weights()
 
 
-def _square(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dim=1).double().square().sum())
+def _gradients(run: Run, kernels: Kernels, fuses_attention: bool = True) -> list[TensorShard]:
+    """This rank's shards of the gradient on one small pack, which is the same at each call."""
+    info = run.inputs.train.tokenizer.info
+    lengths = np.minimum(_LENGTHS, run.recipe.data.seq_len)
+    recipe = run.recipe.changed({"data.seq_len": int(lengths.max())})  # a masked model pads to this length
+    objective = objective_for(recipe, info.vocab_size, info.separator)
+    noisy = random_batch(recipe, lengths, info.vocab_size, info.separator, seed=0)
+    planner = BatchPlanner(recipe, objective, run.engine.networks[0], run.mesh, run.world.device)
+    with contextlib.ExitStack() as stack:
+        for network in run.engine.networks:
+            stack.callback(network.use, network.kernels)
+            network.use(kernels)
+        if not fuses_attention:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        packs = [planner.micro_batch(noisy, list(range(len(lengths))))] * recipe.parallel.pp
+        return run.engine.gradients(packs, lambda network, pack: objective.forward(network, pack).total / lengths.sum())
 
 
-def _as_setting(kernels: Kernels, key: str) -> str:
-    return str(kernels.fp8 != "off" if key == "fp8" else getattr(kernels, key)).lower()
+def _errors(run: Run, actual: list[TensorShard], expected: list[TensorShard]) -> dict[str, float]:
+    pairs = zip(actual, expected, strict=True)
+    return relative_errors(run.world, ((one.name, one.values, other.values) for one, other in pairs))
+
+
+def _faulty_key(run: Run, plain: Kernels, fast: Kernels, expected: list[TensorShard]) -> str:
+    """Turns the fast kernels on one by one, and returns the key of the first that spoils the gradients."""
+    keys = ["n_ratio", "attention", "norm", "products", "compile"] + ["fp8"] * (fast.fp8 != "off")
+    kernels = plain
+    for key in keys[:-1]:
+        kernels = replace(kernels, **{key: getattr(fast, key)})
+        errors = _errors(run, _gradients(run, kernels, fuses_attention=key != "n_ratio"), expected)
+        if max(errors.values()) > _limit(run, kernels):
+            return key
+    return keys[-1]
 
 
 def _verdict(errors: dict[str, float], limit: float, key: str, fast: Kernels) -> str:
     wrong = sorted((name for name in errors if errors[name] > limit), key=errors.__getitem__, reverse=True)
     sizes = ", ".join(f"{name} by {errors[name]:.0%}" for name in wrong[:3] if errors[name] < math.inf)
-    used, plain = (_as_setting(kernels, key) for kernels in (fast, Kernels()))
+    used, plain = (str(one.fp8 != "off" if key == "fp8" else getattr(one, key)).lower() for one in (fast, Kernels()))
     remedy = f"Set kernels.{key}={plain}, or try" if used != plain else "Try"
     return (
         f"kernels.{key}={used} gives wrong gradients here, so no step was taken. On a small pack, {len(wrong)} of "

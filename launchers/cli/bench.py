@@ -6,7 +6,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from did_megatron.bench import BARE, BASELINE, MASKED, OURS
 from did_megatron.console import format_table
 from did_megatron.errors import InputError
 
@@ -24,7 +23,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add("what", choices=("n-ratio", "train", "sample"))
     add("overrides", nargs="*", default=[], metavar="key=value", help="such as train.batch_size=8 or data.train=DIR")
     add("--recipe", help="the model to time (default: small-fixed on a GPU, tiny on a CPU)")
-    add("--rounds", type=int, default=5, metavar="N", help="timed turns for each variant (default: 5)")
+    add("--rounds", type=int, default=5, metavar="N", help="timed turns for each side (default: 5)")
     add("--steps", type=int, metavar="K", help="sample: steps for a sample (default: 64)")
     add("--masked", action="store_true", help="train: also time masked diffusion on our trainer")
     add("--bare", action="store_true", help="train: also time our forward, backward and optimizer kernels alone")
@@ -34,7 +33,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # the memory profiler warns of tensors older than itself
-    from did_megatron.bench.benchmark import BenchRequest, run_benchmark
+    from did_megatron.bench.benchmark import run_benchmark
     from did_megatron.core.config import SamplerSettings
 
     if not 1 <= arguments.rounds <= MAX_ROUNDS:
@@ -44,16 +43,14 @@ def run(arguments: Namespace) -> None:
     if arguments.what != "sample" and arguments.steps is not None:
         raise InputError("--steps goes with `did bench sample`")
     steps = SamplerSettings(64 if arguments.steps is None else arguments.steps).steps
-    wanted = {OURS: True, BASELINE: not arguments.no_baseline, MASKED: arguments.masked, BARE: arguments.bare}
-    variants = [name for name, chosen in wanted.items() if chosen]
-    report = run_benchmark(
-        BenchRequest(arguments.what, arguments.recipe, arguments.overrides, variants, arguments.rounds, steps)
-    )
+    wanted = {"ours": True, "baseline": not arguments.no_baseline, "masked": arguments.masked, "bare": arguments.bare}
+    sides = [name for name in wanted if wanted[name]]
+    report = run_benchmark(arguments.what, arguments.recipe, arguments.overrides, sides, arguments.rounds, steps)
     print(json.dumps(report) if arguments.json else "\n".join(_lines(report)))
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    what, variants = report["benchmark"], report["sides"]
+    what = report["benchmark"]
     steps = " in {sample_steps} steps" * (what == "sample")
     size = "{batch_size:,} x {seq_len:,} tokens" + steps + ", {mode} length, vocabulary {vocab_size:,}"
     yield f"{_TITLES[what]}: {size.format(**report)}"
@@ -61,13 +58,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "model: {model}, {parameters:,} parameters, {precision}".format(**report)
     yield "on {hardware}; {kernels}\n".format(**report)
     rows = [["", "median ms", "fastest", "slowest", "x ours", "peak MiB", "clean tokens/s", "MFU"]]
-    for name, variant in variants.items():
-        times = [f"{1000 * variant[key]:,.1f}" for key in ("seconds", "fastest_seconds", "slowest_seconds")]
-        sizes = f"{1024 * variant['peak_memory_gib']:,.0f}", f"{variant['clean_tokens_per_second']:,.0f}"
-        mfu = "-" if variant["mfu"] is None else f"{variant['mfu']:.1%}"
-        rows.append([name, *times, f"{variant['seconds'] / variants[OURS]['seconds']:,.2f}", *sizes, mfu])
-    yield format_table(rows, [False] + [True] * 7)
-    yield ""
+    for name, side in report["sides"].items():
+        times = [f"{1000 * side[key]:,.1f}" for key in ("seconds", "fastest_seconds", "slowest_seconds")]
+        sizes = f"{1024 * side['peak_memory_gib']:,.0f}", f"{side['clean_tokens_per_second']:,.0f}"
+        mfu = "-" if side["mfu"] is None else f"{side['mfu']:.1%}"
+        rows.append([name, *times, f"{side['seconds'] / report['sides']['ours']['seconds']:,.2f}", *sizes, mfu])
+    yield format_table(rows, [False] + [True] * 7) + "\n"
     if what != "n-ratio":
         yield f"MFU is useful work over {report['peak_flops'] / 1e12:.3g} TFLOP/s, {report['peak_source']}."
     if report["speedup"] is not None:

@@ -4,10 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from did_megatron.errors import InputError
-from did_megatron.launchers.cli.options import (
-    PROFILES,
-    add_overrides,
-)
+from did_megatron.launchers.cli.options import PROFILES, add_overrides
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -24,7 +21,7 @@ def run(arguments: Namespace) -> int:
     if arguments.full:
         if arguments.distributed or arguments.cluster:
             raise InputError("--full tests this machine alone, so it takes neither --distributed nor --cluster")
-        from did_megatron.launchers.doctor.acceptance.running import accept
+        from did_megatron.launchers.doctor.acceptance import accept
 
         return accept(arguments.out, arguments.overrides)
     if not (arguments.distributed or arguments.cluster or arguments.overrides):

@@ -1,1 +1,1 @@
-"""`did doctor`: this machine's `environment`, the `distributed` check, and the `acceptance` test."""
+"""The checks of `did doctor`: of this machine, of a job's ranks, and the acceptance test of `--full`."""

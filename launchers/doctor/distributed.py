@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from did_megatron.data_pipeline.files import exclusive
 from did_megatron.devices import precision_for
-from did_megatron.diagnostics.parity import TOLERANCES, largest_error, train_alone
+from did_megatron.diagnostics.parity import TOLERANCES, Reference
 from did_megatron.errors import InputError, OutageError
+from did_megatron.launchers.doctor.findings import Findings, finding
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
@@ -42,49 +43,46 @@ _LAYOUTS: list[dict[str, Any]] = [
     {"tp": 2, "sequence": True, "pp": 2},
     {"optimizer.name": "muon"},
 ]
-Finding = tuple[bool, str]
 
 
 def examine_ranks(overrides: Sequence[str]) -> int:
     def work(ranks: Rendezvous) -> int:
-        recipe, failures = doctor_recipe(overrides, ranks.size), 0
+        recipe = doctor_recipe(overrides, ranks.size)
+        failures = 0
         with joined_world(ranks, recipe.run.device, recipe.parallel.timeout) as world:
             for check in (_machines, locks, _bandwidth, reductions, compare_layouts):
-                for passed, text in check(recipe, world):
-                    failures += not passed
+                for found in check(recipe, world):
+                    failures += found["status"] == "FAILED"
                     world.watchdog.note_progress()
                     if world.is_main:
-                        print(f"{'ok' if passed else 'FAILED':<7}{text}", flush=True)
+                        print("{status:<7}{text}".format(**found), flush=True)
             if world.is_main:
                 print(f"{failures} of the checks FAILED" if failures else "all checks passed", flush=True)
-            world.largest(0)  # none leaves before the verdict is out
+            world.largest(0)  # no rank leaves before the verdict is printed
         return int(failures > 0)
 
     return as_rank(work)
 
 
-def _machines(_: Recipe, world: World) -> Iterator[Finding]:
+def _machines(_: Recipe, world: World) -> Findings:
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
     hosts = world.share(socket.gethostname())
-    counts = Counter(zip(hosts, world.share(device), strict=True))
-    yield True, "ranks: " + ", ".join(f"{count} x {name} on {host}" for (host, name), count in counts.items())
+    counts = Counter(world.share(f"{device} on {socket.gethostname()}"))
+    yield finding(True, "ranks: " + ", ".join(f"{count} x {name}" for name, count in counts.items()))
     software = dict(zip(world.share(", ".join(map(" ".join, versions().items()))), hosts, strict=True))
-    yield len(software) == 1, "versions: " + "; ".join(f"{text} on {host}" for text, host in software.items())
+    yield finding(len(software) == 1, "versions: " + "; ".join(f"{text} on {host}" for text, host in software.items()))
     speeds = world.share(timed_flops(world.device, precision_for(world.device), "torch") / 1e12)
     slowest = speeds.index(min(speeds))
-    # CPU ranks may share their cores, so only GPUs are held to one speed.
-    yield (
-        world.device.type == "cpu" or min(speeds) > 0.7 * max(speeds),
-        f"matrix products: {max(speeds):.3g} TFLOP/s at best, {min(speeds):.3g} on rank {slowest} ({hosts[slowest]})",
-    )
+    text = f"matrix products: {max(speeds):.3g} TFLOP/s at best, {min(speeds):.3g} on rank {slowest} ({hosts[slowest]})"
+    yield finding(world.device.type == "cpu" or min(speeds) > 0.7 * max(speeds), text)  # CPU ranks may share cores
 
 
-def locks(recipe: Recipe, world: World) -> Iterator[Finding]:
-    """Checks that one rank's file lock keeps out the others, which it may not, as on Lustre with `localflock`."""
+def locks(recipe: Recipe, world: World) -> Findings:
+    """Checks that one rank's file lock keeps out the others. On Lustre with `localflock` it does not."""
     place = Path(recipe.run.dir).expanduser().absolute()
     place = next(folder for folder in (place, *place.parents) if folder.is_dir())
     with contextlib.ExitStack() as stack:
-        folder, problem = "", ""
+        folder = problem = ""
         try:
             if world.is_main:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".did-doctor-", dir=place))
@@ -97,7 +95,7 @@ def locks(recipe: Recipe, world: World) -> Iterator[Finding]:
         problems = list(dict.fromkeys(filter(None, world.share(problem))))
     hosts = len(set(world.share(socket.gethostname())))
     verdict = f"one rank's lock keeps out the others, on {hosts} host{'s' * (hosts > 1)}" if world.size > 1 else "work"
-    yield not problems, f"locks in {place}: {'; '.join(problems[:3]) or verdict}"
+    yield finding(not problems, f"locks in {place}: {'; '.join(problems[:3]) or verdict}")
 
 
 def _lock_problem(taken: Path) -> str:
@@ -113,10 +111,11 @@ def _lock_problem(taken: Path) -> str:
         return "" if isinstance(error, OutageError) else str(error)
 
 
-def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
+def _bandwidth(_: Recipe, world: World) -> Findings:
     if world.size == 1:
         return
-    values, seconds = torch.empty(2**27 if world.device.type == "cuda" else 2**22, device=world.device), []
+    values = torch.empty(2**27 if world.device.type == "cuda" else 2**22, device=world.device)
+    seconds = []
     for _round in range(5):
         values.fill_(world.rank + 1)
         world.largest(0)
@@ -124,16 +123,14 @@ def _bandwidth(_: Recipe, world: World) -> Iterator[Finding]:
         dist.all_reduce(values)
         values[0].item()
         seconds.append(time.perf_counter() - start)
+    is_wrong = world.largest(int((values != world.size * (world.size + 1) // 2).any()))
+    rate = 2 * (world.size - 1) / world.size * values.nbytes / max(world.share(sorted(seconds)[2]))
     link = "within-node" if world.size == world.local_size else "between-nodes"
-    rate = values.nbytes / max(world.share(sorted(seconds)[2]))
-    yield (
-        not world.largest(int((values != world.size * (world.size + 1) // 2).any())),
-        f"all-reduce over {dist.get_backend()}: {rate * 2 * (world.size - 1) / world.size / 1e9:.3g} GB/s of bus "
-        f"bandwidth, for `did plan --{link}`",
-    )
+    text = f"all-reduce over {dist.get_backend()}: {rate / 1e9:.3g} GB/s of bus bandwidth, for `did plan --{link}`"
+    yield finding(not is_wrong, text)
 
 
-def reductions(_: Recipe, world: World) -> Iterator[Finding]:
+def reductions(_: Recipe, world: World) -> Findings:
     """Checks ZeRO-1's sums of gradients, on numbers whose sums bf16 holds exactly."""
     ranks = Mesh.start(ParallelSettings(), world).data
     assert ranks is not None
@@ -144,38 +141,30 @@ def reductions(_: Recipe, world: World) -> Iterator[Finding]:
     reduce_scatter(gradients.view(-1), ranks, torch.bfloat16)
     is_wrong = (gradients - 2 * values).chunk(world.size)[world.rank].any()
     levels = " x ".join(str(level.size()) for level in ranks.levels)
-    yield not world.largest(int(is_wrong)), f"gradients summed over {levels} ranks"
+    yield finding(not world.largest(int(is_wrong)), f"gradients summed over {levels} ranks")
 
 
-def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Iterator[Finding]:
-    """Checks that training in each layout agrees with one process.
-
-    fp32 on the plainest kernels checks the layout closely, and then come the precision and kernels of a real run.
-    """
+def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str, Any]] = _LAYOUTS) -> Findings:
+    """Compares each layout with one process: closely in fp32, and then with a real run's precision and kernels."""
     precision = precision_for(world.device)
     with world.together():
         fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)
         library_for(world.device if fast.n_ratio == "cuda" else torch.device("cpu"))
-    yield len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}"
-    reference_for = functools.cache(lambda name: train_alone(recipe.changed({"optimizer.name": name})))
+    yield finding(len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}")
+    reference_for = functools.cache(lambda name: Reference(recipe.changed({"optimizer.name": name})))
     for keys in layouts:
         changed = recipe.changed({key if "." in key else f"parallel.{key}": value for key, value in keys.items()})
         name = changed.optimizer.name
-        if world.size % (changed.parallel.tp * changed.parallel.pp) or (
-            (changed.parallel.offload or name != "adamw") and fast.optimizer == "apex"
-        ):
+        needs_torch = changed.parallel.offload or name != "adamw"
+        if world.size % (changed.parallel.tp * changed.parallel.pp) or (needs_torch and fast.optimizer == "apex"):
             continue
-        mesh = Mesh.start(changed.parallel, world)
+        layout = describe_layout(changed.parallel, world.size) + f", {name}" * (name != "adamw")
         for kind, kernels in dict.fromkeys([("fp32", Kernels()), (precision, fast)]):
             torch.compiler.reset()  # each layout has its own graphs, and torch would stop compiling after eight
             variant = changed.changed({"train.precision": kind, "kernels.optimizer": kernels.optimizer})
-            error = largest_error(reference_for(name), variant, kernels, mesh, world)
-            yield (
-                error <= TOLERANCES[kind],
-                f"{describe_layout(changed.parallel, world.size)}{f', {name}' * (name != 'adamw')}, "
-                f"{kind}{' on those kernels' * (kernels is fast)}: "
-                f"{error:.0e} from one process (limit {TOLERANCES[kind]:.0e})",
-            )
+            error = reference_for(name).error_of(variant, kernels, world)
+            text = f"{layout}, {kind}{' on those kernels' * (kernels is fast)}: {error:.0e} from one process"
+            yield finding(error <= TOLERANCES[kind], f"{text} (limit {TOLERANCES[kind]:.0e})")
 
 
 if __name__ == "__main__":

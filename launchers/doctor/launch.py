@@ -19,7 +19,7 @@ def check_here(overrides: Sequence[str]) -> int:
         return examine_ranks(overrides)
     import torch
 
-    recipe = doctor_recipe([f"parallel.processes={torch.cuda.device_count() or 2}", *overrides], 1)
+    recipe = doctor_recipe([f"parallel.processes={torch.cuda.device_count() or 2}", *overrides])
     return run_local_ranks(recipe.parallel.processes, [_RANK_MODULE, *overrides], Node.only())
 
 
@@ -28,7 +28,8 @@ def submit_check(cluster: Cluster, overrides: Sequence[str]) -> None:
     from did_megatron.launchers.slurm.jobs import refuse_if_queued
     from did_megatron.launchers.slurm.submit import fitted_to
 
-    recipe, folder = fitted_to(cluster, doctor_recipe(overrides, 1)), FOLDER.absolute()
+    recipe = fitted_to(cluster, doctor_recipe(overrides))
+    folder = FOLDER.absolute()
     require_slurm()
     refuse_if_queued(folder)
     task = Task(folder, [_RANK_MODULE, *overrides, f"run.device={recipe.run.device}"])

@@ -1,6 +1,6 @@
 """The paper's algorithm in plain batched torch: the full table of counts, every gap's logits, a table to sample from.
 
-It replaces only those three parts of our DID, so timing the two shows nothing else.
+Only those three parts of our DID are replaced, so a difference in time is due to them alone.
 """
 
 from dataclasses import dataclass
@@ -20,8 +20,6 @@ from did_megatron.devices import memory_of
 from did_megatron.errors import InputError
 from did_megatron.ops.kernels import Kernels
 
-_NEGLIGIBLE = 1e-6  # the authors' threshold
-
 
 def check_fits(size: float, what: str, device: torch.device) -> None:
     if size > 0.8 * memory_of(device):
@@ -38,7 +36,7 @@ class PaperKernels(Kernels):
     def n_ratios(self, clean: PinnedSequences, kept: PinnedSequences, device: torch.device) -> tuple[Tensor, ...]:
         cells = len(clean) * clean.lengths.max(initial=0) * kept.lengths.max(initial=0)
         check_fits(14 * cells, "tables of counts", device)
-        return full_table_n_ratios(clean, kept, device, torch.float32, _NEGLIGIBLE)
+        return full_table_n_ratios(clean, kept, device, torch.float32, threshold=1e-6)  # as the authors have it
 
     def cross_entropy(
         self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: Any, mass: Tensor
