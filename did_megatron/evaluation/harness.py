@@ -13,13 +13,15 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
+from did_megatron.checkpoints.weights import find_weights
 from did_megatron.core.batch import ModelInput, Packing, PinnedSequences
 from did_megatron.core.config import SamplerSettings
 from did_megatron.core.model import chunk_rows
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
 from did_megatron.evaluation import ANSWER_DRAWS
-from did_megatron.evaluation.workers import ModelOptions, Worker
+from did_megatron.evaluation.workers import Worker
+from did_megatron.generation.inference import InferenceModel, resolve_device
 from did_megatron.generation.templates import Template
 from did_megatron.objectives.built_in import Causal
 
@@ -46,7 +48,8 @@ class HarnessModel(LM):
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Worker):
-            pretrained = Worker.open(ModelOptions(str(pretrained), weights, trust is True, device, sampler=sampler))
+            found = find_weights(str(pretrained), weights, trust=trust is True)
+            pretrained = Worker(found, InferenceModel.of(found, resolve_device(device)).with_sampler(sampler))
         model = pretrained.model
         self._model = dataclasses.replace(model, objective=model.objective.for_prefixes())
         self._map = pretrained.map

@@ -41,6 +41,8 @@ def _open(name: str, kind: str, say: Say) -> Any:
 
 
 class Judge:
+    """A causal language model and its tokenizer, on one device."""
+
     def __init__(self, name: str, device: torch.device, say: Say) -> None:
         self._tokenizer = _open(name, "AutoTokenizer", say)
         bos = self._tokenizer.bos_token_id

@@ -97,6 +97,7 @@ class Tasks:
         return {task: _metrics(values) for task, values in outcome["results"].items()}, answers
 
     def _specification(self, name: str, rows: list[dict[str, Any]]) -> str | dict[str, Any]:
+        """A task as the harness loads it, with any local rows as its test split."""
         entry = self._manager.task_index.get(name)
         if name != GSM8K and entry is None and not Path(name).is_file():
             near = difflib.get_close_matches(name, [GSM8K, *self._manager.all_tasks], 1)

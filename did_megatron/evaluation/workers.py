@@ -68,6 +68,7 @@ class Worker(NamedTuple):
 
 
 def together(world: World | None) -> contextlib.AbstractContextManager[None]:
+    """Inside this context, one rank's bad input is raised on all ranks."""
     return world.together() if world else contextlib.nullcontext()
 
 

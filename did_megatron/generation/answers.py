@@ -68,7 +68,7 @@ class Conversation:
         self._seed = seed
         self._system = [] if system is None else [Message("system", checked_text(system, "system message"))]
         self._chat = ChatFormat(model.tokenizer)
-        self._answers = 0
+        self._answers = 0  # each answer is the seed's next sample
 
     def answer(self, message: str) -> Iterator[Answer]:
         """Yields the answer as it stands after each step."""

@@ -6,10 +6,8 @@ import html
 import json
 import string
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, StreamingResponse
@@ -35,25 +33,12 @@ def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
     service = Service(batcher.model, ChatFormat(batcher.model.tokenizer), name, batcher.places)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "did-megatron"}
     page = _page(batcher.model.objective, "" if access.key else name)  # the page needs no key, and the name does
-    locks = defaultdict[tuple[type, bool], asyncio.Lock](asyncio.Lock)
 
     # FastAPI's own documentation pages load scripts from elsewhere, so they are off.
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_caller)])
     api = APIRouter(prefix="/v1", dependencies=[Depends(access.check_key)])
     for kind in (ApiError, InputError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refusal)
-
-    async def respond(request: Request, request_type: Any, reply_type: Callable[[Service, Any], Reply]) -> Response:
-        body = await _body(request)
-        # A long text or a chat template can take seconds, so a request waits only behind those of its route and size.
-        async with locks[request_type, len(body) > _LARGE_BODY_BYTES]:
-            if await request.is_disconnected():
-                raise ClientDisconnect
-            reply = await asyncio.to_thread(lambda: reply_type(service, request_type.parse(body)))
-        chunks = _submit(batcher, request, reply)
-        if not reply.is_streamed:
-            return _json((await anext(chunks))[0])
-        return StreamingResponse(_events(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     @app.get("/")
     async def home() -> Response:
@@ -73,20 +58,30 @@ def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
             raise ApiError(404, f"this server's only model is {name}", "model", "model_not_found")
         return _json(card)
 
-    @api.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await respond(request, CompletionRequest, Completion)
-
-    @api.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await respond(request, ChatRequest, Completion)
-
-    @api.post("/insertions")
-    async def insertions(request: Request) -> Response:
-        return await respond(request, InsertionsRequest, Insertions)
-
+    api.post("/completions")(_sampling_route(batcher, lambda body: Completion(service, CompletionRequest.parse(body))))
+    api.post("/chat/completions")(_sampling_route(batcher, lambda body: Completion(service, ChatRequest.parse(body))))
+    api.post("/insertions")(_sampling_route(batcher, lambda body: Insertions(service, InsertionsRequest.parse(body))))
     app.include_router(api)
     return app
+
+
+def _sampling_route(batcher: Batcher, prepare: Callable[[bytes], Reply]) -> Callable[[Request], Awaitable[Response]]:
+    # A long text or a chat template can take seconds, so a request waits only behind those of its route and size.
+    large = asyncio.Lock()
+    small = asyncio.Lock()
+
+    async def respond(request: Request) -> Response:
+        body = await _body(request)
+        async with large if len(body) > _LARGE_BODY_BYTES else small:
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            reply = await asyncio.to_thread(prepare, body)
+        chunks = _submit(batcher, request, reply)
+        if not reply.is_streamed:
+            return _json((await anext(chunks))[0])
+        return StreamingResponse(_events(chunks), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    return respond
 
 
 def _submit(batcher: Batcher, request: Request, reply: Reply) -> AsyncIterator[list[Json]]:

@@ -105,10 +105,11 @@ class Batcher:
     def _step(self, jobs: list[Job]) -> None:
         texts = self._batch.step([id for job in jobs if job.reply.reads_each_step for id in job.running])
         for job in jobs:
-            changed = {id: index for id, index in job.running.items() if id in texts}
+            if not (changed := {id: index for id, index in job.running.items() if id in texts}):
+                continue
             job.texts = job.texts | {index: texts[id] for id, index in changed.items()}
-            stopped = [id for id in changed if id in self._batch and job.reply.can_stop(changed[id], texts[id])]
-            self._batch.remove(stopped)
+            unfinished = (id for id in changed if id in self._batch)
+            self._batch.remove([id for id in unfinished if job.reply.can_stop(changed[id], texts[id])])
             running = {id: index for id, index in job.running.items() if id not in changed or id in self._batch}
             if not running:
                 job.end()

@@ -86,19 +86,17 @@ def _sample(worker: "Worker", inputs: list[_Input], arguments: Namespace) -> Non
     samples = model.fill(templates, settings, seed, worker.map)
     if not worker.is_main:
         return
-    if arguments.watch or arguments.html:
-        traces = [trace.spans_of(*pair, model.tokenizer) for pair in zip(samples, templates, strict=True)]
-    for index, sample in enumerate(samples):
-        if arguments.watch:
-            trace.play(traces[index])
-        if not (arguments.json or arguments.out):
-            print(f"--- sample {index + 1}, {len(sample.tokens)} tokens\n{printable(sample.text)}", flush=True)
-    if arguments.json or arguments.out:
+    if is_json := arguments.json or arguments.out:
         write_records([inputs[index // count].record(sample) for index, sample in enumerate(samples)], arguments.out)
     if arguments.html:
+        traces = [trace.spans_of(*pair, model.tokenizer) for pair in zip(samples, templates, strict=True)]
         write_output(arguments.html, trace.page_of(traces))
         say(f"wrote {arguments.html}")
-
+    for index, sample in enumerate(samples):
+        if arguments.watch:
+            trace.play(trace.spans_of(sample, templates[index], model.tokenizer))
+        if not is_json:
+            print(f"--- sample {index + 1}, {len(sample.tokens)} tokens\n{printable(sample.text)}", flush=True)
     say(f"network calls per batch: up to {max(sample.network_calls for sample in samples)}")
     if any(one.kind == "template" for one in inputs) and not weights.recipe.objective.pinned_fraction:
         say("warning: this model's run had no objective.pinned_fraction, so it follows a template only loosely")
