@@ -50,7 +50,7 @@ def test_each_way_to_fail_is_reported_and_the_rest_still_run(doctor, monkeypatch
         "exit_early": ("FAILED", "it ended with status 1"),
         "find_nothing": ("FAILED", "it found nothing"),
         "skip": ("skipped", "it needs a bigger GPU"),
-        "read_the_report": ("ok", "unfinished: FAILED, running"),
+        "read_the_report": ("ok", "False: FAILED, not run"),
     }
     assert not report["passed"]
     assert printed.splitlines()[-1].startswith(f"FAILED: {'; '.join(failing)}, after")
@@ -64,7 +64,9 @@ def test_a_skipped_part_is_no_failure(doctor):
 
 def test_a_part_that_time_does_not_reach_is_no_pass(doctor, monkeypatch):
     monkeypatch.setitem(acceptance.TOTAL_SECONDS, "cpu", 0)
-    assert doctor(["skip"], ["hang"], status=1)[1]["verdict"] == "not run: skip; hang"
+    printed, report = doctor(["skip"], ["hang"], status=1)
+    assert report["verdict"] == "not run: skip; hang"
+    assert "not run  hang: the nine minutes are used up" in printed
 
 
 def _scaled(function, factor):

@@ -38,4 +38,4 @@ def skip(*_):
 
 def read_the_report(_, out):
     report = json.loads(Path(out, "report.json").read_text())
-    yield finding(True, f"{report['verdict']}: {report['parts'][0]['status']}, {report['parts'][-1]['status']}")
+    yield finding(True, f"{report['passed']}: {report['parts'][0]['status']}, {report['parts'][-1]['status']}")

@@ -1,5 +1,6 @@
 """`did doctor --full`: runs each part of the acceptance test in its own process, with a time limit."""
 
+import itertools
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,15 +19,16 @@ from did_megatron.data_pipeline.workers import usable_cores
 from did_megatron.devices import choose_device, precision_for
 from did_megatron.errors import InputError
 from did_megatron.launchers.doctor.environment import describe_machine
-from did_megatron.launchers.doctor.findings import FINDINGS_FILE, MODULE, OUTPUT_FILE, Finding, finding
+from did_megatron.launchers.doctor.findings import FINDINGS_FILE, MODULE, OUTPUT_FILE, finding
 from did_megatron.launchers.doctor.recipe import doctor_recipe
-from did_megatron.launchers.doctor.report import MARKDOWN_FILE, Report
+from did_megatron.launchers.doctor.report import write_report
 from did_megatron.launchers.local import start
 from did_megatron.recipes.kernels import attention_kernels, choose_kernels
 
 TOTAL_SECONDS = {"cuda": 520, "cpu": math.inf}  # with the start and the end, a GPU takes under nine minutes
 CPU_SECONDS_A_PART = 900
 _LEAST_SECONDS = 20  # with less left, a part would not get past its imports
+_NOT_RUN = {"status": "not run", "seconds": 0, "findings": []}
 
 
 class Part(NamedTuple):
@@ -86,37 +89,34 @@ def accept(out: Path, overrides: Sequence[str]) -> int:
     attention = attention_kernels(device)
     untimed = checks(attention)
     timed = benchmarks([name for name in attention if name not in ("sdpa", kernels.attention)], out.absolute())
+    outcomes = {part.name: {"name": part.name} | _NOT_RUN for part in untimed + timed}
+    facts = {"on_gpu": device.type == "cuda", "machine": describe_machine(device, kernels)}
     out.mkdir(parents=True, exist_ok=True)
-    report = Report(out, device.type == "cuda", describe_machine(device, kernels), [p.name for p in untimed + timed])
-    say(f"testing on {device.type}, in {len(untimed + timed)} parts; {out / MARKDOWN_FILE} is written as they end")
-
-    def run(part: Part, variables: dict[str, str]) -> None:
-        started = report.seconds
-        if (left := TOTAL_SECONDS[device.type] - started) < _LEAST_SECONDS:
-            print(f"not run  {part.name}: the nine minutes are used up. A second try reuses the compiled code")
-            return
-        report.update(part.name, "running")
-        limit = min(part.seconds, left) if device.type == "cuda" else CPU_SECONDS_A_PART
-        findings, output = _run_alone(part, [*overrides, f"run.device={device.type}"], variables, limit)
-        report.record(part.name, findings, report.seconds - started, output)
-        print(printable("\n".join(f"{one['status']:<9}{part.name}: {one['text']}" for one in findings)), flush=True)
-
-    exact = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}  # some containers set it, and fp32 is checked closely
+    say(f"testing on {device.type}, in {len(outcomes)} parts; {out / 'report.md'} is written as they end")
+    started = time.monotonic()
+    run = partial(_run_part, [*overrides, f"run.device={device.type}"], started + TOTAL_SECONDS[device.type])
     threads = str(max(1, usable_cores() // len(untimed)))
-    shared = exact | {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads}
-    with ThreadPool(usable_cores()) as pool:
-        pool.starmap(run, [(part, shared) for part in untimed], chunksize=1)
-    for part in timed:
-        run(part, exact)
-    passed = report.conclude()
-    print(f"{report.verdict}, after {report.seconds:.0f} s. The report is {printable(str(out / MARKDOWN_FILE))}")
-    return int(not passed)
+    fewer_threads = {"OMP_NUM_THREADS": threads, "TORCHINDUCTOR_COMPILE_THREADS": threads}
+    with ThreadPool(usable_cores()) as pool, (out / "parts.log").open("wb", buffering=0) as log:
+        side_by_side = pool.imap_unordered(partial(run, fewer_threads), untimed)
+        for name, outcome, output in itertools.chain(side_by_side, map(partial(run, {}), timed)):
+            outcomes[name] |= outcome
+            log.write(f"===== {name}\n".encode() + output)
+            report = write_report(out, list(outcomes.values()), seconds=time.monotonic() - started, **facts)
+            late = {"status": "not run", "text": "the nine minutes are used up. A second try reuses the compiled code"}
+            for one in outcome["findings"] or [late]:
+                print(printable(f"{one['status']:<9}{name}: {one['text']}"), flush=True)
+    print(printable(f"{report['verdict']}, after {report['seconds']:.0f} s. The report is {out / 'report.md'}"))
+    return int(not report["passed"])
 
 
-def _run_alone(
-    part: Part, overrides: list[str], variables: dict[str, str], limit: float
-) -> tuple[list[Finding], bytes]:
-    """Returns a part's findings, with one for a crash or a hang, and its output."""
+def _run_part(overrides: list[str], deadline: float, variables: dict[str, str], part: Part) -> tuple[str, Any, bytes]:
+    """Returns a part's name, outcome and output. A crash or a hang is one more finding."""
+    started = time.monotonic()
+    if deadline - started < _LEAST_SECONDS:
+        return part.name, _NOT_RUN, b""
+    limit = min(part.seconds, deadline - started) if "run.device=cuda" in overrides else CPU_SECONDS_A_PART
+    variables = variables | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}  # some containers set it, but fp32 must be exact
     with tempfile.TemporaryDirectory(prefix="did-doctor-", ignore_cleanup_errors=True) as folder:
         Path(folder, FINDINGS_FILE).touch()
         with Path(folder, OUTPUT_FILE).open("wb") as output:
@@ -128,9 +128,12 @@ def _run_alone(
             process.send_signal(signal.SIGQUIT)
             time.sleep(0.5)
             process.kill()
+            status = process.wait()
             problem = f"not done within its {limit:.0f} s"
         findings = [json.loads(line) for line in Path(folder, FINDINGS_FILE).read_bytes().split(b"\n")[:-1]]
-        is_explained = process.wait() == 1 and any(one["status"] == "FAILED" for one in findings)
-        if process.returncode and not is_explained:
-            findings.append(finding(False, problem))
-        return findings or [finding(False, "it found nothing")], Path(folder, OUTPUT_FILE).read_bytes()
+        is_explained = status == 1 and any(one["status"] == "FAILED" for one in findings)  # by an exception
+        if (status and not is_explained) or not findings:
+            findings.append(finding(False, problem if status else "it found nothing"))
+        worst = min((one["status"] for one in findings), key=["FAILED", "ok", "skipped"].index)
+        outcome = {"status": worst, "seconds": time.monotonic() - started, "findings": findings}
+        return part.name, outcome, Path(folder, OUTPUT_FILE).read_bytes()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import socket
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -165,7 +164,3 @@ def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str,
             error = reference_for(name).error_of(variant, kernels, world)
             text = f"{layout}, {kind}{' on those kernels' * (kernels is fast)}: {error:.0e} from one process"
             yield finding(error <= TOLERANCES[kind], f"{text} (limit {TOLERANCES[kind]:.0e})")
-
-
-if __name__ == "__main__":
-    sys.exit(examine_ranks(sys.argv[1:]))

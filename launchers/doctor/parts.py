@@ -15,19 +15,15 @@ import torch.distributed as dist
 from did_megatron.bench.benchmark import run_benchmark
 from did_megatron.console import status_after
 from did_megatron.core.batch import PinnedSequences
-from did_megatron.core.config import SamplerSettings
-from did_megatron.core.model import Transformer
-from did_megatron.core.state import SamplerState
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.devices import choose_device, memory_of, precision_for, supports_fp8
 from did_megatron.diagnostics import kernels as errors
-from did_megatron.diagnostics.parity import TOLERANCES, VOCAB_SIZE, Reference, small_engine
+from did_megatron.diagnostics.parity import TOLERANCES, Reference, small_engine
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.launchers.doctor.distributed import compare_layouts, reductions
 from did_megatron.launchers.doctor.findings import MODULE, Finding, Findings, crashed, finding, skipped
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.launchers.local import Node, run_local_ranks
-from did_megatron.objectives import objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.world import Rendezvous, joined_world
@@ -172,7 +168,7 @@ def slow_paths(overrides: list[str]) -> Findings:
             yield finding(ratio <= MOST_RESERVED, f"growing tensors reserve {ratio:.2f} times their memory")
         else:
             yield skipped("the allocator: it needs a GPU")
-        used = _sdpa_operators(recipe, device, dtype)
+        used = _sdpa_operators(device, dtype)
         yield finding(bool(used) and "cudnn" not in used, f"SDPA on changing shapes, which must not use cuDNN: {used}")
         for zero in (1, 2):
             odd = recipe.changed({"parallel.zero": zero, "model.style": "gpt", "model.mlp_width": 171})
@@ -189,16 +185,13 @@ def _reserved_over_live(device: torch.device) -> float:
     return torch.cuda.max_memory_reserved(device) / torch.cuda.max_memory_allocated(device)
 
 
-@torch.no_grad()
-def _sdpa_operators(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> str:
-    """The operators that SDPA chooses for a pack, and for a token behind a key-value cache."""
-    architecture = objective_for(recipe.changed({"objective.name": "causal"}), VOCAB_SIZE, 0).architecture
-    network = Transformer(architecture, Kernels()).to(device, dtype).eval()
-    given = PinnedSequences.of_templates([[[1] * 20, []], [[1] * 19, []]])
-    state = SamplerState.of(network, [0, 1], given, given.lengths, SamplerSettings(), [0, 0])
+def _sdpa_operators(device: torch.device, dtype: torch.dtype) -> str:
+    """The operators that SDPA chooses: for a causal pack, with a mask, and for one token behind a key-value cache."""
+    x = torch.ones(2, 4, 20, 64, device=device, dtype=dtype)
+    mask = torch.ones(2, 1, 1, 20, device=device, dtype=torch.bool)
     with profiling(device) as profile:
-        state.run_last_tokens(network)  # fills the cache
-        state.run_last_tokens(network)
+        for arguments in [(x, x, x, None, True), (x, x, x, mask), (x[:, :, :1], x, x, mask)]:
+            Kernels().sdpa(*arguments)
     names = {event.name for event in profile.trace.events() if event.name.startswith("aten::_scaled_dot_product")}
     return ", ".join(sorted(names))
 
