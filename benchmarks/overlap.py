@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class Measured(NamedTuple):
 
     step: float
     compute: float  # the seconds for which the training thread ran
-    displaced: float  # and for which it was ready, but the transfers' own work had its core
+    displaced: float  # the seconds for which it could have run, but the transfers were using its core
     exposed: float  # the rest: it waited
     sent: float  # bytes, by both ranks
 
@@ -50,7 +49,9 @@ def run_rank(baseline: bool, folder: Path, keys: list[str]) -> None:
     from did_megatron.parallel import buckets
     from did_megatron.training import loop
 
-    take_step, start_gather, marks = loop.take_step, buckets.Buckets.start_gather, []
+    take_step = loop.take_step
+    start_gather = buckets.BucketedZero.start_gather
+    marks = []
 
     def timed(*arguments: Any) -> Any:
         sent = int(Path("/proc/net/dev").read_text().partition("lo:")[2].split()[0])
@@ -58,15 +59,15 @@ def run_rank(baseline: bool, folder: Path, keys: list[str]) -> None:
         marks.append((time.perf_counter(), time.thread_time(), queued, sent))
         return take_step(*arguments)
 
-    def gather_at_once(self: buckets.Buckets) -> None:
+    def gather_at_once(self: buckets.BucketedZero) -> None:
         start_gather(self)
-        self.finish_gather()
+        self.finish_transfers()
 
     changes: list[tuple[object, str, object]] = [(loop, "take_step", timed)]
     if baseline:
         changes += [
             (buckets, "reduce_scatter", lambda sums, ranks, _: dist.all_reduce(sums, group=ranks.everyone)),
-            (buckets.Buckets, "start_gather", gather_at_once),
+            (buckets.BucketedZero, "start_gather", gather_at_once),
         ]
     for change in changes:
         setattr(*change)
@@ -92,11 +93,11 @@ def measure(baseline: bool, keys: list[str]) -> Measured:
 
 
 def compare(data: Path, overrides: list[str]) -> None:
-    from did_megatron.estimates.network import Traffic
+    from did_megatron.estimates.scaling import Hardware
     from did_megatron.launchers.cli import main
     from did_megatron.launchers.demo_text import sentences
     from did_megatron.recipes.loading import load_recipe
-    from did_megatron.training.forecast import Hardware, model_of
+    from did_megatron.training.forecast import model_of
 
     data.with_suffix(".txt").write_text("\n\n".join(sentences()))
     main(["prepare", str(data.with_suffix(".txt")), "--out", str(data), "--tokenizer", "bytes"])
@@ -110,12 +111,16 @@ def compare(data: Path, overrides: list[str]) -> None:
     print(f"The two ranks share {rate / 1e6:.0f} MB/s.")
     print("| | bytes a weight | compute, ms | displaced | exposed | a step | the model's exposed | its step |")
     for name, own in {"baseline": [], "ours": [], **{key: [key] for key in overrides}}.items():
-        found, recipe = measure(name == "baseline", keys + own), load_recipe("tiny", keys + own)
-        model = model_of(recipe, Hardware(2, 1, 1, 1, rate / 2e9, 1, 2))[0]
-        # The model is given the speed of the compute, which it assumes on GPUs, and predicts the rest.
-        model = replace(model, speed=model.speed * model.step_time(recipe).compute / found.compute)
-        step = model.step_time(recipe, Traffic(8, 2, True, False) if name == "baseline" else None)
-        times = found.compute, found.displaced, found.exposed, found.step, step.total - step.compute, step.total
+        found = measure(name == "baseline", keys + own)
+        recipe = load_recipe("tiny", keys + own)
+        hardware = Hardware(2, tflops=1, within_node=rate / 2e9)
+        model = model_of(recipe, hardware)[0]
+        # The model is given the measured speed of the compute, and predicts the rest.
+        hardware = hardware._replace(tflops=model.step_time(recipe).compute / found.compute)
+        step = model_of(recipe, hardware)[0].step_time(recipe)
+        times = [found.compute, found.displaced, found.exposed, found.step]
+        if name != "baseline":  # which the model does not cover
+            times += [sum(step) - step.compute, sum(step)]
         weights = model.objective.architecture.parameters
         print(f"| {name} | {found.sent / weights:.2f} |", *(f"{1000 * x:,.0f} |" for x in times), flush=True)
 

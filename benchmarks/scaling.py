@@ -5,9 +5,9 @@ It is the model of `did plan`, which docs/performance.md states.
 
 import argparse
 
-from did_megatron.estimates.scaling import StepTime
+from did_megatron.estimates.scaling import Hardware, StepTime
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.training.forecast import Hardware, model_of
+from did_megatron.training.forecast import model_of
 from did_megatron.training.origins import NO_DATA
 
 if __name__ == "__main__":
@@ -22,6 +22,7 @@ if __name__ == "__main__":
     recipe = load_recipe(assumed.recipe, [f"data.train={NO_DATA}", *assumed.overrides])
     print("| GPUs |", *(f"{name} |" for name in StepTime._fields), "a step, ms | efficiency |")
     for gpus in assumed.gpus:
-        hardware = Hardware(gpus, 79, assumed.tflops, 1, assumed.within_node, assumed.between_nodes, 8)
+        hardware = Hardware(gpus, 79, assumed.tflops, 1, assumed.within_node, assumed.between_nodes)
         step = model_of(recipe, hardware)[0].step_time(recipe)
-        print(f"| {gpus} |", *(f"{1000 * part:,.1f} |" for part in (*step, step.total)), f"{step.efficiency:.0%} |")
+        times = (f"{1000 * part:,.1f} |" for part in (*step, sum(step)))
+        print(f"| {gpus} |", *times, f"{step.compute / sum(step):.0%} |")

@@ -41,7 +41,7 @@ def train_rank(recipe: Recipe, ranks: "Rendezvous", request: StopRequest, owns_p
 def run_rank(recipe_name: str, overrides: list[str], trust: bool) -> int:
     """Trains, and returns the exit status."""
     with stop_requests() as request:
-        # torch and Megatron take seconds to import. A signal is noted meanwhile, and a bad recipe refused between.
+        # torch takes seconds to import, so signals are caught first. Megatron is imported once the recipe has passed.
         from did_megatron.parallel.world import as_rank
 
         def work(ranks: "Rendezvous") -> int:

@@ -19,7 +19,7 @@ from did_megatron.training.corruption import corrupt_for_training, corrupt_share
 from helpers import UNSET, assert_identical_runs, curve, objective_of, small_recipe, train
 
 
-def test_every_sequence_is_dealt_once_and_within_budget():
+def test_every_sequence_is_assigned_once_and_within_budget():
     rng = np.random.default_rng(0)
     for _ in range(300):
         lengths = rng.integers(1, rng.integers(2, 200), rng.integers(1, 80))
@@ -62,26 +62,26 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
 
 @pytest.mark.parametrize("pinned", [0, 0.5])
 @pytest.mark.parametrize("name", ["did", "masked", "ilm", "causal"])
-def test_in_a_teams_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, pinned):
+def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, pinned):
     objective = objective_of(small_recipe({"objective.name": name, "objective.pinned_fraction": pinned}))
     for seed in range(20):
         rng = np.random.default_rng(seed)
-        lengths, teams = rng.integers(0, 24, rng.integers(1, 30)), int(rng.integers(2, 9))
+        lengths, groups = rng.integers(0, 24, rng.integers(1, 30)), int(rng.integers(2, 9))
         bodies = [Body(rng.integers(0, 256, n, np.uint16), int(rng.integers(n + 1)) * (seed % 2)) for n in lengths]
         whole = corrupt_for_training(objective, Batch.after(256, bodies), np.random.default_rng(seed))
-        shares = [corrupt_share(objective, bodies, 256, np.random.default_rng(seed), n, teams) for n in range(teams)]
+        shares = [corrupt_share(objective, bodies, 256, np.random.default_rng(seed), n, groups) for n in range(groups)]
         assert sorted(index for share in shares for index in share.members) == list(range(len(bodies)))
         for members, corrupted, free_tokens in shares:
             np.testing.assert_equal(asdict(corrupted), asdict(whole.select(members)))
             assert free_tokens == (whole.clean.roles == FREE).sum()
 
 
-def test_teams_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_one():
+def test_groups_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_one():
     recipe = load_recipe("1.1b", ["data.train=unused"])
     objective, bodies = objective_of(recipe), [Body(np.ones(2047, np.uint16), 0)] * 2048
-    teams = count_groups(recipe, objective, 2**22, 512)
-    assert teams == 8
-    shares = (corrupt_share(objective, bodies, 0, np.random.default_rng(0), team, teams) for team in range(teams))
+    groups = count_groups(recipe, objective, 2**22, 512)
+    assert groups == 8
+    shares = (corrupt_share(objective, bodies, 0, np.random.default_rng(0), group, groups) for group in range(groups))
     loads = [objective.architecture.layer_flops(share.corrupted.noisy.lengths).sum() for share in shares]
     assert max(loads) < 1.005 * min(loads)
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from did_megatron.core.layers import TransformerBlock
-from did_megatron.estimates.network import Traffic
+from did_megatron.estimates.scaling import bytes_a_weight
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing
 from did_megatron.parallel.buckets import reduce_scatter
@@ -102,7 +102,7 @@ def _report_bytes():
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of written bytes")
 @pytest.mark.parametrize(
-    ("ranks", "keys", "bytes_a_weight"),
+    ("ranks", "keys", "size"),
     [
         (2, {}, 6),
         (4, {"parallel.reduce_precision": "bf16"}, 4),
@@ -111,14 +111,14 @@ def _report_bytes():
         slow(2, {"parallel.zero": 2, "parallel.reduce_precision": "bf16"}, 10),
     ],
 )
-def test_the_bytes_on_the_wire_are_the_models(ranks, keys, bytes_a_weight, data, tmp_path):
+def test_the_bytes_on_the_wire_are_the_models(ranks, keys, size, data, tmp_path):
     settings = {"train.precision": "bf16", "model.width": 128, "train.steps": 4, "log.every": 4, "eval.samples": 0}
     settings |= {"train.batch_size": 24, "data.seq_len": 24} | keys
     log = train(tmp_path, data, settings, ranks, prelude=_report_bytes, environment=TWO_A_NODE).stderr
     recipe = small_recipe(settings)
-    traffic, weights = Traffic.of(recipe, passes=1), objective_of(recipe).architecture.parameters
-    assert traffic.gradients + traffic.weights == bytes_a_weight
-    expected = [bytes_a_weight * weights * (ranks - 1) / ranks] * ranks
+    weights = objective_of(recipe).architecture.parameters
+    assert sum(bytes_a_weight(recipe, passes=1)) == size
+    expected = [size * weights * (ranks - 1) / ranks] * ranks
     assert list(map(int, re.findall(r"sent: (\d+)", log))) == pytest.approx(expected, rel=0.06)
 
 
@@ -168,7 +168,7 @@ def test_gradients_leave_in_the_backward_pass_and_weights_come_in_the_forward_pa
 
 
 def _as_if_large():
-    """A bucket for each layer, and a team for each rank."""
+    """A bucket for each layer, and a group for each rank."""
     buckets.SMALLEST_BUCKET, load_balancing.GROUP_TOKENS = 1, 1
 
 

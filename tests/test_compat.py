@@ -21,7 +21,7 @@ USED = {
         "_do_optimizer_sanity_check _configure_bf16_optimizer _config config_class param_names allreduce_gradients "
         "_broadcast_model"
     ),
-    f"{_BF16}:BF16_Optimizer": "_global_grad_norm clip_grad overflow _setup_for_real_optimizer destroy",
+    f"{_BF16}:BF16_Optimizer": "_setup_for_real_optimizer destroy",
     f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": (
         "_global_grad_norm clip_grad update_lp_params get_gradient_for_reduction"
     ),

@@ -14,7 +14,7 @@ from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.pointwise import without_dropout
-from did_megatron.parallel.buckets import Buckets
+from did_megatron.parallel.buckets import BucketedZero
 from did_megatron.parallel.load_balancing import filler_for
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.recipes.loading import load_recipe
@@ -89,7 +89,7 @@ def _disagreements(first, second):
 
 
 def _gather_backwards_and_look_at_the_loss():
-    start_gather, forward = Buckets.start_gather, Objective.forward
+    start_gather, forward = BucketedZero.start_gather, Objective.forward
 
     def backwards(buckets):
         buckets._buckets.reverse()
@@ -101,7 +101,7 @@ def _gather_backwards_and_look_at_the_loss():
         loss.total.item()
         return loss
 
-    Buckets.start_gather, Objective.forward = backwards, looking
+    BucketedZero.start_gather, Objective.forward = backwards, looking
 
 
 def test_the_1b_model_on_64_ranks_waits_once_a_step_and_its_ranks_agree_on_their_collectives(simulate):

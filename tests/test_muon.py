@@ -6,10 +6,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import plain_torch
 from did_megatron.estimates.memory import checkpoint_bytes
+from did_megatron.estimates.scaling import Hardware
 from did_megatron.optim import build_optimizer, layer_matrices
-from did_megatron.optim.layer_matrices import LayerMatrices, deal
+from did_megatron.optim.layer_matrices import LayerMatrices, assign_matrices
 from did_megatron.tensor_shards import placements_of
-from did_megatron.training.forecast import Hardware, model_of
+from did_megatron.training.forecast import model_of
 from did_megatron.training.origins import NO_DATA
 from helpers import QWEN, assert_near, curve, objective_of, random_network, saved, small_recipe, train
 
@@ -54,17 +55,17 @@ def test_the_scaling_model_counts_the_flops_that_torch_does():
     recipe = small_recipe(QWEN | MUON | {"data.train": NO_DATA})
     with FlopCounterMode(display=False) as counter:
         moves(recipe, torch.float32, lambda _: lambda: None)
-    step = model_of(recipe, Hardware(1, 80, 1, 1, 1, 1, 8))[0].step_time(recipe)
+    step = model_of(recipe, Hardware(1, tflops=1, mfu=1))[0].step_time(recipe)
     assert 3 * step.muon * 1e12 == pytest.approx(counter.get_total_flops())
 
 
 def test_ranks_get_even_shares_in_rounds_of_bounded_size():
     sizes = {f"{layer}.{rows}": rows * 4096 for layer in range(32) for rows in (4096, 6144, 14335, 14336, 14337)}
-    places, held = deal({name: (size // 4096, 4096) for name, size in sizes.items()}, 8), torch.zeros(8, 160)
-    for name, place in places.items():
-        held[place] += sizes[name]
+    rounds = assign_matrices(sizes, 8)
+    held = torch.tensor([[sum(sizes[name] for name in names) for names in by_rank] for by_rank in rounds])
+    assert held.sum() == sum(sizes.values())
     assert held.max() <= max(layer_matrices.ROUND, *sizes.values())
-    assert held.sum(1).max() < 1.01 * held.sum(1).mean()
+    assert held.sum(0).max() < 1.01 * held.sum() / 8
 
 
 def _small_rounds():

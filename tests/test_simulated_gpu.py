@@ -103,7 +103,7 @@ def _send_before_the_gradients_end():
 
 
 def _use_weights_before_they_arrive():
-    buckets.Buckets._await_weights = lambda *_: None
+    buckets.BucketedZero._await_weights = lambda *_: None
 
 
 def _use_a_plan_before_it_is_whole():
@@ -121,13 +121,13 @@ def _use_a_plan_before_it_is_whole():
 
 
 def _free_a_message_in_flight():
-    start = buckets._Link.start
+    start = buckets._TransferQueue.start
 
-    def with_a_message_from_the_main_stream(link, transfer):
+    def with_a_message_from_the_main_stream(queue, transfer):
         message = torch.zeros(4, device=GPU)
-        start(link, lambda: (message.add_(1), transfer()))
+        start(queue, lambda: (message.add_(1), transfer()))
 
-    buckets._Link.start = with_a_message_from_the_main_stream
+    buckets._TransferQueue.start = with_a_message_from_the_main_stream
 
 
 def _leave_the_time_on_the_host():

@@ -68,7 +68,7 @@ def test_ranks_meet_between_steps_only_to_log(zero, data, tmp_path):
 
 def _list_when_planning_starts():
     """With a planner that is never behind, each plan starts the moment that it is asked for."""
-    events, take_step, share = [], loop.take_step, Engine._share
+    events, take_step, run_passes = [], loop.take_step, Engine._run_passes
 
     class AtOnce(ThreadPoolExecutor):
         def submit(self, *work):
@@ -83,12 +83,12 @@ def _list_when_planning_starts():
         os.write(2, f"waits: {json.dumps(events)}\n".encode())
         return result
 
-    def sharing(*arguments):
-        table = share(*arguments)
+    def running(*arguments):
+        table = run_passes(*arguments)
         events.append("launched")
         return table
 
-    batch_planner.side_thread, loop.take_step, Engine._share = lambda _: AtOnce(1), stepping, sharing
+    batch_planner.side_thread, loop.take_step, Engine._run_passes = lambda _: AtOnce(1), stepping, running
 
 
 def test_planning_starts_only_when_a_steps_kernels_are_all_launched(data, tmp_path):

@@ -1,4 +1,4 @@
-"""Optimizers, the learning rate's schedule and the EMA of the weights."""
+"""Optimizers and the learning rate's schedule."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 BASE = "did_megatron.optim.base:Optimizer"
 BUILT_IN = {"adamw": "did_megatron.optim.adamw:AdamW", "muon": "did_megatron.optim.muon:Muon"}
 # What a checkpoint holds besides the optimizer's state.
-WEIGHTS, EMA = "weights", "ema"
+WEIGHTS = "weights"
+EMA = "ema"
 
 
 def optimizer_for(recipe: Recipe) -> "Optimizer":
@@ -28,14 +29,16 @@ def build_optimizer(
     recipe: Recipe, roles: "Mapping[torch.Tensor, ParameterRole]", matrices: "LayerMatrices | None" = None
 ) -> "torch.optim.Optimizer":
     """The recipe's optimizer for these weights."""
-    settings = recipe.optimizer
+    optimizer = optimizer_for(recipe)
+    settings = optimizer.settings
     decayed = [weight for weight, role in roles.items() if role.decays]
     others = [weight for weight, role in roles.items() if not role.decays]
     groups = [
         {"params": decayed, "lr": settings.lr, "weight_decay": settings.weight_decay},
         {"params": others, "lr": settings.lr, "weight_decay": 0.0},
     ]
-    optimizer = optimizer_for(recipe)
-    if recipe.kernels.optimizer == "apex":
-        return optimizer.build_on_apex(groups)
+    if recipe.kernels.optimizer == "apex":  # `check_optimizer` allows it only for AdamW
+        from apex.optimizers import FusedAdam
+
+        return FusedAdam(groups, adam_w_mode=True, betas=(settings.beta1, settings.beta2), eps=settings.eps)
     return optimizer.build_with_matrices(groups, matrices) if matrices else optimizer.build(groups)

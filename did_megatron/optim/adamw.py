@@ -1,4 +1,4 @@
-"""AdamW, on torch's fused kernel or on Apex's."""
+"""AdamW, on torch's fused kernel."""
 
 from typing import Any
 
@@ -19,17 +19,8 @@ class AdamW(Optimizer):
 
     Settings = AdamWSettings
     state_names = ("exp_avg", "exp_avg_sq")
-    has_apex_kernel = True
     settings: AdamWSettings
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(groups, fused=True, **self._options)
-
-    def build_on_apex(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        from apex.optimizers import FusedAdam
-
-        return FusedAdam(groups, adam_w_mode=True, **self._options)
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"lr": self.settings.lr, "betas": (self.settings.beta1, self.settings.beta2), "eps": self.settings.eps}
+        settings = self.settings
+        return torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.eps, fused=True)

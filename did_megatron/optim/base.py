@@ -2,7 +2,6 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,9 +18,8 @@ class Optimizer(ABC):
     """Builds a torch optimizer. ZeRO hands it flat slices of the weights, so it must update each element by itself."""
 
     Settings: ClassVar[type[OptimizerSettings]] = OptimizerSettings
-    # The tensors that it keeps in `state[weight]`, each of the weight's shape. They start at zero, as does "step".
+    # The tensors that the optimizer keeps in `state[weight]`, each of the weight's shape. All start at zero.
     state_names: ClassVar[tuple[str, ...]] = ()
-    has_apex_kernel: ClassVar[bool] = False
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -37,51 +35,47 @@ class Optimizer(ABC):
         """Like `build`, for an optimizer that needs the layers' matrices whole."""
         return self.build(groups)
 
-    def build_on_apex(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """Like `build`, for an optimizer that `has_apex_kernel`."""
-        raise NotImplementedError
-
-
-def zero_state(weight: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-    return {name: torch.zeros_like(weight) for name in names}
-
 
 def check_optimizer(recipe: Recipe) -> None:
     """Refuses an optimizer whose result would depend on the layout, or would change at a resume."""
-    optimizer, label = optimizer_for(recipe), f"optimizer.name={recipe.optimizer.name}"
-    if recipe.kernels.optimizer == "apex" and not optimizer.has_apex_kernel:
+    optimizer = optimizer_for(recipe)
+    label = f"optimizer.name={recipe.optimizer.name}"
+    if recipe.kernels.optimizer == "apex" and recipe.optimizer.name != "adamw":
         raise InputError(f"Apex has no kernel for {label}: set kernels.optimizer=torch")
     for name in optimizer.state_names:
         if name in (WEIGHTS, EMA, "step") or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise InputError(f"{label}: state_names may not hold {name!r}; use other names of a-z, 0-9 and _")
     try:
-        whole, split, resumed = (_moves(optimizer, *case) for case in ((1, False), (3, False), (1, True)))
+        whole = _movement(optimizer)
+        sliced = _movement(optimizer, slices=3)
+        resumed = _movement(optimizer, resumes=True)
     except Exception as error:
         raise InputError(
             f"{label} failed on a flat vector with the state {', '.join(('step', *optimizer.state_names))}: "
             f"{type(error).__name__}: {first_line(error)}"
         ) from error
     for other, problem in (
-        (split, "does not update each element by itself, and ZeRO would hand it arbitrary slices of the weights"),
+        (sliced, "does not update each element by itself, and ZeRO would hand it arbitrary slices of the weights"),
         (resumed, "keeps state that its state_names do not list, which a checkpoint would lose"),
     ):
         if not (other - whole).norm() <= 1e-6 * whole.norm():
             raise InputError(f"{label} {problem}")
 
 
-def _moves(optimizer: Optimizer, slices: int, resumes: bool) -> Tensor:
+def _movement(optimizer: Optimizer, slices: int = 1, resumes: bool = False) -> Tensor:
     """How far a few steps move a vector that is cut into slices, perhaps with a resume before each step."""
-    generator, names = torch.Generator().manual_seed(0), optimizer.state_names
+    generator = torch.Generator().manual_seed(0)
     start, *gradients = torch.randn(9, 48, generator=generator, dtype=torch.float64) * torch.linspace(0.1, 3, 48)
     weights = [part.clone() for part in start.chunk(slices)]
-    states = [zero_state(weight, names) for weight in weights]
+    states = {weight: {name: torch.zeros_like(weight) for name in optimizer.state_names} for weight in weights}
     for step, gradient in enumerate(gradients):
         if resumes or not step:
             built = optimizer.build([{"params": weights, "lr": 0.01, "weight_decay": 0.1}])
-            for weight, state in zip(weights, states, strict=True):
-                built.state[weight] = {name: state[name] for name in names} | {"step": torch.tensor(float(step))}
+            for weight in weights:
+                saved = {name: states[weight][name] for name in optimizer.state_names}
+                built.state[weight] = saved | {"step": torch.tensor(float(step))}
+            states = built.state
         for weight, part in zip(weights, gradient.chunk(slices), strict=True):
             weight.grad = part.clone()
         built.step()
-        states = [built.state[weight] for weight in weights]
     return torch.cat(weights) - start

@@ -1,7 +1,6 @@
 """Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for all other weights."""
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,20 +8,16 @@ from torch import Tensor
 
 from did_megatron.core.layers import ParameterRole
 from did_megatron.ops.products import widened
-from did_megatron.optim.adamw import AdamWSettings
-from did_megatron.optim.base import Optimizer
+from did_megatron.optim.adamw import AdamW
 from did_megatron.optim.layer_matrices import LayerMatrices
 
-_ITERATIONS, _COEFFICIENTS, _SMALLEST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7
+_ITERATIONS = 5
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _RMS = 0.2  # of a typical AdamW update, so that one learning rate serves both (Liu et al., 2025)
 
 
-class Muon(Optimizer):
+class Muon(AdamW):
     """Steps along each matrix's Nesterov momentum, orthogonalised. The momentum's decay is `beta1`."""
-
-    Settings = AdamWSettings
-    state_names = ("exp_avg", "exp_avg_sq")
-    settings: AdamWSettings
 
     def state_names_of(self, role: ParameterRole) -> tuple[str, ...]:
         return ("exp_avg",) if role.matrix_rows else self.state_names
@@ -34,12 +29,9 @@ class Muon(Optimizer):
     def build_with_matrices(self, groups: list[dict[str, Any]], matrices: LayerMatrices) -> torch.optim.Optimizer:
         """Gives the layers' matrices a group of their own, so that no partition of ZeRO's mixes the two kinds."""
         decayed, *others = groups
-        own = decayed | {
-            "params": list(matrices.placements),
-            "whole": partial(matrices.transform, change=_orthogonalize),
-        }
         rest = [weight for weight in decayed["params"] if weight not in matrices.placements]
-        return self.build([decayed | {"params": rest}, *others, own])
+        muon = decayed | {"params": list(matrices.placements), "matrices": matrices}
+        return self.build([decayed | {"params": rest}, *others, muon])
 
 
 def _orthogonalize(wholes: list[tuple[Tensor, ParameterRole]]) -> None:
@@ -59,29 +51,29 @@ class _MuonAndAdamW(torch.optim.AdamW):
     def step(self) -> None:  # type: ignore[override]
         groups = self.param_groups
         for group in groups:
-            if "whole" in group and group["params"]:  # ZeRO-3 shows one partition at a time
+            if "matrices" in group and group["params"]:  # ZeRO-3 shows one partition at a time
                 self._step_matrices(group)
-        self.param_groups = [group for group in groups if "whole" not in group]
+        self.param_groups = [group for group in groups if "matrices" not in group]
         super().step()
         self.param_groups = groups
 
     def _step_matrices(self, group: dict[str, Any]) -> None:
-        """The gradients are overwritten with the directions."""
-        beta, lr = group["betas"][0], group["lr"]
+        """Takes Muon's step, which overwrites the gradients with its directions."""
+        beta = group["betas"][0]
         for weight in group["params"]:
             if not (state := self.state[weight]):
                 state["exp_avg"] = torch.zeros_like(weight)
             weight.grad.lerp_(state["exp_avg"].lerp_(weight.grad, 1 - beta), beta)
-        group["whole"]({weight: weight.grad for weight in group["params"]})
+        group["matrices"].transform({weight: weight.grad for weight in group["params"]}, _orthogonalize)
         for weight in group["params"]:
-            weight.mul_(1 - lr * group["weight_decay"]).sub_(weight.grad, alpha=lr)
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(weight.grad, alpha=group["lr"])
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Newton-Schulz iterations, which bring the singular values of [matrices, rows, columns] near 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = widened(matrices.mT if is_tall else matrices)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = x @ x.mT

@@ -7,12 +7,19 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from did_megatron.parallel.buckets import DataGroups
 from did_megatron.parallel.compat.megatron import parallel_state, run_megatron_on
 from did_megatron.parallel.model_stage import StageSpec
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import World, collective_timeout
 from did_megatron.recipes.schema import ParallelSettings
+
+
+@dataclass(frozen=True)
+class DataGroups:
+    """The ranks that hold the same weights. Their numbers in `everyone` run through one node, and then the next."""
+
+    everyone: dist.ProcessGroup
+    levels: tuple[dist.ProcessGroup, ...]  # the ranks of this node, and one from each node; or just everyone
 
 
 @functools.lru_cache(maxsize=1)

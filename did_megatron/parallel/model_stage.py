@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -59,7 +60,7 @@ class ModelStage(Transformer):
     """The model without the other stages' modules, on Megatron's parallel layers and ready for its schedules.
 
     It runs the model's own forward pass. Between stages, a message replaces the embedding and the heads.
-    Its weights are zero. Unless they are `allocated` they take no memory, and an engine has to give them some.
+    Its weights are zero. Unless `allocated` is set they take no memory, until an engine allocates them.
     """
 
     model_type = ModelType.encoder_or_decoder
@@ -101,7 +102,7 @@ class ModelStage(Transformer):
         self.placements = placements_of(self)  # now, since ZeRO-3 takes the parameters' shapes away
 
     @property
-    def tied_weight(self) -> Tensor | None:
+    def tied_weight(self) -> Any:
         """This stage's copy of a tied embedding, if the pipeline's other end has one too."""
         if not self.architecture.tied_embeddings or self.stage.is_first == self.stage.is_last:
             return None
@@ -112,7 +113,7 @@ class ModelStage(Transformer):
         tp = self.stage.tp
         rows = architecture.padded_vocab_size(tp.size)
         if self.stage.is_first:
-            self.embedding = ParallelEmbedding(self.embedding, rows, self.config, tp)
+            self.embedding = ParallelEmbedding(self.embedding, self.config, tp, rows, architecture.width)
         else:
             del self.embedding, self.positions, self.pins, self.time
         blocks: Any = self.block["layers"]
@@ -123,7 +124,7 @@ class ModelStage(Transformer):
             else:
                 del blocks[name]
         if self.stage.is_last:
-            self.token_head = ParallelTokenHead(self.token_head, rows, self.config, tp)
+            self.token_head = ParallelTokenHead(self.token_head, self.config, tp, architecture.width, rows, bias=False)
         else:
             del self.norm, self.modulation, self.rate_head, self.right_token, self.token_head
 
@@ -159,6 +160,18 @@ class ModelStage(Transformer):
         """A message's rows of hidden states, and its number of elements of time embeddings."""
         tokens = len(inputs.tokens) // (self.stage.tp.size if self.stage.tp.sequence_parallel else 1)
         return tokens, len(inputs.noise) * self.architecture.time_width * self.architecture.spec.time_input
+
+
+class Stages(nn.ModuleList):
+    """A rank's stages as one module, since ZeRO 2 and 3 work only on passes that start in its `forward`."""
+
+    def __init__(self, networks: Sequence[ModelStage]) -> None:
+        super().__init__(networks)
+        self.networks = list(networks)
+        self.placements = dict(pair for network in networks for pair in network.placements)
+
+    def forward(self, work: Callable[[ModelStage, Any], Tensor], network: ModelStage, pack: ModelInput) -> Tensor:
+        return work(network, pack)
 
 
 def _megatron_config(architecture: Architecture, stage: StageSpec) -> TransformerConfig:

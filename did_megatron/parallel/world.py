@@ -22,7 +22,7 @@ from did_megatron.parallel.watchdog import STARTUP_SECONDS, Watchdog
 
 T = TypeVar("T")
 _LINGER_SECONDS = 10
-_MEETINGS = itertools.count()
+_RUN_NUMBERS = itertools.count()
 
 
 @functools.cache
@@ -53,26 +53,25 @@ class Rendezvous:
         except (ValueError, dist.DistError) as error:
             raise OutageError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from None
         # torchrun keeps its store across restarts, and a script may train twice. Neither may read earlier keys.
-        store = dist.PrefixStore(f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_MEETINGS)}", store)
+        prefix = f"did/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_RUN_NUMBERS)}"
         local_size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size
-        return cls(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)), int(local_size))
+        return cls(dist.PrefixStore(prefix, store), rank, size, int(os.environ.get("LOCAL_RANK", 0)), int(local_size))
 
     def report_once(self, error: InputError | OSError) -> None:
-        """Prints an error on the first rank to get here. None leaves before that, as a launcher would kill the rest."""
+        """Prints an error on the first rank to get here. The others wait for that, since an exit would end them all."""
         if self.store.add("errors", 1) == 1:
             print_error(error)
             self.store.set("error printed", "")
         self.store.wait(["error printed"])
         # Rank 0 may be hosting the store, so it leaves last.
         deadline = time.monotonic() + _LINGER_SECONDS
-        leaving = self.store.add("leaving", 1)
-        while self.rank == 0 and leaving < self.size and time.monotonic() < deadline:
+        self.store.add("leaving", 1)
+        while self.rank == 0 and self.store.add("leaving", 0) < self.size and time.monotonic() < deadline:
             time.sleep(0.05)
-            leaving = self.store.add("leaving", 0)
 
 
 def as_rank(work: Callable[[Rendezvous], int]) -> int:
-    """Meets the other ranks and runs `work`. Returns the exit status."""
+    """Joins the other ranks and runs `work`. Returns the exit status."""
     faulthandler.enable(2)  # a rank that crashes in native code leaves its stack
     ranks = Rendezvous.alone()
     try:
@@ -84,7 +83,7 @@ def as_rank(work: Callable[[Rendezvous], int]) -> int:
 
 
 def collective_timeout(seconds: float) -> timedelta:
-    """The time limit of a collective. It is later than the watchdog's, which says more."""
+    """The time limit of a collective. It is longer than the watchdog's, whose report is more useful."""
     return timedelta(seconds=max(seconds, STARTUP_SECONDS) + 60)
 
 
@@ -111,7 +110,7 @@ class World:
         return torch.stack(gathered).cpu()
 
     def largest(self, number: int) -> int:
-        """The largest of all ranks' numbers. That every rank has come this far counts as progress."""
+        """The largest of all ranks' numbers. The watchdog counts this call as progress."""
         if self.size > 1:
             agreed = torch.tensor(number, device=self.device)
             dist.all_reduce(agreed, dist.ReduceOp.MAX)
@@ -127,7 +126,7 @@ class World:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If any rank meets bad input or a failing disk inside, all raise it, and none is left waiting."""
+        """If the block hits bad input or a failing disk on any rank, all ranks raise that error."""
         problem: InputError | None = None
         try:
             yield

@@ -17,7 +17,6 @@ from did_megatron.checkpoints.store import Progress, Skipped
 from did_megatron.core.batch import MicroBatch, NoisyBatch
 from did_megatron.core.model import Transformer
 from did_megatron.core.randomness import derive_seed
-from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.objectives.base import Objective
 from did_megatron.parallel.load_balancing import balance, count_groups, filler_for
@@ -38,16 +37,16 @@ class StepPlan:
     sequences: int  # this and the next two are of the global batch
     clean_tokens: int
     free_tokens: int
-    corrupted: NoisyBatch  # the share of this rank's team, which is all of a small batch
+    corrupted: NoisyBatch  # the share of this rank's group, which is all of a small batch
     batches: list[MicroBatch]  # this rank's share
     load: float  # that share's FLOPs in the layers
-    # Its useful work, on the one rank that reports it: no filler, and only projected rows.
+    # The share's useful work, without filler or unprojected rows. It is 0 on the ranks that do not report it.
     kept_tokens: int
     flops: float
 
 
 class BatchPlanner:
-    """Plans steps: a rank corrupts its team's share of the global batch, and computes the targets of its own."""
+    """Plans steps: a rank corrupts its group's share of the global batch, and computes its own sequences' targets."""
 
     def __init__(
         self,
@@ -58,28 +57,34 @@ class BatchPlanner:
         device: torch.device,
         skipped: Sequence[Skipped] = (),
     ) -> None:
-        self._recipe, self._objective, self._network = recipe, objective, network
-        self._mesh, self._device, self._skipped = mesh, device, skipped
-        self._skips = [skip for skip in recipe.data.skips if all(skip != one.steps for one in skipped)]
+        self._recipe = recipe
+        self._objective = objective
+        self._network = network
+        self._mesh = mesh
+        self._device = device
+        self._skipped = skipped
+        self._new_skips = [skip for skip in recipe.data.skips if all(skip != one.steps for one in skipped)]
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending = deque[Future[StepPlan]]()
         self._start_next: Iterator[Future[StepPlan]] = iter(())
 
     @property
     def is_ready(self) -> bool:
-        """Whether the next of `plans` can be had at once, and with no error."""
+        """Whether the next of `plans` is ready, and has not failed."""
         return not self._pending or (self._pending[0].done() and not self._pending[0].exception())
 
-    def balance(self, corrupted: NoisyBatch, teams: int = 1) -> list[list[list[int]]]:
-        lengths, budget = corrupted.noisy.lengths, self._recipe.train.micro_batch_tokens
+    def balance(self, corrupted: NoisyBatch, groups: int = 1) -> list[list[list[int]]]:
+        """The sequences' indices by rank of a group, and by micro-batch."""
+        lengths = corrupted.noisy.lengths
         costs = self._network.architecture.layer_flops(lengths)
+        budget = self._recipe.train.micro_batch_tokens
         # Interleaving needs a multiple of the pipeline's length, and with fewer micro-batches stages would only wait.
-        return balance(lengths, costs, self._mesh.dp_size // teams, budget, multiple=self._recipe.parallel.pp)
+        return balance(lengths, costs, self._mesh.dp_size // groups, budget, multiple=self._recipe.parallel.pp)
 
     def micro_batch(self, corrupted: NoisyBatch, members: list[int]) -> MicroBatch:
-        chosen, tp = corrupted.select(members), self._mesh.tp
+        chosen = corrupted.select(members)
         kernels: Any = self._network.kernels
-        divisor = math.lcm(tp.size if tp.sequence_parallel else 1, kernels.pack_multiple)
+        divisor = math.lcm(self._mesh.tp.size if self._mesh.tp.sequence_parallel else 1, kernels.pack_multiple)
         filler = filler_for(len(chosen.noisy.tokens), self._recipe.data.seq_len, divisor)
         return self._objective.micro_batch(self._network, chosen, filler, self._device)
 
@@ -92,10 +97,17 @@ class BatchPlanner:
         for source in stream.sources:
             source.gives_up = lambda: closed.is_set() or gives_up()
         steps = range(start.step + 1, last + 1)
-        each = self._plan_each(stream, steps, start.position)
+        position = start.position
+
+        def plan_next(step: int) -> StepPlan:
+            nonlocal position
+            plan = self.plan(stream, step, position)
+            position = plan.end
+            return plan
+
         with side_thread("planner") as thread, contextlib.ExitStack() as stack:
             stack.callback(closed.set)
-            self._start_next = (thread.submit(next, each) for _ in steps)
+            self._start_next = (thread.submit(plan_next, step) for step in steps)
             self._pending = deque(itertools.islice(self._start_next, 2))
             for _ in steps:
                 yield self._pending.popleft().result()
@@ -104,40 +116,31 @@ class BatchPlanner:
         """Starts on one more plan. Planning takes the GIL, so call it only when a step's kernels are all launched."""
         self._pending.extend(itertools.islice(self._start_next, 1))
 
-    def _plan_each(self, stream: Stream, steps: range, position: int) -> Iterator[StepPlan]:
-        for step in steps:
-            plan = self.plan(stream, step, position)
-            position = plan.end
-            yield plan
-
     def plan(self, stream: Stream, step: int, position: int) -> StepPlan:
-        mesh, architecture = self._mesh, self._network.architecture
-        position, bodies, end = self._examples(stream, step, position)
+        cutter = Batches(stream, self._skipped)
+        for skipped_step in itertools.chain(*(skip for skip in self._new_skips if skip.start == step)):
+            position = cutter.end_of(self._recipe.train, skipped_step, position)
+        position, _ = cutter.next_stretch(position)
+        bodies, end = cutter.take(self._recipe.train, step, position)
+
         clean_tokens = sum(len(body.tokens) + 1 for body in bodies)
-        teams = count_groups(self._recipe, self._objective, clean_tokens, mesh.dp_size)
-        team, place = divmod(mesh.dp_rank, mesh.dp_size // teams)
+        groups = count_groups(self._recipe, self._objective, clean_tokens, self._mesh.dp_size)
+        group, rank_in_group = divmod(self._mesh.dp_rank, self._mesh.dp_size // groups)
         rng = np.random.default_rng(derive_seed(self._recipe.run.seed, "noise", step))
-        _, corrupted, free = corrupt_share(self._objective, bodies, stream.tokenizer.info.bos, rng, team, teams)
-        own = self.balance(corrupted, teams)[place]
+        _, corrupted, free = corrupt_share(self._objective, bodies, stream.tokenizer.info.bos, rng, group, groups)
+        own = self.balance(corrupted, groups)[rank_in_group]
         with self._off_the_main_stream():
             batches = [self.micro_batch(corrupted, members) for members in own]
-        kept = corrupted.noisy.lengths[list(itertools.chain(*own))]
-        load = float(architecture.layer_flops(kept).sum())
-        flops = load + architecture.head_flops(sum(batch.head_rows for batch in batches))
-        work = load, int(kept.sum()) * mesh.reports, flops * mesh.reports
-        return StepPlan(step, position, end, len(bodies), clean_tokens, free, corrupted, batches, *work)
 
-    def _examples(self, stream: Stream, step: int, position: int) -> tuple[int, list[Body], int]:
-        """A step's examples, between their first position and their end, once skipped batches are passed over."""
-        train, batches = self._recipe.train, Batches(stream, self._skipped)
-        for skipped in itertools.chain(*(skip for skip in self._skips if skip.start == step)):
-            position = batches.end_of(train, skipped, position)
-        position, _ = batches.next_stretch(position)
-        return position, *batches.take(train, step, position)
+        kept = corrupted.noisy.lengths[list(itertools.chain(*own))]
+        load = float(self._network.architecture.layer_flops(kept).sum())
+        flops = load + self._network.architecture.head_flops(sum(batch.head_rows for batch in batches))
+        useful_work = (int(kept.sum()), flops) if self._mesh.reports else (0, 0.0)
+        return StepPlan(step, position, end, len(bodies), clean_tokens, free, corrupted, batches, load, *useful_work)
 
     @contextlib.contextmanager
     def _off_the_main_stream(self) -> Iterator[None]:
-        """Uses a CUDA stream of its own, so that waiting for the targets' sizes does not stall the model's kernels.
+        """Uses a separate CUDA stream, so that waiting for the targets' sizes does not stall the model's kernels.
 
         A plan's memory is safe to reuse once its step has returned: the engine has waited for the gradient's norm.
         """

@@ -14,16 +14,18 @@ class Batches:
     """Cuts a stream into batches, as if the skipped examples were not in it."""
 
     def __init__(self, stream: Stream, skipped: Sequence[Skipped]) -> None:
-        self._stream, self._skipped = stream, skipped
+        self._stream = stream
+        self._skipped = sorted(skipped, key=lambda one: one.start)
 
     def take(self, train: TrainSettings, step: int, position: int) -> tuple[list[Body], int]:
         """A step's examples from `position` on, and the position after them."""
-        bodies, left = list[Body](), _size(train, step)
+        bodies = list[Body]()
+        left = _size(train, step)
         while left > 0:
             position, room = self.next_stretch(position)
             found = (self._stream.bodies if train.batch_size else self._stream.bodies_for)(position, left)[:room]
             if bodies and not train.batch_size and 2 * left < len(found[0].tokens) + 1:
-                break  # the batch is nearer to its tokens without the first example after the gap
+                break  # the batch is closer to its size without the first example after the skipped ones
             bodies += found
             position += len(found)
             if len(found) < room:
@@ -32,7 +34,7 @@ class Batches:
         return bodies, position
 
     def end_of(self, train: TrainSettings, step: int, position: int) -> int:
-        """The position after a step's examples. Only a batch of tokens has to be read for that."""
+        """The position after a step's examples. No data is read, unless the batch is sized in tokens."""
         if not train.batch_size:
             return self.take(train, step, position)[1]
         left = _size(train, step)
@@ -44,7 +46,7 @@ class Batches:
 
     def next_stretch(self, position: int) -> tuple[int, int]:
         """The first example from `position` on that is not skipped, and how many follow in a row."""
-        for skipped in sorted(self._skipped, key=lambda skipped: skipped.start):
+        for skipped in self._skipped:
             if position < skipped.start:
                 return position, skipped.start - position
             position = max(position, skipped.end)
@@ -52,5 +54,5 @@ class Batches:
 
 
 def _size(train: TrainSettings, step: int) -> int:
-    """In sequences or in tokens."""
+    """The size of a step's batch, in sequences or in tokens."""
     return max(1, round((train.batch_size or train.batch_tokens or 0) * ramp_share(train, step)))

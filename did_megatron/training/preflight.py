@@ -1,4 +1,4 @@
-"""Warns of a job that makes no sense, and refuses one that cannot run. `did submit` and every start do it."""
+"""The checks before `did submit` and every start. They warn of a doubtful job, and refuse one that cannot fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,20 +7,22 @@ import numpy as np
 
 from did_megatron.checkpoints.store import Progress
 from did_megatron.errors import InputError
-from did_megatron.estimates.compute import TokenCost
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
+from did_megatron.estimates.token_cost import TokenCost
 from did_megatron.parallel.load_balancing import count_groups
 from did_megatron.recipes.constraints import uneven_sides
 from did_megatron.recipes.schema import Recipe
+from did_megatron.training.inputs import Inputs
 from did_megatron.training.start import Start
 
-_GIB = 2**30
-_FAR_PAST = 1.5  # well beyond the estimate's error
-_USUAL_GPU_GIB, _LARGE_BATCH_GIB = 80, 4
+GIB = 2**30
+_REFUSED_OVER = 1.5  # times the memory that there is, which is well beyond the estimate's error
+_USUAL_GPU_GIB = 80
+_LARGE_BATCH_GIB = 4
 _MANY_EPOCHS = 100
 _TENSOR_CORE_MULTIPLE = 8  # so that each row of a bf16 matrix starts at a multiple of 16 bytes
-# What a rank holds of the global batches while it plans them.
-_BYTES_A_TOKEN, _BYTES_A_SEQUENCE = 64, 300
+_BYTES_A_TOKEN = 64  # this and the next are what a rank holds on the host while it plans batches
+_BYTES_A_SEQUENCE = 300
 
 
 @dataclass(frozen=True)
@@ -38,31 +40,33 @@ def preflight_check(start: Start, machines: Machines) -> list[str]:
     """Refuses a run that cannot fit, and returns warnings about one that is doubtful."""
     if start.is_complete:
         return []
-    found = [*_memory(start, machines), *_layout(start, machines), *_repeats(start)]
+    found = [*_memory(start.inputs, machines), *_layout(start.inputs, machines), *_repeats(start)]
     return [f"warning: {text}" for text in found]
 
 
-def _memory(start: Start, machines: Machines) -> Iterator[str]:
-    inputs, recipe = start.inputs, start.inputs.recipe
-    step, length = inputs.schedule.per_step, inputs.train.mean_length
-    work = TokenCost.of(inputs.objective, np.array([length]))
-    model_gib = peak_memory(recipe, inputs.architecture, work, step.tokens, machines.ranks).reserved / _GIB
-    validated = recipe.eval.sequences if inputs.valid else 0
-    sequences = max(step.sequences, validated)
-    teams = count_groups(
-        recipe, inputs.objective, step.tokens, machines.ranks // (recipe.parallel.tp * recipe.parallel.pp)
-    )
-    tokens = length * max(step.sequences / teams, validated)
-    batch_gib = (_BYTES_A_SEQUENCE * sequences + _BYTES_A_TOKEN * tokens) / _GIB
-    size = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
-    batch = f"{'eval.sequences' if validated > step.sequences else size} makes a batch of {sequences:,.0f} sequences"
+def _memory(inputs: Inputs, machines: Machines) -> Iterator[str]:
+    recipe = inputs.recipe
+    step = inputs.schedule.per_step
+    cost = TokenCost.of(inputs.objective, np.array([inputs.train.mean_length]))
+    model_gib = peak_memory(recipe, inputs.architecture, cost, step.tokens, machines.ranks).reserved / GIB
     model = f"the model has {inputs.architecture.parameters:,} parameters, and `did plan` looks for a layout that fits"
 
-    def over(need: float, size: float, room: str, cause: str) -> Iterator[str]:
-        text = f"the run needs about {need:,.0f} GiB {room} {size:,.0f}: {cause}"
-        if need > _FAR_PAST * size and recipe.run.check_memory:
+    validated = recipe.eval.sequences if inputs.valid else 0
+    sequences = max(step.sequences, validated)
+    dp = machines.ranks // (recipe.parallel.tp * recipe.parallel.pp)
+    corrupted = max(step.sequences / count_groups(recipe, inputs.objective, step.tokens, dp), validated)
+    batch_gib = (_BYTES_A_SEQUENCE * sequences + _BYTES_A_TOKEN * corrupted * inputs.train.mean_length) / GIB
+    size_key = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
+    batch = (
+        f"{'eval.sequences' if validated > step.sequences else size_key} makes a batch of {sequences:,.0f} sequences"
+    )
+
+    def over(need: float, size: float, where: str, cause: str) -> Iterator[str]:
+        text = f"the run needs about {need:,.0f} GiB {where} {size:,.0f}: {cause}"
+        if need > _REFUSED_OVER * size and recipe.run.check_memory:
             raise InputError(f"{text}. To try all the same, set run.check_memory=false")
-        yield from [text] * (need > size)
+        if need > size:
+            yield text
 
     if machines.gpu_gib:
         yield from over(model_gib, machines.gpu_gib, "a GPU, and each has", model)
@@ -70,24 +74,22 @@ def _memory(start: Start, machines: Machines) -> Iterator[str]:
         yield f"the run needs about {model_gib:,.0f} GiB a rank, more than an {_USUAL_GPU_GIB} GiB GPU has: {model}"
     if machines.host_gib:
         # The copy that checkpoints are written from, and any offloaded state.
-        copies = checkpoint_bytes(recipe, inputs.architecture) / machines.ranks / _GIB * (1 + recipe.parallel.offload)
+        copies = checkpoint_bytes(recipe, inputs.architecture) / machines.ranks / GIB * (1 + recipe.parallel.offload)
         weights_gib = copies + (0 if machines.has_gpus else model_gib)
-        need, cause = machines.ranks_a_node * (weights_gib + batch_gib), batch if batch_gib > weights_gib else model
+        need = machines.ranks_a_node * (weights_gib + batch_gib)
+        cause = batch if batch_gib > weights_gib else model
         yield from over(need, machines.host_gib, "of this machine's memory, which has", cause)
     if batch_gib > _LARGE_BATCH_GIB:
         yield f"{batch}, for which every rank takes about {batch_gib:,.0f} GiB of the host's memory"
 
 
-def _layout(start: Start, machines: Machines) -> Iterator[str]:
-    parallel, sequences = start.inputs.recipe.parallel, start.inputs.schedule.per_step.sequences
-    if machines.has_gpus and machines.ranks_a_node % parallel.tp:
-        yield (
-            f"parallel.tp={parallel.tp} does not fit nodes of {machines.ranks_a_node} GPUs, "
-            "so every layer waits for the network between nodes"
-        )
-    if machines.has_gpus and (uneven := uneven_sides(start.inputs.recipe, _TENSOR_CORE_MULTIPLE)):
+def _layout(inputs: Inputs, machines: Machines) -> Iterator[str]:
+    tp = inputs.recipe.parallel.tp
+    if machines.has_gpus and machines.ranks_a_node % tp:
+        yield f"parallel.tp={tp} does not fit nodes of {machines.ranks_a_node} GPUs, so every layer crosses the network"
+    if machines.has_gpus and (uneven := uneven_sides(inputs.recipe, _TENSOR_CORE_MULTIPLE)):
         yield f"{uneven[0]}, and a GPU's fast products need a multiple of {_TENSOR_CORE_MULTIPLE}"
-    yield from idle_ranks(start.inputs.recipe, round(sequences), machines.ranks)
+    yield from idle_ranks(inputs.recipe, round(inputs.schedule.per_step.sequences), machines.ranks)
 
 
 def idle_ranks(recipe: Recipe, sequences: int, ranks: int) -> Iterator[str]:
@@ -99,7 +101,8 @@ def idle_ranks(recipe: Recipe, sequences: int, ranks: int) -> Iterator[str]:
 
 
 def _repeats(start: Start) -> Iterator[str]:
-    inputs, done = start.inputs, start.checkpoint.info.progress if start.checkpoint else Progress()
+    inputs = start.inputs
+    done = start.checkpoint.info.progress if start.checkpoint else Progress()
     end = done.position + round(inputs.schedule.total.sequences) - done.sequences
     for source, mark in zip(inputs.train.sources, inputs.train.bookmarks(end), strict=False):
         if (epochs := mark.taken / source.examples.size) > _MANY_EPOCHS:

@@ -11,15 +11,18 @@ from did_megatron.errors import Say
 from did_megatron.recipes.schema import ParallelSettings
 
 WINDOW = 100  # steps
-_SLOWER, _STEADY = 1.15, 0.9  # slow is this much longer than the median, in this share of a window's steps
+_SLOWER = 1.15  # a slow rank takes this many times the median
+_STEADY = 0.9  # in this share of a window's steps
 _SIMILAR = 0.8  # of the largest load; a rank with less spends too much of its time on overheads to be compared
 
 
 class Stragglers:
-    """A rank's pace is its time for a FLOP. It is reported a step late, when the device has surely got there."""
+    """A rank's pace is its time for a FLOP. Times are read a step late, so that reading them never waits."""
 
     def __init__(self, hosts: Sequence[str], parallel: ParallelSettings, device: torch.device, say: Say) -> None:
-        self._hosts, self._shape, self._say = hosts, (parallel.pp, -1, parallel.tp), say
+        self._hosts = hosts
+        self._shape = (parallel.pp, -1, parallel.tp)
+        self._say = say
         self._is_gpu = device.type == "cuda"
         self._start: Any = None
         self._last: tuple[Any, Any, float] | None = None
@@ -31,7 +34,8 @@ class Stragglers:
 
     def stop(self, load: float) -> tuple[float, float]:
         """Ends the timing of a step's passes, and returns the seconds and the load of the step before."""
-        last, self._last = self._last, (self._start, self._now(), load)
+        last = self._last
+        self._last = (self._start, self._now(), load)
         if last is None:
             return 0, 0
         start, end, last_load = last
@@ -41,14 +45,15 @@ class Stragglers:
         """Takes what `stop` returned on each rank."""
         if not (loads.any() and seconds.all()):
             return
-        # Each is set against the ranks that hold the same part of the model.
+        # Each rank is compared with the ranks that hold the same part of the model.
         paces = np.where(loads >= _SIMILAR * loads.max(), seconds / loads.clip(1), np.nan).reshape(self._shape)
         middle = (np.isfinite(paces).sum(1, keepdims=True) - 1) // 2
         medians = np.take_along_axis(np.sort(paces, 1), middle, 1)
         self._ratios.append(np.divide(paces, medians).ravel())
         if len(self._ratios) < WINDOW:
             return
-        ratios, self._ratios = np.array(self._ratios), []
+        ratios = np.array(self._ratios)
+        self._ratios.clear()
         is_slow = (ratios > _SLOWER).mean(0) >= _STEADY
         for rank in np.flatnonzero(is_slow & ~self._named).tolist():
             self._say(

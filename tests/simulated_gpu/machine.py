@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from did_megatron import devices
 from did_megatron.diagnostics import kernel_check
-from did_megatron.parallel import zero
-from did_megatron.parallel.compat.deepspeed import import_deepspeed
+from did_megatron.parallel.compat import deepspeed as compat
 from did_megatron.recipes import kernels
 from did_megatron.training import peak_speed
 from fake_flash import give_flash_attention_a_cpu_kernel
@@ -115,10 +114,10 @@ class Machine(Device):
                 read[0].copy_(read[0].sum(0))  # the table of notes, in which all ranks agree with this one
 
     def _replace_deepspeeds_accelerator(self):
-        deepspeed = import_deepspeed(torch.device("cpu"))
+        deepspeed = compat.import_deepspeed(torch.device("cpu"))
         accelerator = deepspeed.get_accelerator()
         accelerator.device_name = lambda index=None: "cpu" if index is None else "cuda:0"
-        zero.compat.import_deepspeed = lambda _: deepspeed
+        compat.import_deepspeed = lambda _: deepspeed
 
 
 def _with(module, **changes):

@@ -17,12 +17,13 @@ class TokenCost(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, lengths: np.ndarray, prompts: np.ndarray | int = 0) -> "TokenCost":
         """Averages over time and over pinned spans, for some typical lengths of clean sequences and their prompts."""
-        architecture, low, fraction = objective.architecture, objective.min_t, objective.settings.pinned_fraction
-        t, totals = (low + (1 - low) * (np.arange(200) + 0.5) / 200)[:, None], np.zeros(3)
-        # The share of a sequence that is given, and how often. Where there are spans, any share is as likely.
+        t = (objective.min_t + (1 - objective.min_t) * (np.arange(200) + 0.5) / 200)[:, None]
+        # The share of a sequence that is pinned, and its probability. With spans, every share is equally likely.
+        fraction = objective.settings.pinned_fraction
         spans = [((tenth + 0.5) / 10, fraction / 10) for tenth in range(10) if fraction]
-        for given, chance in [(0.0, 1 - fraction), *spans]:
-            kept, rows = objective.cost(lengths, 1 + np.where(prompts, prompts, (lengths - 1) * given), t)
-            flops = architecture.layer_flops(kept).mean() + architecture.head_flops(float(rows.mean()))
-            totals += chance * np.array([kept.mean(), rows.mean(), flops])
+        totals = np.zeros(3)
+        for pinned, probability in [(0.0, 1 - fraction), *spans]:
+            kept, rows = objective.cost(lengths, 1 + np.where(prompts, prompts, (lengths - 1) * pinned), t)
+            flops = objective.architecture.layer_flops(kept).mean() + objective.architecture.head_flops(rows.mean())
+            totals += probability * np.array([kept.mean(), rows.mean(), flops])
         return cls(*(totals / lengths.mean()).tolist())
