@@ -105,7 +105,7 @@ def _report_bytes():
     ("ranks", "keys", "size"),
     [
         (2, {}, 6),
-        (4, {"parallel.reduce_precision": "bf16"}, 4),
+        slow(4, {"parallel.reduce_precision": "bf16"}, 4),
         slow(2, {"train.precision": "fp32", "parallel.reduce_precision": "bf16"}, 8),
         slow(2, {"parallel.offload": True}, 10),
         slow(2, {"parallel.zero": 2, "parallel.reduce_precision": "bf16"}, 10),
@@ -176,7 +176,7 @@ def _as_if_large():
     ("ranks", "layout"),
     [
         (4, {}),
-        (4, {"parallel.tp": 2, "parallel.sequence": True}),
+        slow(4, {"parallel.tp": 2, "parallel.sequence": True}),
         slow(4, {"parallel.pp": 2}),
         slow(8, {}),
         slow(3, {"parallel.offload": True}),
@@ -232,7 +232,7 @@ def _report_the_starts_memory():
     run._engine = measured
 
 
-@pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.parametrize("zero", [1, slow(3)])
 def test_a_start_holds_little_more_than_the_ranks_own_state(zero, data, tmp_path):
     settings = {"model.layers": 12, "model.width": 64, "train.precision": "bf16", "parallel.zero": zero}
     settings |= {"train.steps": 1, "eval.samples": 0}

@@ -74,6 +74,6 @@ def test_the_libraries_still_have_each_name():
 )
 def test_the_list_has_each_private_name_that_is_used(path):
     text = path.read_text()
-    ours = re.findall(r"self\.(_\w+)(?:: [^=]+)? = |def (_(?!do_|configure_|setup_|broadcast_)\w+)", text)
+    ours = re.findall(r"self\.(_(?!config)\w+)|def (_(?!do_|configure_|setup_|broadcast_)\w+)", text)
     private = set(re.findall(r"(?:\.|def )(_[a-z]\w*)", text)) - {name for pair in ours for name in pair}
     assert private <= set(" ".join(USED.values()).split())

@@ -15,7 +15,7 @@ from did_megatron.core.did import DeletionInsertion
 from did_megatron.data_pipeline.epochs import Epochs
 from did_megatron.parallel import watchdog
 from did_megatron.training import loop
-from helpers import assert_near, curve, metrics, saved, saved_steps, slow, train, wait_until
+from helpers import assert_near, curve, forked, metrics, saved, saved_steps, slow, train, wait_until
 
 
 def _before_steps(rank, action):
@@ -36,7 +36,7 @@ def _signal_in_step_3(rank, number):
 
 @pytest.mark.parametrize(
     ("number", "rank", "layout"),
-    [(signal.SIGTERM, 1, {}), (signal.SIGUSR1, 0, {"parallel.pp": 2}), (signal.SIGINT, 1, {"parallel.tp": 2})],
+    [(signal.SIGTERM, 1, {}), slow(signal.SIGUSR1, 0, {"parallel.pp": 2}), slow(signal.SIGINT, 1, {"parallel.tp": 2})],
 )
 def test_a_signal_to_one_rank_makes_all_save_the_same_step(number, rank, layout, finished_run, data, tmp_path):
     result = train(tmp_path, data, layout, 2, 128 + number, partial(_signal_in_step_3, rank, number))
@@ -85,12 +85,12 @@ def test_a_skipped_step_changes_no_state(skipped_alone):
     ("how", "settings"),
     [
         ("loss", {}),
-        ("gradient", {"parallel.tp": 2}),
-        ("loss", {"parallel.pp": 2}),
+        slow("gradient", {"parallel.tp": 2}),
+        slow("loss", {"parallel.pp": 2}),
         slow("gradient", {"parallel.zero": 2}),
         ("gradient", {"parallel.zero": 3}),
         slow("gradient", {"parallel.offload": True}),
-        ("loss", {"train.precision": "bf16"}),
+        slow("loss", {"train.precision": "bf16"}),
         slow("gradient", {"train.precision": "bf16", "parallel.zero": 3, "parallel.offload": True}),
     ],
 )
@@ -116,7 +116,7 @@ def test_a_streak_stops_the_run_and_names_the_batch(data, tmp_path):
     assert saved_steps(tmp_path) == [4]
 
 
-@pytest.mark.parametrize(("ratio", "zero", "skipped"), [(None, 1, 0), (20, 1, 1), (20, 3, 1)])
+@pytest.mark.parametrize(("ratio", "zero", "skipped"), [slow(None, 1, 0), (20, 1, 1), slow(20, 3, 1)])
 def test_spikes_are_skipped_if_asked(ratio, zero, skipped, data, tmp_path):
     settings = {"train.steps": 23, "checkpoint.every": 22, "optimizer.spike_ratio": ratio, "parallel.zero": zero}
     train(tmp_path, data, settings, ranks=2, prelude=partial(_spoil, 1, [23], "spike"))
@@ -138,7 +138,7 @@ def _shards_stop_coming(number):
     _before_steps(os.environ["RANK"], lambda step: step == 3 and setattr(Epochs, "_load_pool", hang))
 
 
-@pytest.mark.parametrize(("number", "status", "timeout"), [(0, 2, 4), (signal.SIGUSR2, 140, 900)])
+@pytest.mark.parametrize(("number", "status", "timeout"), [slow(0, 2, 4), (signal.SIGUSR2, 140, 900)])
 def test_data_that_never_comes_ends_in_a_save(number, status, timeout, data, tmp_path):
     keys, fault = {"train.steps": 99, "parallel.timeout": timeout}, partial(_shards_stop_coming, number)
     log = train(tmp_path, data, keys, 1 if number else 2, status, fault).stderr
@@ -156,15 +156,33 @@ def _stuck_with_the_gil(step):
         ctypes.PyDLL(None).sleep(600)
 
 
+@pytest.mark.slow
 def test_a_hung_rank_ends_the_job_with_its_stack(data, tmp_path):
     log = train(tmp_path, data, {"parallel.timeout": 3}, 2, 124, partial(_before_steps, 1, _stuck_in_python)).stderr
     assert "[rank 0] error: no progress for 3 seconds" in log
     assert any(line.startswith("[rank 1]") and "_stuck_in_python" in line for line in log.splitlines())
 
 
+@pytest.mark.slow
 def test_so_does_a_hang_in_native_code(data, tmp_path):
     log = train(tmp_path, data, {"parallel.timeout": 2}, 1, 1, partial(_before_steps, 0, _stuck_with_the_gil)).stderr
     assert "in _stuck_with_the_gil" in log
+
+
+def _hang_under_a_quick_watchdog(stuck):
+    vars(watchdog).update(STARTUP_SECONDS=0, _TICK_SECONDS=0.05, _LINGER_SECONDS=0)
+    if stuck is _stuck_with_the_gil:
+        watchdog._FAULTHANDLER_DELAY = 0.5
+    watchdog.Watchdog(7, 0.2)
+    stuck(3)
+
+
+@pytest.mark.parametrize(("stuck", "status"), [(_stuck_in_python, 124), (_stuck_with_the_gil, 1)])
+def test_the_watchdog_ends_a_hung_process_with_its_stack(stuck, status):
+    result = forked(_hang_under_a_quick_watchdog, stuck)
+    assert result.statuses == [status]
+    assert f"in {stuck.__name__}" in result.stderr
+    assert ("[rank 7] error: no progress for 0.2 seconds" in result.stderr) == (status == 124)
 
 
 def test_the_watchdog_leaves_the_stack_of_a_run_that_makes_progress_alone(monkeypatch):

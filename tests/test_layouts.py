@@ -93,26 +93,17 @@ def samples(run_dir):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        *(
-            (name, "variable") if name in (*LAYOUTS, "dp2-tp2-pp2", "zero2-offload") else slow(name, "variable")
-            for name in ALL
-        ),
-        *((name, "fixed") if name in ("dp2", "tp2-sequence", "pp2") else slow(name, "fixed") for name in LAYOUTS),
-        *(
-            (name, mode) if name == "tp2-sequence-pp2-interleaved" else slow(name, mode)
-            for name in ALL
-            for mode in (*BASELINES, "gpt2")
-        ),
-        *((name, "qwen") if name in ("tp2-pp2", "zero3", "pp2-offload") else slow(name, "qwen") for name in ALL),
-        *(
-            (name, "muon") if name in ("dp2-tp2-sequence-zero3", "zero2-offload") else slow(name, "muon")
-            for name in ALL
-        ),
-    ],
-)
+QUICK = [
+    ("dp2", "fixed"),
+    ("tp2-sequence", "variable"),
+    ("pp2-interleaved", "qwen"),
+    ("zero3", "variable"),
+    ("zero2-offload", "muon"),
+]
+CASES = [(name, mode) for name in ALL for mode in MODELS if mode != "fixed" or name in LAYOUTS]
+
+
+@pytest.mark.parametrize(("name", "mode"), [case if case in QUICK else slow(*case) for case in CASES])
 def test_a_layout_equals_one_process(name, mode, run_on):
     actual, expected = run_on(name, mode), run_on("one", mode)
     assert_same_run(actual, expected, 1e-5, 1e-5)
@@ -126,7 +117,7 @@ def test_a_layout_equals_one_process(name, mode, run_on):
         slow("dp2", {"parallel.reduce_precision": "bf16"}),
         slow("tp2-sequence-pp2-interleaved", {}),
         slow("zero2", {}),
-        ("zero3", {}),
+        slow("zero3", {}),
         slow("zero2-offload", {}),
     ],
 )
@@ -152,17 +143,19 @@ def test_recomputed_layers_still_get_their_context(name, run_on):
     ("saved_on", "resumed_on", "mode"),
     [
         slow("one", "tp2-sequence-pp2-interleaved", "variable"),
-        ("tp2-pp2", "zero3", "variable"),
+        ("tp2-sequence", "pp2", "variable"),
+        slow("tp2-pp2", "zero3", "variable"),
         slow("dp2-tp2-sequence-zero3", "dp3", "variable"),
         slow("dp3", "dp2-tp2-zero2", "variable"),
         slow("pp2-interleaved", "zero3-offload", "variable"),
         slow("zero2-offload", "one", "variable"),
         slow("zero3", "dp2-pp2", "qwen"),
         slow("tp2-pp2", "one", "qwen"),
-        ("zero2-offload", "tp2-pp2", "muon"),
+        ("zero2-offload", "one", "muon"),
+        slow("zero2-offload", "tp2-pp2", "muon"),
         slow("dp3", "zero3-offload", "muon"),
         slow("dp2-tp2-sequence-zero3", "one", "muon"),
-        *(("tp2-sequence-pp2-interleaved", "one", mode) for mode in BASELINES),
+        *(slow("tp2-sequence-pp2-interleaved", "one", mode) for mode in BASELINES),
         *(slow("zero3", "tp2-pp2", mode) for mode in BASELINES),
     ],
 )
@@ -175,15 +168,18 @@ def test_a_checkpoint_resumes_on_another_layout(saved_on, resumed_on, mode, run_
     assert_same_run(folder, run_on("one", mode), 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("tp2-sequence-pp2-interleaved", "variable"), slow("zero3", "fixed")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("pp2", "variable"), slow("tp2-sequence-pp2-interleaved", "variable"), slow("zero3", "fixed")]
+)
 def test_fine_tuning_equals_one_process(name, mode, run_on, tmp_path):
     pairs = prepared_pairs(tmp_path / "pairs", [(f"{n} and {n * n}?", f" {n + n * n}" * (n % 3)) for n in range(9)])
-    changes = ("data.train", pairs), ("data.valid", pairs), ("run.init_from", run_on("tp2-pp2", mode))
+    changes = ("data.train", pairs), ("data.valid", pairs), ("run.init_from", run_on("tp2-sequence", mode))
     assert_same_run(run_on(name, mode, *changes), run_on("one", mode, *changes), 1e-5, 1e-5)
 
 
-def test_the_export_of_a_sharded_run_samples_as_the_run_does(run_on, did, tmp_path):
-    run = run_on("tp2-pp2", "variable")
+@pytest.mark.parametrize("name", ["tp2-sequence", slow("tp2-pp2")])
+def test_the_export_of_a_sharded_run_samples_as_the_run_does(name, run_on, did, tmp_path):
+    run = run_on(name, "variable")
     did("export", run, "--out", tmp_path)
     tensors = {name: tensor.squeeze() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     assert_near(tensors, {name: tensor.squeeze() for name, tensor in saved(run, "ema").items()}, 0)
@@ -213,8 +209,9 @@ def _report_gathered_weights(backend):
     TransformerBlock.forward = watching
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", [None, slow("aot_eager")])
 def test_zero3_frees_a_layers_weights_until_its_backward_pass_and_leaves_torch_unpatched(backend, data, tmp_path):
     settings = BASE | MODELS["fixed"] | {"parallel.zero": 3, "kernels.compile": bool(backend), "eval.samples": 0}
+    settings |= {"train.steps": 2}
     log = train(tmp_path, data, settings, 2, prelude=functools.partial(_report_gathered_weights, backend)).stderr
     assert set(re.findall("held: .*", log)) == {"held: 0 of 4, patched: False"}

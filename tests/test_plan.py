@@ -56,7 +56,7 @@ def test_parameters_are_the_built_models(name, plan):
     "settings",
     [
         {"data.mode": "fixed"},
-        {"objective.schedule": "cosine"},
+        slow({"objective.schedule": "cosine"}),
         *(slow({"objective.name": name}) for name in ("masked", "ilm")),
     ],
 )
@@ -96,7 +96,7 @@ def _record_the_peak(folder):
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
-        (1, {"train.precision": "bf16", "model.style": "llama"}),
+        slow(1, {"train.precision": "bf16", "model.style": "llama"}),
         slow(1, {"data.mode": "fixed", "model.dropout": 0.1}),
         slow(2, {"train.precision": "bf16", "parallel.zero": 3, "train.activation_checkpointing": True}),
         (2, {"parallel.zero": 2}),

@@ -198,14 +198,16 @@ def _sample_on_both(cases, fault=None):
     _say("found", machine.slow_paths)
 
 
-def test_a_sampling_step_waits_once_and_once_more_to_hand_over_texts():
-    kinds = [
-        {},
-        QWEN | {"data.mode": "fixed"},
-        {"objective.name": "masked"},
-        {"objective.name": "ilm"},
-        {"objective.name": "causal", "model.heads": 4, "model.kv_heads": 2},
-    ]
+OTHER_MODELS = [
+    QWEN | {"data.mode": "fixed"},
+    {"objective.name": "masked"},
+    {"objective.name": "ilm"},
+    {"objective.name": "causal", "model.heads": 4, "model.kv_heads": 2},
+]
+
+
+@pytest.mark.parametrize("kinds", [[{}], pytest.param(OTHER_MODELS, marks=pytest.mark.rehearsal)])
+def test_a_sampling_step_waits_once_and_once_more_to_hand_over_texts(kinds):
     cases = [(settings, greedy) for settings in kinds for greedy in (False, True)]
     result = forked(_sample_on_both, cases)
     assert result.statuses == [0], result.stderr

@@ -106,9 +106,8 @@ class ScalingModel:
         # The mean data-parallel rank's seconds, in the head and in one stage's layers.
         seconds_a_flop = self.step_tokens / (dp * parallel.tp * speed)
         head = seconds_a_flop * self.objective.architecture.head_flops(self.cost.head_rows)
-        layers = (
-            (seconds_a_flop * self.cost.flops - head) * (1 + recipe.train.activation_checkpointing / 3) / parallel.pp
-        )
+        recomputing = 1 + recipe.train.activation_checkpointing / 3
+        layers = (seconds_a_flop * self.cost.flops - head) * recomputing / parallel.pp
         compute = layers + head / parallel.pp
         bubble = (parallel.pp - 1) / parallel.virtual_stages / passes
         waiting = busiest * (layers * (1 + bubble) + head) - compute
@@ -170,9 +169,7 @@ class ScalingModel:
         sending = 2 * len(rounds) * ranks.all_to_all(sum(own) * model.width * value_bytes(recipe) / len(rounds))
         return sending + sum(orthogonalizing_flops(height, model.width) for height in own) / speed
 
-    def _transfers(
-        self, recipe: Recipe, ranks: _Ranks, passes: float, layers: float, head: float
-    ) -> tuple[float, float]:
+    def _transfers(self, recipe: Recipe, ranks: _Ranks, passes: float, layers: float, head: float) -> list[float]:
         """The seconds that a step waits for its gradients, and for its weights, given a pack's seconds of compute."""
         model = self.objective.architecture
         parallel = recipe.parallel
@@ -189,11 +186,11 @@ class ScalingModel:
         gathers = [ranks.ring(weight_bytes * size) for size in sizes]
         if not parallel.overlaps:
             offloading = parallel.offload * _OFFLOADED_WEIGHT * sum(sizes) / ranks.size
-            return ranks.ring(gradient_bytes * sum(sizes)) + offloading, sum(gathers)
+            return [ranks.ring(gradient_bytes * sum(sizes)) + offloading, sum(gathers)]
         reductions = [ranks.reduce_scatter(gradient_bytes * size) for size in sizes]
         norm = _Ranks(self.hardware, self.hardware.gpus).ring(0)
         # With time reversed, a gather before each layer is a transfer after it.
-        return exposed(backwards, reductions) + norm, exposed(forwards, gathers)
+        return [exposed(backwards, reductions) + norm, exposed(forwards, gathers)]
 
 
 def bytes_a_weight(recipe: Recipe, passes: float) -> tuple[float, float]:

@@ -113,7 +113,7 @@ class BucketedZero(Zero):
                 total.is_empty = True
 
     def _take_gradient(self, parameter: Tensor, *_: object) -> None:
-        """Runs when a backward pass is done with a parameter. Sends finished buckets in an order common to all ranks."""
+        """Runs when a backward pass is done with a parameter. All ranks send their buckets in reverse order."""
         bucket = self._bucket_of[parameter]
         if parameter.grad is not None:
             bucket.sums[parameter].add(parameter.grad)

@@ -32,6 +32,7 @@ class Watchdog:
         self._idle = 0.0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._reset_faulthandler()
         self._thread.start()
 
     def note_progress(self) -> None:
@@ -53,7 +54,6 @@ class Watchdog:
 
     def _watch(self) -> None:
         # Time is counted in ticks, so that the time for which a process is suspended does not count.
-        self._reset_faulthandler()
         while not self._stopped.wait(_TICK_SECONDS):
             self._reset_faulthandler()
             before = self._idle

@@ -56,10 +56,8 @@ def _memory(inputs: Inputs, machines: Machines) -> Iterator[str]:
     dp = machines.ranks // (recipe.parallel.tp * recipe.parallel.pp)
     corrupted = max(step.sequences / count_groups(recipe, inputs.objective, step.tokens, dp), validated)
     batch_gib = (_BYTES_A_SEQUENCE * sequences + _BYTES_A_TOKEN * corrupted * inputs.train.mean_length) / GIB
-    size_key = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
-    batch = (
-        f"{'eval.sequences' if validated > step.sequences else size_key} makes a batch of {sequences:,.0f} sequences"
-    )
+    key = "train.batch_size" if recipe.train.batch_size else "train.batch_tokens"
+    batch = f"{'eval.sequences' if validated > step.sequences else key} makes a batch of {sequences:,.0f} sequences"
 
     def over(need: float, size: float, where: str, cause: str) -> Iterator[str]:
         text = f"the run needs about {need:,.0f} GiB {where} {size:,.0f}: {cause}"
