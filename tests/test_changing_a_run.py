@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from did_megatron.checkpoints.store import Progress
+from did_megatron.checkpoints.progress import Progress
 from did_megatron.errors import InputError
 from did_megatron.optim.lr_schedule import learning_rate
 from did_megatron.recipes.loading import load_recipe
@@ -93,6 +93,17 @@ def test_a_released_run_whose_batch_had_changed_is_put_right_and_told(data, tmp_
     start = start_of(tmp_path, data, keys | {"train.tokens": 102 * 24, "train.batch_size": 8})
     assert start.inputs.steps == 8 + (102 - 22) // 8
     assert re.search(JUMP, start.notes[-1])
+
+
+def test_so_is_one_whose_length_is_in_tokens(data, tmp_path):
+    """Version 1 took every earlier step for one of its last batch."""
+    keys = {"data.mode": "fixed", "optimizer.schedule": "cosine"}
+    runs = [{"train.steps": 6, "train.batch_size": 1}, {"train.tokens": 22 * 24, "train.batch_size": 8}]
+    train_each((tmp_path, data, keys | run) for run in runs)
+    as_version_1(tmp_path)
+    start = start_of(tmp_path, data, keys | {"train.tokens": 102 * 24, "train.batch_size": 8})
+    assert start.inputs.steps == 8 + (102 - 22) // 8
+    assert "its length and learning rate now follow the tokens it has seen" in start.notes[1]
 
 
 def test_extending_a_finished_wsd_run_says_how_the_rate_jumps(did, data, tmp_path):

@@ -207,7 +207,7 @@ def test_a_new_run_starts_from_anothers_averaged_weights(finished_run, data, tmp
 def test_a_damaged_checkpoint_falls_back_loudly(name, harm, run_copy, finished_run, data):
     harm(path := run_copy / "checkpoints/step-00000006" / name)
     log = train(run_copy, data, ranks=2).stderr
-    assert log.count(f"WARNING: {path} is ") == log.count("resuming from step 4") == 1
+    assert log.count(f"warning: {path} is ") == log.count("resuming from step 4") == 1
     assert curve(run_copy) == pytest.approx(curve(finished_run), rel=1e-5)
     assert (run_copy / "checkpoints/damaged-1-step-00000006/ema-0000.safetensors").exists()
 

@@ -1,18 +1,45 @@
 """Stored recipes outlive the keys that they were written with."""
 
 import json
-import shutil
 
 import pytest
 
-import did_megatron
 from did_megatron.checkpoints.store import Checkpoint
 from did_megatron.errors import InputError
-from did_megatron.recipes import migrations
-from did_megatron.recipes.loading import default_keys, load_recipe
+from did_megatron.recipes.loading import default_keys
 from helpers import ROOT, start_of, write_index
 
 V1 = ROOT / "tests" / "released" / "v1"
+# Each key that a stored recipe may lack, and the value under which its run goes on as it did.
+ADDED = {
+    "log.profile_steps": (),
+    "kernels.check": True,
+    "kernels.products": "auto",
+    "kernels.fp8": False,
+    "run.branch_from": None,
+    "run.check_memory": True,
+    "data.new_mix": False,
+    "data.skip_steps": (),
+    "optimizer.name": "adamw",
+    "train.callbacks": (),
+    "train.batch_ramp": 0,
+    "model.kv_heads": None,
+    "model.head_dim": None,
+    "model.attention_bias": "none",
+    "model.qk_norm": False,
+    "model.norm_eps": 1e-5,
+    "model.tanh_gelu": False,
+    "model.tied_embeddings": False,
+    "model.rope_base": 10_000.0,
+    "model.rope_scaling": (),
+    "model.learned_positions": None,
+    "model.short_conv": False,
+    "model.norm_bias": None,
+    "objective.prior_length": None,
+    "objective.right_token": None,
+    "objective.shift": None,
+    "eval.sample_grid": "uniform",
+}
 
 
 def respell(path, change):
@@ -21,35 +48,25 @@ def respell(path, change):
     write_index(path, content)
 
 
-def test_each_key_is_released_renamed_or_listed_as_added():
-    """A key that is added, renamed or removed fails here until recipes/migrations.py knows of it."""
+def test_each_key_is_released_or_listed_as_added():
     stored = json.loads((V1 / "checkpoint/checkpoint.json").read_text())["recipe"]
-    released = [migrations.todays_name(f"{section}.{leaf}") for section in stored for leaf in stored[section]]
-    assert sorted([*released, *migrations.ADDED]) == sorted(default_keys())
+    released = [f"{section}.{leaf}" for section in stored for leaf in stored[section]]
+    assert sorted([*released, *ADDED]) == sorted(default_keys())
 
 
-def test_an_older_run_takes_the_listed_value_and_not_the_default(monkeypatch):
-    monkeypatch.setitem(migrations.ADDED, "kernels.check", False)
-    assert Checkpoint.at(V1 / "checkpoint").info.recipe.kernels.check is False
+def test_an_older_run_keeps_its_behaviour_whatever_the_defaults_become():
+    """If a default changes, this fails until checkpoints/migrations.py gives older files the earlier value."""
+    defaults = {key: field.default for key, field in default_keys().items()}
+    opened = defaults | Checkpoint.at(V1 / "checkpoint").info.recipe.flat()
+    assert {key: opened[key] for key in ADDED} == ADDED
 
 
-def test_a_renamed_key_opens_wherever_it_is_stored(run_copy, data, tmp_path, monkeypatch):
-    def as_it_was(recipe):
-        recipe["model"]["depth"] = recipe["model"].pop("layers")
-
-    export = shutil.copytree(V1 / "export", tmp_path / "export")
-    respell(export / "config.json", as_it_was)
-    respell(run_copy / "checkpoints/step-00000006/checkpoint.json", lambda content: as_it_was(content["recipe"]))
-    resolved = run_copy / "resolved-recipe.yaml"
-    resolved.write_text(resolved.read_text().replace("  layers:", "  depth:"))
+def test_a_stored_key_that_we_do_not_know_is_refused_by_name(run_copy, data):
+    respell(
+        run_copy / "checkpoints/step-00000006/checkpoint.json", lambda index: index["recipe"]["model"].update(depth=2)
+    )
     with pytest.raises(InputError, match=r"model\.depth"):
         start_of(run_copy, data)
-
-    monkeypatch.setitem(migrations.RENAMED, "model.depth", "model.layers")
-    assert start_of(run_copy, data).step == 6
-    assert load_recipe(str(resolved)).model.layers == 2
-    assert load_recipe(str(resolved), ["model.depth=5"]).model.layers == 5
-    assert did_megatron.load(export).generate(seed=0) == did_megatron.load(V1 / "export").generate(seed=0)
 
 
 def test_a_later_version_is_refused_and_left_where_it_is(run_copy, data):

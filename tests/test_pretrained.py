@@ -149,11 +149,11 @@ def test_a_hub_name_opens_and_exports(causal_lm, did, tmp_path, monkeypatch):
     ("family", "changes", "message"),
     [
         ("llama", {"model_type": "gemma"}, "has model_type=gemma, and we read gpt2, llama, mistral, qwen2, qwen3"),
-        ("llama", {"hidden_act": "relu"}, 'has hidden_act="relu", which we cannot honour'),
+        ("llama", {"hidden_act": "relu"}, 'has hidden_act="relu", which we do not implement'),
         ("llama", {"mlp_bias": True}, "has mlp_bias=true"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, 'rope_parameters.rope_type="yarn"'),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_scaling.type="linear"'),
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "has rope_scaling that we cannot honour: llama3 needs"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, 'rope_type="yarn"'),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type="linear"'),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "cannot use the config.json .*low_freq_factor"),
         ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen2", {"quantization_config": {"bits": 4}}, "has quantization_config="),
         ("qwen2", {"auto_map": {"AutoModel": "own.Code"}}, "has auto_map="),
@@ -163,6 +163,7 @@ def test_a_hub_name_opens_and_exports(causal_lm, did, tmp_path, monkeypatch):
         ("gpt2", {"n_layer": 1}, r"has the tensor transformer.h.1.\S+, for which its config.json has no place"),
         ("gpt2", {"n_layer": 3}, "lacks 12 of its tensors, such as h.2.ln_1.weight"),
         ("gpt2", {"n_positions": 32}, r"wpe.weight as F32 \[64, 32\], and its config.json implies floats \[32, 32\]"),
+        ("llama", {"hidden_size": "wide"}, "cannot use the config.json .*hidden_size"),
         ("llama", {"tie_word_embeddings": True}, "a lm_head.weight that is not its embedding"),
     ],
 )

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from did_megatron.checkpoints.huggingface.gpt2 import Gpt2
+from did_megatron.checkpoints.huggingface.config import parse_config
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli import main
 from did_megatron.launchers.studies import running
@@ -42,7 +42,7 @@ def planned(data, tmp_path):
 
 def test_the_pretrained_study_trains_distilgpt2s_network_from_scratch(planned):
     scratch = planned("pretrained", "run.init_from=null")["scratch-seed0"].inputs.recipe
-    assert scratch.model == Gpt2(n_layer=6).settings()
+    assert scratch.model == parse_config(b'{"model_type": "gpt2", "n_layer": 6}', "distilgpt2").model
 
 
 @pytest.mark.parametrize("name", SPEEDRUNS)

@@ -20,8 +20,8 @@ from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.profiler import profiling, silence_profiler, wait_for
 from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.training.inputs import Inputs
+from did_megatron.training.introduction import describe_hardware
 from did_megatron.training.peak_speed import PeakSpeed
-from did_megatron.training.run import describe_hardware
 
 # What ours and the baseline must agree in, and how closely in fp32 and in bf16. The baseline's N-ratios come from
 # float32 logarithms, as the authors' do.

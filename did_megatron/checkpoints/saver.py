@@ -1,16 +1,15 @@
-"""Saves checkpoints in the background. Each rank writes the state that it owns, and no tensor travels."""
+"""Saves checkpoints in the background. Each rank writes its share of the state, so no tensor is sent between ranks."""
 
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
-from did_megatron.checkpoints.staging import host_buffers
 from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
 from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
@@ -21,46 +20,39 @@ from did_megatron.parallel.world import World
 from did_megatron.tensor_shards import TensorShard
 
 _POLL_SECONDS = 0.02
-_CLOSING_SECONDS = 3  # less than a launcher gives the ranks that remain
+_CLOSING_SECONDS = 3  # less than a launcher gives the surviving ranks
 _Buffers = dict[str, list[TensorShard]]  # on the host, for each kind of state
-
-
-class _Report(BaseModel):
-    """What a rank tells the first when it has written its files."""
-
-    files: dict[str, StoredFile] = {}
-    problem: str = ""
+_OnSave = Callable[[int, Path], None]  # takes a finished checkpoint's step and folder
+_Report = dict[str, StoredFile] | str  # what a rank tells the first: its file of each kind, or what went wrong
+_REPORT: TypeAdapter[_Report] = TypeAdapter(_Report)
 
 
 class Saver:
     """Writes checkpoints in a thread, so that training waits only for a copy to host memory.
 
-    The ranks' threads talk through the store, never a collective.
+    The ranks' threads talk through the key-value store, since a collective would interleave with training's.
     """
 
     def __init__(
-        self,
-        run_dir: Path,
-        tokenizer: Tokenizer,
-        state: ShardedState,
-        world: World,
-        say: Say,
-        on_save: Callable[[int, Path], None],
+        self, run_dir: Path, tokenizer: Tokenizer, state: ShardedState, world: World, say: Say, on_save: _OnSave
     ) -> None:
-        self._run_dir, self._tokenizer, self._state, self._world, self._say = run_dir, tokenizer, state, world, say
-        # Ranks left over from a killed job must not write into this one's folders.
-        self._token = world.share(os.urandom(4).hex())[0]
+        self._run_dir = run_dir
+        self._tokenizer = tokenizer
+        self._state = state
+        self._world = world
+        self._say = say
+        self._on_save = on_save
+        self._token = world.share(os.urandom(4).hex())[0]  # keeps the ranks of a killed job out of this job's folders
         # Pinning memory takes seconds, so a GPU's rank keeps its buffers. A CPU's needs the memory between saves.
         self._pinned = self._new_buffers(pinned=True) if world.device.type == "cuda" else None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._started = self._stall = 0.0
+        self._saved_steps: list[int] = []  # not yet passed to `on_save`
         self._deadline = math.inf  # for the other ranks' reports
-        self._on_save, self._unannounced = on_save, list[int]()
 
     def start(self, info: CheckpointInfo) -> None:
-        """Copies the state to the host, and starts writing it. All ranks must call it."""
-        start = time.monotonic()
+        """Copies the state to the host, and starts writing it. All ranks must call this."""
+        started = time.monotonic()
         self.wait()
         buffers = self._pinned or self._new_buffers(pinned=False)
         for kind, copies in buffers.items():
@@ -68,13 +60,12 @@ class Saver:
                 copy.values.copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        self._started = time.monotonic()
-        self._stall = self._started - start
-        self._thread = threading.Thread(target=self._save, args=(info, buffers), name="checkpoint", daemon=True)
+        pause = time.monotonic() - started
+        self._thread = threading.Thread(target=self._save, args=(info, buffers, pause), name="checkpoint", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
-        """Waits for the save under way, and raises its failure on every rank. All ranks must call it."""
+        """Waits for the save under way, and raises its failure on every rank. All ranks must call this."""
         self.join()
         with self._world.together():
             self.poll()
@@ -84,38 +75,42 @@ class Saver:
             self._thread.join()
 
     def close(self) -> None:
-        """Lets a save under way finish, or removes its files if another rank has failed. It needs no other rank."""
+        """Lets a save under way finish, or removes its files if another rank has failed. No other rank is needed."""
         self._deadline = time.monotonic() + _CLOSING_SECONDS
         self.join()
 
     @property
-    def has_news(self) -> bool:
-        """Whether `poll` has anything to do."""
-        return bool(self._unannounced or self._failure)
+    def needs_poll(self) -> bool:
+        return bool(self._saved_steps or self._failure)
 
     def poll(self) -> None:
-        """Passes on, in the caller's thread, what the saving thread has finished or failed at."""
-        while self._unannounced:
-            step = self._unannounced.pop(0)
+        """Reports a finished save to `on_save`, or raises a failed save's error, in the caller's thread."""
+        while self._saved_steps:
+            step = self._saved_steps.pop(0)
             self._on_save(step, folder_for(self._run_dir, step))
         if self._failure:
             raise self._failure
 
     def _new_buffers(self, pinned: bool) -> _Buffers:
         owned = {kind: shards for kind in self._state.kinds if (shards := list(self._state.shards(kind)))}
-        shapes = [shard.values.shape for shards in owned.values() for shard in shards]
-        buffers = iter(host_buffers(shapes, pinned))
+        buffers = iter(host_buffers([shard.values.shape for shards in owned.values() for shard in shards], pinned))
         return {kind: [shard._replace(values=next(buffers)) for shard in owned[kind]] for kind in owned}
 
-    def _save(self, info: CheckpointInfo, buffers: _Buffers) -> None:
+    def _save(self, info: CheckpointInfo, buffers: _Buffers, pause: float) -> None:
+        started = time.monotonic()
         step = info.progress.step
         final = folder_for(self._run_dir, step)
         partial = partial_name(final, self._token)
         keys = [f"save/{self._token}/{step}/{rank}" for rank in range(self._world.size)]
         try:
-            self._world.store.set(keys[self._world.rank], self._write_own_files(partial, buffers).model_dump_json())
+            self._world.store.set(keys[self._world.rank], _REPORT.dump_json(self._write(partial, buffers)).decode())
             if self._world.is_main:
-                self._commit(info, partial, final, [self._receive(key) for key in keys])
+                info.model_copy(update={"tensors": self._collect_files(keys)}).write(partial)
+                self._tokenizer.store_in(partial)
+                publish(partial, final)
+                self._say(f"step {step}: saved in {time.monotonic() - started:.1f} s, after a pause of {pause:.2f} s")
+                self._saved_steps.append(step)
+                prune(self._run_dir, info)
         except OSError as error:
             self._failure = OutageError(
                 f"could not save step {step}: {describe(error)}. The older checkpoints in {self._run_dir} are whole"
@@ -126,38 +121,44 @@ class Saver:
             if self._world.is_main:
                 remove_leftovers(self._run_dir)
 
-    def _write_own_files(self, partial: Path, buffers: _Buffers) -> _Report:
-        report = _Report()
+    def _write(self, folder: Path, buffers: _Buffers) -> _Report:
         try:
-            partial.mkdir(parents=True, exist_ok=True)
-            for kind, shards in buffers.items():
-                report.files[kind] = write_shards(partial / f"{kind}-{self._world.rank:04d}.safetensors", shards)
-        except Exception as error:  # whatever it is, the first rank is waiting for a report
+            folder.mkdir(parents=True, exist_ok=True)
+            suffix = f"-{self._world.rank:04d}.safetensors"
+            return {kind: write_shards(folder / (kind + suffix), shards) for kind, shards in buffers.items()}
+        except Exception as error:  # the first rank waits for a report, whatever has gone wrong
             problem = describe(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-            report.problem = problem.encode(errors="backslashreplace").decode()
-        return report
+            return problem.encode(errors="backslashreplace").decode()
 
-    def _receive(self, key: str) -> _Report:
+    def _collect_files(self, keys: list[str]) -> dict[str, list[StoredFile]]:
+        """Waits until every rank has reported, and returns their files by kind."""
         store = self._world.store
-        while not store.check([key]):  # a blocking wait would hold the store against the other threads
+        while not store.check(keys):  # a blocking wait would lock the other threads out of the store
             if time.monotonic() > self._deadline:
-                return _Report(problem="another rank has failed")
+                raise OSError("another rank has failed")
             time.sleep(_POLL_SECONDS)
-        report = _Report.model_validate_json(store.get(key))
-        store.delete_key(key)
-        return report
+        files: dict[str, list[StoredFile]] = {}
+        for key in keys:
+            if isinstance(report := _REPORT.validate_json(store.get(key)), str):
+                raise OSError(report)
+            store.delete_key(key)
+            for kind, stored in report.items():
+                files.setdefault(kind, []).append(stored)
+        return files
 
-    def _commit(self, info: CheckpointInfo, partial: Path, final: Path, reports: list[_Report]) -> None:
-        tensors: dict[str, list[StoredFile]] = {}
-        for report in reports:
-            if report.problem:
-                raise OSError(report.problem)
-            for kind, stored in report.files.items():
-                tensors.setdefault(kind, []).append(stored)
-        self._tokenizer.store_in(partial)
-        info.model_copy(update={"tensors": tensors}).write(partial)
-        publish(partial, final)
-        seconds = time.monotonic() - self._started
-        self._say(f"step {info.progress.step}: saved in {seconds:.1f} s, after a pause of {self._stall:.2f} s")
-        self._unannounced.append(info.progress.step)
-        prune(self._run_dir, info)
+
+def host_buffers(shapes: Sequence[torch.Size], pinned: bool) -> list[torch.Tensor]:
+    """Allocates an fp32 buffer of each shape. They share slabs, as PyTorch rounds pinned memory up to a power of 2."""
+    buffers: dict[int, torch.Tensor] = {}
+    free: list[torch.Tensor] = []  # the unused end of each slab
+    remaining = sum(shape.numel() for shape in shapes)
+    for index in sorted(range(len(shapes)), key=lambda index: -shapes[index].numel()):
+        size = shapes[index].numel()
+        slab = next((number for number, rest in enumerate(free) if len(rest) >= size), len(free))
+        if slab == len(free):
+            unplaced = max(1, remaining - sum(map(len, free)))
+            free.append(torch.empty(1 << max(unplaced.bit_length() - 1, (size - 1).bit_length()), pin_memory=pinned))
+        buffers[index] = free[slab][:size].view(shapes[index])
+        free[slab] = free[slab][size:]
+        remaining -= size
+    return [buffers[index] for index in range(len(shapes))]

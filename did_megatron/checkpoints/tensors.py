@@ -1,7 +1,7 @@
-"""Moves shards of tensors between a checkpoint's files and a model, whichever layout wrote them."""
+"""Moves shards of tensors between safetensors files and a model, whichever layout wrote the files."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
@@ -9,13 +9,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from did_megatron.checkpoints.huggingface.source import StoredTensor
 from did_megatron.data_pipeline.files import StoredFile, flush
 from did_megatron.errors import DamagedError
 from did_megatron.tensor_shards import TensorShard
 
 _KEY = re.compile(r"(.*?)(?:@(\d+),(\d+))?", re.DOTALL)
 
-# Gives the stored shards of the tensors that have these names.
+# Yields the stored shards of the tensors with these names. They are memory-mapped, so only what is copied is read.
 Read = Callable[[Container[str]], Iterator[TensorShard]]
 
 
@@ -29,30 +30,39 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> StoredFile:
         save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask
     flush(path)
     return StoredFile.of(path)
 
 
-def _read_shards(path: Path, names: Container[str]) -> Iterator[TensorShard]:
-    """Maps the named tensors' shards in a file, so that only what is then copied is read."""
-    try:
-        with safe_open(path, "pt") as file:
-            for key in file.offset_keys():
-                name, row, column = _KEY.fullmatch(key).groups("0")  # type: ignore[union-attr]
-                if name in names and (values := file.get_tensor(key)).dim() in (1, 2):
-                    yield TensorShard(name, int(row), int(column), values if values.dim() == 2 else values[:, None])
-    except SafetensorError as error:
-        raise DamagedError(f"{path} is damaged: {error}") from None
-
-
 def stored_shards(folder: Path, files: list[StoredFile], names: Container[str]) -> Iterator[TensorShard]:
     for stored in files:
-        yield from _read_shards(stored.present_in(folder), names)
+        try:
+            with safe_open(stored.present_in(folder), "pt") as file:
+                for key in file.offset_keys():
+                    name, row, column = _KEY.fullmatch(key).groups("0")  # type: ignore[union-attr]
+                    if name in names and (values := file.get_tensor(key)).dim() in (1, 2):
+                        yield TensorShard(name, int(row), int(column), _as_matrix(values))
+        except SafetensorError as error:
+            raise DamagedError(f"{folder / stored.name} is damaged: {error}") from None
+
+
+def pretrained_shards(tensors: list[StoredTensor], names: Container[str]) -> Iterator[TensorShard]:
+    """Presents a transformers model's tensors as shards of ours."""
+    for path, key, target in (tensor for tensor in tensors if tensor.target.name in names):
+        with safe_open(path, "pt") as file:  # opened for each tensor, so that its pages are released before the next
+            values = file.get_tensor(key).T if target.is_transposed else _as_matrix(file.get_tensor(key))
+            yield from (TensorShard(target.name, row, 0, values[rows]) for rows, row in target.row_blocks)
+
+
+def _as_matrix(values: Tensor) -> Tensor:
+    return values[:, None] if values.dim() == 1 else values
 
 
 def fill_shards(shards: Iterable[TensorShard], read: Read, folder: Path, kind: str) -> None:
-    wanted, missing = defaultdict(list), defaultdict[str, int](int)
+    """Fills each shard from the stored ones that overlap it. `folder` and `kind` name the source in an error."""
+    wanted = defaultdict(list)
+    missing: Counter[str] = Counter()
     for shard in shards:
         wanted[shard.name].append(shard)
         missing[shard.name] += shard.values.numel()

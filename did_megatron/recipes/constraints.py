@@ -21,41 +21,36 @@ def tensor_parallel_sizes(model: ModelSettings) -> list[int]:
 
 
 def check_layout(recipe: Recipe) -> None:
-    model, parallel = recipe.model, recipe.parallel
+    model = recipe.model
+    parallel = recipe.parallel
     if model.learned_positions and recipe.data.seq_len > model.learned_positions:
-        raise InputError(
-            f"data.seq_len={recipe.data.seq_len} is more than the model's {model.learned_positions} learned positions"
-        )
-    if parallel.tp not in (sizes := tensor_parallel_sizes(model)):
-        heads = f"{model.query_groups} {'key and value ' * (model.query_groups < model.heads)}heads"
-        raise InputError(
-            f"parallel.tp={parallel.tp} must divide the {heads} and the MLP's width of "
-            f"{model.inner_width}; parallel.tp could be {_listed(sizes)}"
-        )
-    if model.layers % parallel.pp:
-        raise InputError(
-            f"parallel.pp={parallel.pp} must divide the {model.layers} layers; "
-            f"parallel.pp could be {_listed(divisors(model.layers))}"
-        )
-    if (own := model.layers // parallel.pp) % parallel.virtual_stages:
-        raise InputError(
-            f"parallel.interleave={parallel.interleave} must divide the {own} layers of a pipeline rank; "
-            f"parallel.interleave could be {_listed(divisors(own))}"
-        )
+        positions = f"{model.learned_positions} learned positions"
+        raise InputError(f"data.seq_len={recipe.data.seq_len} is more than the model's {positions}")
+    heads = f"{model.query_groups} {'key and value ' * (model.query_groups < model.heads)}heads"
+    splittable = f"{heads} and the MLP's width of {model.inner_width}"
+    _check_divides("parallel.tp", parallel.tp, math.gcd(model.query_groups, model.inner_width), splittable)
+    _check_divides("parallel.pp", parallel.pp, model.layers, f"{model.layers} layers")
+    layers = model.layers // parallel.pp
+    _check_divides("parallel.interleave", parallel.virtual_stages, layers, f"{layers} layers of a pipeline rank")
     if parallel.zero > 1 and parallel.pp > 1:
-        raise InputError(
-            f"parallel.zero={parallel.zero} does not work with parallel.pp={parallel.pp}: "
-            "set parallel.zero=1, or parallel.pp=1"
-        )
+        raise InputError(f"parallel.zero={parallel.zero} has no pipelines: set parallel.zero=1, or parallel.pp=1")
     if parallel.offload and recipe.kernels.optimizer == "apex":
         raise InputError("parallel.offload updates on the host, where Apex cannot: set kernels.optimizer=torch")
-    if recipe.kernels.fp8:
-        _check_fp8(recipe)
+    if recipe.kernels.fp8 and recipe.train.precision != "bf16":
+        raise InputError("kernels.fp8=true needs train.precision=bf16")
+    if recipe.kernels.fp8 and (uneven := uneven_sides(recipe, FP8_MULTIPLE)):
+        raise InputError(f"kernels.fp8=true needs matrices whose sides are multiples of {FP8_MULTIPLE}: {uneven[0]}")
+
+
+def _check_divides(key: str, size: int, total: int, what: str) -> None:
+    if total % size:
+        raise InputError(f"{key}={size} must divide the {what}; {key} could be {_listed(divisors(total))}")
 
 
 def uneven_sides(recipe: Recipe, multiple: int) -> list[str]:
     """Names each side of a rank's attention and MLP matrices that `multiple` does not divide."""
-    model, tp = recipe.model, recipe.parallel.tp
+    model = recipe.model
+    tp = recipe.parallel.tp
     split = {
         "model.mlp_width": model.inner_width,
         "model.heads x the head size": model.heads * model.head_size,
@@ -66,16 +61,10 @@ def uneven_sides(recipe: Recipe, multiple: int) -> list[str]:
     return [f"{name} is {size}" for name, size in sides.items() if size % multiple]
 
 
-def _check_fp8(recipe: Recipe) -> None:
-    if recipe.train.precision != "bf16":
-        raise InputError("kernels.fp8=true needs train.precision=bf16")
-    if uneven := uneven_sides(recipe, FP8_MULTIPLE):
-        raise InputError(f"kernels.fp8=true needs matrices whose sides are multiples of {FP8_MULTIPLE}: {uneven[0]}")
-
-
 def check_ranks(recipe: Recipe, ranks: int, source: str) -> None:
     """Refuses a number of ranks that the layout does not divide. `source` names whatever set that number."""
-    tp, pp = recipe.parallel.tp, recipe.parallel.pp
+    tp = recipe.parallel.tp
+    pp = recipe.parallel.pp
     if ranks % (tp * pp):
         pairs = (
             f"{tensor} x {pipeline}"
@@ -95,7 +84,8 @@ def host_bytes() -> int:
 
 def check_processes(recipe: Recipe) -> None:
     """Refuses more local ranks than could even start in this machine's memory."""
-    count, gib = recipe.parallel.processes, host_bytes() / 2**30
+    count = recipe.parallel.processes
+    gib = host_bytes() / 2**30
     if recipe.run.check_memory and count * _RANK_GIB > gib:
         raise InputError(f"parallel.processes={count} cannot start in this machine's {gib:,.0f} GiB of memory")
 

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.migrations import todays_name
 from did_megatron.recipes.schema import NULLS
 
 
@@ -39,9 +38,14 @@ def as_text(value: Any) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
+def was_and_is(key: str, before: Any, now: Any) -> str:
+    return f"{key} was {as_text(before)} and is now {as_text(now)}"
+
+
 def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:
-    if todays_name(key) in keys:
-        return todays_name(key)
+    """Returns a key that is in `keys`. Any other is refused, with the nearest known key."""
+    if key in keys:
+        return key
 
     def likeness(known: str) -> float:
         """Scores the name within the section too, so that `train.lr` finds `optimizer.lr`."""
@@ -52,6 +56,8 @@ def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:
 
 
 def explain(error: ValidationError, keys: dict[str, FieldInfo], prefix: str = "") -> str:
+    """Describes pydantic's errors in terms of keys, each with its documented meaning."""
+
     def one(problem: Any) -> str:
         if problem["type"] == "value_error":
             return str(problem["ctx"]["error"])

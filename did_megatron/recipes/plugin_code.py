@@ -1,4 +1,4 @@
-"""Digests of the code behind a plug-in, by which a resume tells whether it has changed."""
+"""Digests of a plug-in's source code, by which a resume detects that the code has changed."""
 
 import ast
 import contextlib
@@ -31,20 +31,21 @@ def plugin_digests(recipe: Recipe) -> dict[str, Digests]:
 
 
 def changed_modules(before: Digests, now: Digests) -> list[str]:
-    """Names the modules that differ. One that has come or gone shows as a change of the module that imports it."""
+    """Names the modules that differ. An added or removed module shows as a change of the module that imports it."""
     changed = (name for name in now if before.get(name, now[name]) != now[name])
     return ["the script" if name == _SCRIPT else name for name in changed]
 
 
 @functools.cache  # a process goes on with the code that it imported, even if the file is edited
 def _digests(module: ModuleType, cls: type) -> Digests:
-    """Covers the class's module, and the user's own modules that it imports, directly or not."""
-    digests, waiting = Digests(), [module.__name__, *(base.__module__ for base in cls.__mro__)]
+    """Covers the class's module, and the user's modules that it imports, directly or not."""
+    digests = Digests()
+    waiting = [module.__name__, *(base.__module__ for base in cls.__mro__)]
     if module.__name__ == _SCRIPT:
-        digests[_SCRIPT] = _digest("\n".join(_in_script(cls, set(), waiting)).encode(errors="backslashreplace"))
+        digests[_SCRIPT] = _digest("\n".join(_serialise(cls, set(), waiting)).encode(errors="backslashreplace"))
     while waiting:
         name = waiting.pop()
-        if name not in digests and (path := _own_file(name, module.__name__.partition(".")[0])):
+        if name not in digests and (path := _user_file(name, module.__name__.partition(".")[0])):
             content = path.read_bytes()
             with contextlib.suppress(SyntaxError, ValueError):  # a file that is never imported may be broken
                 tree = ast.parse(content)
@@ -58,8 +59,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _own_file(module: str, plugins_package: str) -> Path | None:
-    """Finds a module's file without importing it. Of installed packages, only the plug-in's own counts."""
+def _user_file(module: str, plugins_package: str) -> Path | None:
+    """Finds a module's file without importing it. Installed packages are left out, except the plug-in's."""
     top, *rest = module.split(".")
     if top in (_SCRIPT, "did_megatron", *sys.stdlib_module_names):
         return None
@@ -77,7 +78,7 @@ def _own_file(module: str, plugins_package: str) -> Path | None:
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:
-    """Every name that may be a module which this one imports."""
+    """Every imported name that may be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -88,10 +89,10 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
                 yield from (f"{source}.{alias.name}" for alias in node.names)
 
 
-def _in_script(value: Any, seen: set[int], modules: list[str]) -> Iterator[str]:
-    """Spells out a definition in a script or a notebook, with those that it uses. It adds to `modules` any others.
+def _serialise(value: Any, seen: set[int], modules: list[str]) -> Iterator[str]:
+    """Serialises a definition in a script or a notebook, and those that it uses. Modules used are added to `modules`.
 
-    A notebook has no file, and a script's file also holds the call of `fit`, which may well change.
+    The file cannot be hashed: a notebook has none, and a script's also holds the call of `fit`, which may well change.
     """
     value = value.fget if isinstance(value, property) else value
     value = value.__func__ if isinstance(value, classmethod | staticmethod) else value
@@ -115,7 +116,7 @@ def _in_script(value: Any, seen: set[int], modules: list[str]) -> Iterator[str]:
             used = map(function.__globals__.get, _names_in(function.__code__))
             parts = [function.__code__, function.__defaults__, *filter(lambda one: one is not None, used)]
     for part in parts:
-        yield from _in_script(part, seen, modules)
+        yield from _serialise(part, seen, modules)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

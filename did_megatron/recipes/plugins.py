@@ -1,4 +1,4 @@
-"""Finds the objective, optimizer and callbacks that a recipe names. Built-in ones come the same way, by short names."""
+"""Imports the objective, optimizer and callbacks that a recipe names. Built-in ones have short names."""
 
 import importlib
 import inspect
@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.keys import explain
-from did_megatron.recipes.schema import KEYS, Recipe
+from did_megatron.recipes.schema import KEYS, Recipe, section_keys
 
 _DOTTED = r"(?!\d)\w+(\.(?!\d)\w+)*"
 _OUTSIDE_NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
@@ -22,9 +22,9 @@ _OUTSIDE_NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
 class PluginKind(NamedTuple):
     """Where a recipe names one kind of plug-in, and where the built-in ones are."""
 
-    key: str  # which names the classes
-    section: str  # where their own keys go
-    package: str  # its `BASE` names their base class, and its `BUILT_IN` the classes that have short names
+    key: str  # the key that names the classes
+    section: str  # the section that holds the classes' settings
+    package: str  # defines `BASE`, the name of the base class, and `BUILT_IN`, the classes by short name
 
 
 OBJECTIVE = PluginKind("objective.name", "objective", "did_megatron.objectives")
@@ -47,7 +47,7 @@ def outside_names(recipe: Recipe) -> list[str]:
 
 
 def trust_flag(recipe: Recipe) -> list[str]:
-    """The arguments with which another process may import what this recipe, which the user trusts, names."""
+    """The arguments that pass the user's trust in this recipe on to another process."""
     return ["--trust"] if recipe.is_trusted else []
 
 
@@ -62,25 +62,24 @@ def plugin_classes(recipe: Recipe, kind: PluginKind) -> list[Any]:
     return [_plugin_class(kind, name, recipe.is_trusted) for name in plugin_names(recipe, kind)]
 
 
-def own_keys(recipe: Recipe, kind: PluginKind) -> dict[str, FieldInfo]:
-    fields = (cls.Settings.model_fields.items() for cls in plugin_classes(recipe, kind))
-    return {f"{kind.section}.{leaf}": field for items in fields for leaf, field in items}
-
-
 def keys_of(recipe: Recipe) -> dict[str, FieldInfo]:
-    """Every key that this recipe takes, with those of its plug-ins."""
-    return KEYS | {key: field for kind in PLUGIN_KINDS for key, field in own_keys(recipe, kind).items()}
+    """Every key that this recipe takes, including those of its plug-ins."""
+    keys = dict(KEYS)
+    for kind in PLUGIN_KINDS:
+        for cls in plugin_classes(recipe, kind):
+            keys |= section_keys(kind.section, cls.Settings)
+    return keys
 
 
 def settings_for(cls: Any, kind: PluginKind, values: Mapping[str, Any]) -> Any:
-    """Types a plug-in's settings from the values of its section. Several callbacks share theirs."""
-    fields, prefix = cls.Settings.model_fields, f"{kind.section}."
+    """Types a plug-in's settings from the values of its section. All callbacks share one section."""
+    fields = cls.Settings.model_fields
     if kind != CALLBACK and (lost := [leaf for leaf in values if leaf not in fields and values[leaf] is not None]):
-        raise InputError(f"{prefix}{lost[0]} is set, and {cls.__module__}:{cls.__name__} has no such key")
+        raise InputError(f"{kind.section}.{lost[0]} is set, and {cls.__module__}:{cls.__name__} has no such key")
     try:
         return cls.Settings.model_validate({leaf: value for leaf, value in values.items() if leaf in fields})
     except ValidationError as error:
-        raise InputError(explain(error, {prefix + leaf: fields[leaf] for leaf in fields}, prefix)) from None
+        raise InputError(explain(error, section_keys(kind.section, cls.Settings), f"{kind.section}.")) from None
 
 
 def _plugin_class(kind: PluginKind, name: str, is_trusted: bool) -> Any:
@@ -115,8 +114,8 @@ def imported_class(name: str, label: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        is_itself = f"{module_name}.".startswith(f"{error.name}.")
-        advice = ". Install it, put it in the working folder or add its folder to PYTHONPATH" * is_itself
+        is_the_module = f"{module_name}.".startswith(f"{error.name}.")
+        advice = ". Install it, put it in the working folder or add its folder to PYTHONPATH" * is_the_module
         raise InputError(f"{label}: {first_line(error)}{advice}") from None
     found: Any = module
     for part in attribute.split("."):

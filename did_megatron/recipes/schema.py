@@ -1,19 +1,10 @@
-"""Every recipe key but a plug-in's own. `make docs` writes docs/recipe-keys.md from their descriptions."""
+"""Every recipe key, except those that plug-ins add. `make docs` writes docs/recipe-keys.md from these."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    PrivateAttr,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from did_megatron.core.config import Architecture, BackboneSpec, Grid
 from did_megatron.data_pipeline.locations import parse_mix
@@ -24,27 +15,13 @@ MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
 REDUCE_BUCKET = 200_000_000  # the most gradients that ZeRO sends together
 _STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
-# Ways to say one thing. Setting one key of a group clears the others.
-ALTERNATIVES = (
-    ("train.steps", "train.tokens", "train.epochs", "train.flops"),
-    ("train.batch_size", "train.batch_tokens"),
-    ("optimizer.warmup_steps", "optimizer.warmup_fraction"),
-)
 ORIGIN_KEYS = ("run.init_from", "run.branch_from")
+DISTINCT = AfterValidator(lambda items: tuple(dict.fromkeys(items)))  # drops a list's repeated items
 
 
 def key(default: Any, description: str, **limits: Any) -> Any:
     """Declares a recipe key, with limits such as `ge=0`. A default of `...` makes it required."""
     return Field(default, description=description, **limits)
-
-
-def _distinct_items(value: Any) -> Any:
-    if isinstance(value, str):
-        value = [] if value.lower() in NULLS else [item.strip() for item in value.split(",")]
-    return list(dict.fromkeys(value)) if isinstance(value, list) and all(isinstance(x, str) for x in value) else value
-
-
-FROM_COMMAS = BeforeValidator(_distinct_items)
 
 
 class Section(BaseModel):
@@ -106,7 +83,7 @@ class DataSettings(Section):
     new_mix: bool = key(
         False, "Lets a resume or a branch name another `data.train`. Each source goes on from where it was."
     )
-    skip_steps: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+    skip_steps: Annotated[tuple[str, ...], DISTINCT] = key(
         (),
         "Steps whose examples are [passed over](training.md#roll-back), as in `1200-1300,5000`. "
         "The run trains on the data that follows them.",
@@ -284,7 +261,7 @@ class TrainSettings(Section):
     max_bad_steps: int = key(
         5, "A step whose loss or gradient is not finite is skipped. This many in a row stop the run.", ge=1
     )
-    callbacks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+    callbacks: Annotated[tuple[str, ...], DISTINCT] = key(
         (),
         "`tensorboard`, `wandb` or [your own](extending.md#a-callback) as `module:Class`, with commas between them.",
         max_length=100,
@@ -408,7 +385,7 @@ class LogSettings(Section):
         None, "An MLflow server or database. If null, `$MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder."
     )
     mlflow_experiment: str = key("did-megatron", "The MLflow experiment that the run joins.", min_length=1)
-    profile_steps: Annotated[tuple[PositiveInt, ...], FROM_COMMAS] = key(
+    profile_steps: Annotated[tuple[PositiveInt, ...], DISTINCT] = key(
         (), "Steps to profile, as in `20,21`. Each rank saves a trace of each in the run's `profiles/`.", max_length=100
     )
 
@@ -437,7 +414,7 @@ class Recipe(Section):
     eval: EvalSettings = EvalSettings()
     log: LogSettings = LogSettings()
     callbacks: CallbackSettings = CallbackSettings()
-    _is_trusted: bool = PrivateAttr(False)  # no file can set it
+    _is_trusted: bool = False  # a private attribute, so no file can set it
 
     @property
     def is_trusted(self) -> bool:
@@ -463,9 +440,12 @@ class Recipe(Section):
         return recipe.trusted() if self.is_trusted else recipe
 
 
-def _fields(section: Any) -> Any:
-    return section.annotation.model_fields.items()
+def section_keys(name: str, section: Any) -> dict[str, Any]:
+    """A section's fields, by dotted key."""
+    return {f"{name}.{leaf}": field for leaf, field in section.model_fields.items()}
 
 
-# `plugins.keys_of` adds those of a recipe's plug-ins.
-KEYS = {f"{name}.{leaf}": field for name, section in Recipe.model_fields.items() for leaf, field in _fields(section)}
+# `plugins.keys_of` adds the keys of a recipe's plug-ins.
+KEYS: dict[str, Any] = {}
+for _name, _section in Recipe.model_fields.items():
+    KEYS |= section_keys(_name, _section.annotation)

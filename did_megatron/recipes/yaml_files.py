@@ -18,7 +18,7 @@ MAX_YAML_BYTES = 2**16
 
 @dataclass(frozen=True)
 class YamlValue:
-    """A value in a file, which is refused with its line if it is not of the form that it is read as."""
+    """A value in a YAML file. Reading it in the wrong form raises an error that gives its line."""
 
     path: Path
     line: int  # of its key
@@ -34,7 +34,7 @@ class YamlValue:
 
     @property
     def scalar(self) -> str | None:
-        """Its text, if it is a single value."""
+        """The text of a single value, or None for a list or a table."""
         return self._node.value if isinstance(self._node, yaml.ScalarNode) else None
 
     def text(self, key: str) -> str:
@@ -43,28 +43,28 @@ class YamlValue:
         return self.scalar
 
     def texts(self, key: str) -> list[str]:
-        """Reads it as a list, of which a single value is one."""
+        """Reads a list. A single value counts as a list of one."""
         nodes: list[Any] = self._node.value if isinstance(self._node, yaml.SequenceNode) else [self._node]
         if not all(isinstance(node, yaml.ScalarNode) for node in nodes):
             raise InputError(f"{self.place}{key} takes a list of values; quote one that has a colon or a bracket")
         return [node.value for node in nodes]
 
     def typed(self) -> Any:
-        """Reads it by YAML's own rules, which suit a file that a program wrote."""
+        """Reads the value with YAML's typing rules, which suit a file that a program wrote."""
         try:
             return yaml.SafeLoader("").construct_document(self._node)
         except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"{self.place}not valid YAML: {error}") from None
 
     def entries(self) -> list[tuple[str, "YamlValue"]]:
-        """Reads it as a table, in which a name may come twice."""
+        """Reads a table, in which a name may come twice."""
         if not isinstance(self._node, yaml.MappingNode):
             raise InputError(f"{self.place}expected lines of `name: value`")
-        lines = ((name.start_mark.line + 1, name, value) for name, value in self._node.value)
-        return [
-            (YamlValue(self.path, line, name).text("a name"), YamlValue(self.path, line, value))
-            for line, name, value in lines
-        ]
+        entries = []
+        for name, node in self._node.value:
+            line = name.start_mark.line + 1
+            entries.append((YamlValue(self.path, line, name).text("a name"), YamlValue(self.path, line, node)))
+        return entries
 
     def table(self) -> dict[str, "YamlValue"]:
         table = {}
@@ -95,7 +95,7 @@ def yaml_choices(folder: str = "") -> str:
 
 
 def find_yaml(name: str, what: str, folder: str = "", beside: Path = Path()) -> Path:
-    """The shipped file of that name in a folder of `configs`, or else the user's."""
+    """Finds the shipped file with this name in a folder of `configs`, or else the user's file."""
     path = SHIPPED / folder / f"{name}.yaml" if name in shipped_names(folder) else beside / Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"no {what} {name!r}: give {yaml_choices(folder)}")

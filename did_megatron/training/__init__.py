@@ -1,1 +1,1 @@
-"""The training loop, how a run starts, the batch planner and callbacks."""
+"""How a run starts, the training loop, the batch planner and callbacks."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from did_megatron.checkpoints.store import Progress, Skipped
+from did_megatron.checkpoints.progress import Progress, Skipped
 from did_megatron.core.batch import MicroBatch, NoisyBatch
 from did_megatron.core.model import Transformer
 from did_megatron.core.randomness import derive_seed

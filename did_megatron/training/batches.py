@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from did_megatron.checkpoints.store import Skipped
+from did_megatron.checkpoints.progress import Skipped
 from did_megatron.data_pipeline.sequences import Body
 from did_megatron.data_pipeline.stream import Stream
 from did_megatron.recipes.schema import TrainSettings

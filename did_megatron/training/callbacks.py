@@ -1,9 +1,8 @@
-"""The interface of a callback, and the calling of a run's callbacks."""
+"""The interface of a callback, and the dispatcher that calls a run's callbacks."""
 
-import contextlib
 import copy
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -14,6 +13,7 @@ from did_megatron.training.run_log import RunLog
 
 Metrics = dict[str, Any]
 Status = Literal["finished", "stopped", "failed"]
+Hook = Literal["on_start", "on_log", "on_eval", "on_save", "on_end"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Callback:
         self.settings = settings
 
     def on_start(self, run: RunInfo) -> None:
-        """The run starts or resumes. An error here stops it; in any other hook it is a warning."""
+        """The run starts or resumes. An error here stops the run. An error in any other hook is a warning."""
 
     def on_log(self, step: int, metrics: Metrics) -> None:
         """A step is logged, with its loss, learning rate, speed and so on."""
@@ -51,45 +51,29 @@ class Callback:
         """A checkpoint is whole on disk. A later save may delete it."""
 
     def on_end(self, status: Status) -> None:
-        """This attempt is over. It is not called if the process is killed."""
+        """This attempt is over. A process that is killed does not call this."""
 
 
-class Callbacks(Callback):
-    """Calls the trackers that every run has, whose errors end it, and then those of `train.callbacks`."""
+class Callbacks:
+    """Calls a run's callbacks in the order in which they were started."""
 
-    def __init__(self, log: RunLog, core: Sequence[Callback] = (), named: dict[str, Callback] | None = None) -> None:
-        self._log, self._core, self._named = log, core, named or {}
-        self._started: list[Callback] = []
-        self._warned: set[tuple[str, str]] = set()
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
+        self._started: list[tuple[Callback, str | None]] = []
+        self._warned: set[tuple[str, Hook]] = set()
 
-    def on_start(self, run: RunInfo) -> None:
-        for name, callback in [*(("", one) for one in self._core), *self._named.items()]:
-            with self._guarded(name, "on_start"):
-                callback.on_start(run)
-            self._started.append(callback)
+    def start(self, callback: Callback, run: RunInfo, name: str | None = None) -> None:
+        """`name` is the one in `train.callbacks`. A callback with no name is built in, and its errors are fatal."""
+        self._call(callback, name, "on_start", run)
+        self._started.append((callback, name))
 
-    def on_log(self, step: int, metrics: Metrics) -> None:
-        self._call("on_log", step, metrics)
+    def call(self, hook: Hook, *arguments: Any) -> None:
+        for callback, name in self._started:
+            self._call(callback, name, hook, *arguments)
 
-    def on_eval(self, step: int, metrics: Metrics, samples: list[str]) -> None:
-        self._call("on_eval", step, metrics, samples)
-
-    def on_save(self, step: int, folder: Path) -> None:
-        self._call("on_save", step, folder)
-
-    def on_end(self, status: Status) -> None:
-        self._call("on_end", status)
-
-    def _call(self, hook: str, *arguments: Any) -> None:
-        names = {id(callback): name for name, callback in self._named.items()}
-        for callback in self._started:
-            with self._guarded(names.get(id(callback), ""), hook):
-                getattr(callback, hook)(*map(copy.copy, arguments))
-
-    @contextlib.contextmanager
-    def _guarded(self, name: str, hook: str) -> Iterator[None]:
+    def _call(self, callback: Callback, name: str | None, hook: Hook, *arguments: Any) -> None:
         try:
-            yield
+            getattr(callback, hook)(*map(copy.copy, arguments))
         except Exception as error:
             if not name:
                 raise

@@ -1,10 +1,9 @@
 """Keeps count of skipped steps, sets the limit for a gradient spike, and stops a run that has diverged."""
 
 import math
-from collections.abc import Callable
 
-from did_megatron.checkpoints.store import Health
-from did_megatron.errors import InputError
+from did_megatron.checkpoints.progress import Health
+from did_megatron.errors import InputError, Say
 from did_megatron.parallel.engine import Update
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.batch_planner import StepPlan
@@ -16,17 +15,19 @@ _MEAN_DECAY = 0.95
 class GradientGuard:
     """Judges each step by its gradient's norm. Every rank sees the same norms, so all agree."""
 
-    def __init__(self, recipe: Recipe, start: Health, say: Callable[[str], None]) -> None:
-        self.health, self._recipe, self._say = start.model_copy(), recipe, say
+    def __init__(self, recipe: Recipe, start: Health, say: Say) -> None:
+        self.health = start.model_copy()
+        self._recipe = recipe
+        self._say = say
 
     def norm_limit(self, step: int) -> float:
-        ratio, mean = self._recipe.optimizer.spike_ratio, self.health.mean_grad_norm
-        return (
-            ratio * mean if ratio and mean and step - self.health.skipped_steps > _UPDATES_BEFORE_SPIKES else math.inf
-        )
+        limit = (self._recipe.optimizer.spike_ratio or 0) * self.health.mean_grad_norm
+        return limit if limit and step - self.health.skipped_steps > _UPDATES_BEFORE_SPIKES else math.inf
 
     def review(self, plan: StepPlan, update: Update) -> None:
-        health, limit, norm = self.health, self.norm_limit(plan.step), update.grad_norm
+        health = self.health
+        limit = self.norm_limit(plan.step)
+        norm = update.grad_norm
         health.skipped_steps += not update.applied
         health.bad_streak = health.bad_streak + 1 if math.isnan(norm) else 0
         batch = f"examples {plan.position:,} to {plan.end - 1:,} of the stream"
@@ -41,6 +42,6 @@ class GradientGuard:
             return
         if not update.applied:
             self._say(f"warning: step {plan.step} skipped: its gradient norm {norm:.3g} is over {limit:.3g} ({batch})")
-        # A spike counts only up to the limit, so one cannot hide the next, and a lasting rise is let in by and by.
+        # A spike counts only up to the limit. So it cannot hide the next spike, and a lasting rise is soon accepted.
         mean = health.mean_grad_norm or norm
         health.mean_grad_norm = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * min(norm, limit)

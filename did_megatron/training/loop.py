@@ -1,5 +1,6 @@
 """The training loop: plan, step, log, save, evaluate."""
 
+import contextlib
 import signal
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,10 +11,10 @@ from torch import Tensor
 from did_megatron.core.batch import MicroBatch
 from did_megatron.core.model import Transformer
 from did_megatron.core.randomness import derive_seed
-from did_megatron.errors import InputError, OutageError
+from did_megatron.errors import InputError, OutageError, describe
+from did_megatron.profiler import profiling
 from did_megatron.training.batch_planner import StepPlan
 from did_megatron.training.callbacks import Metrics
-from did_megatron.training.profiled_steps import profiled
 from did_megatron.training.run import Run
 from did_megatron.training.validation import evaluate_model, last_evaluation_was_fatal
 
@@ -22,57 +23,63 @@ class StepResult(NamedTuple):
     loss_and_metric: Tensor  # this rank's share, still on its device
     grad_norm: float
     lr: float
-    # What the ranks told each other with the norm.
-    stop: bool  # whether any has been told to stop
-    is_clear: bool  # whether all have their next plan, and none has news of a save
+    stop: bool  # whether any rank has been told to stop
+    all_ready: bool  # whether every rank has its next plan and no save to report, so that none need wait for the others
 
 
 def train(run: Run, check: Callable[[Run], None]) -> int:
     """Trains, once `check` has passed. Returns the signal that stopped the run before its end, or 0."""
-    steps, step = run.inputs.steps, run.start.progress.step
-    if run.is_new_branch:  # from here on it needs nothing of its source
+    steps = run.inputs.steps
+    if run.is_new_branch:  # after this save the branch no longer needs its source
         save(run)
-    if step == steps:
-        run.saver.wait()
+    if run.meter.step == steps:
         run.log.say(f"the run is already complete; raise train.{run.inputs.schedule.unit} to go on")
-        return 0
-    with run.meter.paused():
-        check(run)
-    run.log.show_progress(step, steps)
-    for plan, _ in take_steps(run):
-        step = plan.step
+    else:
+        with run.meter.paused():
+            check(run)
+        run.log.show_progress(run.meter.step, steps)
+        for _ in take_steps(run):
+            pass
     run.saver.wait()
-    if step == steps:
+    if run.meter.step == steps:
         return 0
-    stop = run.world.largest(run.request.number)
-    run.log.say(f"stopped by {signal.Signals(stop).name} at step {step} of {steps}; the same command resumes")
-    return stop
+    stop = signal.Signals(run.world.largest(run.request.number))
+    run.log.say(f"stopped by {stop.name} at step {run.meter.step} of {steps}; the same command resumes")
+    return stop.value
 
 
 def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
-    recipe, world, request = run.recipe, run.world, run.request
-    steps, step = run.inputs.steps, run.start.progress.step
-    stop, saved_step, is_clear = bool(world.largest(request.number)), step, False
+    recipe = run.recipe
+    world = run.world
+    steps = run.inputs.steps
+    step = saved_step = run.start.progress.step
+    stop = bool(world.largest(run.request.number))
+    all_ready = False
     saves_before_evaluating = last_evaluation_was_fatal(run)
     plans = run.planner.plans(
-        run.inputs.train, run.start.progress, steps, lambda: bool(request.number) or world.watchdog.is_near_timeout()
+        run.inputs.train,
+        run.start.progress,
+        steps,
+        lambda: bool(run.request.number) or world.watchdog.is_near_timeout(),
     )
     while step < steps and not stop:
-        with profiled(run, step + 1):
+        with _profiled(run, step + 1):
             try:
-                plan = next(plans) if is_clear else _next_on_all_or_none(run, plans)
+                plan = next(plans) if all_ready else _next_plan_together(run, plans)
             except InputError as error:
-                if step > saved_step:  # a bad shard costs none of the steps before it
-                    save(run)  # after a failed save, this raises again
-                if isinstance(error, OutageError) and world.largest(request.number):
+                if step > saved_step:  # a bad shard must not cost the steps before it
+                    save(run)  # if the error is a failed save, this raises it again
+                if isinstance(error, OutageError) and world.largest(run.request.number):
                     return
                 raise
-            step, result = plan.step, take_step(run, plan)
+            result = take_step(run, plan)
+        step = plan.step
+        stop = result.stop
+        all_ready = result.all_ready
         run.meter.count(plan)
         run.log.bar.update()
         world.watchdog.end_startup()
         world.watchdog.note_progress()
-        stop, is_clear = result.stop, result.is_clear
 
         evaluation_due, log_due, *saves_due = (
             every and (step % every == 0 or step == steps)
@@ -81,7 +88,7 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
         if log_due or evaluation_due:
             metrics = measure(run, plan, result)
             with world.together():
-                run.callbacks.on_log(step, metrics)
+                run.callbacks.call("on_log", step, metrics)
         if stop or any(saves_due) or (evaluation_due and saves_before_evaluating):
             saved_step = step
             save(run)
@@ -89,11 +96,11 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
             with run.meter.paused():
                 metrics, samples = evaluate_model(run, step)
                 with world.together():
-                    run.callbacks.on_eval(step, metrics, samples)
+                    run.callbacks.call("on_eval", step, metrics, samples)
         yield plan, result
 
 
-def _next_on_all_or_none(run: Run, plans: Iterator[StepPlan]) -> StepPlan:
+def _next_plan_together(run: Run, plans: Iterator[StepPlan]) -> StepPlan:
     with run.world.together():
         plan = next(plans)
         run.saver.poll()
@@ -102,13 +109,15 @@ def _next_on_all_or_none(run: Run, plans: Iterator[StepPlan]) -> StepPlan:
 
 def save(run: Run) -> None:
     with run.meter.paused():
-        progress, health = run.meter.progress(), run.guard.health.model_copy()
-        update = {"progress": progress, "health": health, "sources": run.inputs.train.bookmarks(progress.position)}
+        progress = run.meter.progress()
+        sources = run.inputs.train.bookmarks(progress.position)
+        update = {"progress": progress, "sources": sources, "health": run.guard.health.model_copy()}
         run.saver.start(run.start.model_copy(update=update))
 
 
 def take_step(run: Run, plan: StepPlan) -> StepResult:
-    device, tokens = run.world.device, max(plan.free_tokens, 1)
+    device = run.world.device
+    tokens = max(plan.free_tokens, 1)
     totals = torch.zeros(2, device=device)
 
     def loss_of(network: Transformer, batch: MicroBatch) -> Tensor:
@@ -118,8 +127,8 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
         return loss.total / tokens
 
     def notes() -> list[float]:
-        is_clear = run.planner.is_ready and not run.saver.has_news
-        return [run.request.number, is_clear, *run.stragglers.stop(plan.load)]
+        """What this rank tells the others, in the all-reduce of the gradient's norm."""
+        return [run.request.number, run.planner.is_ready and not run.saver.needs_poll, *run.stragglers.stop(plan.load)]
 
     # Seeding each step afresh leaves no generator state for a checkpoint to hold.
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -128,14 +137,34 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
     run.stragglers.start()
     update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step), notes, run.planner.plan_ahead)
     run.guard.review(plan, update)
-    stops, are_clear, seconds, loads = update.notes.T
+    stops, are_ready, seconds, loads = update.notes.T
     run.stragglers.review(seconds, loads)
-    return StepResult(totals, update.grad_norm, lr, bool(stops.any()), bool(are_clear.all()))
+    return StepResult(totals, update.grad_norm, lr, bool(stops.any()), bool(are_ready.all()))
 
 
 def measure(run: Run, plan: StepPlan, result: StepResult) -> Metrics:
-    own = torch.cat([result.loss_and_metric, torch.full_like(result.loss_and_metric[:1], plan.load)])
-    losses, nats, loads = run.world.gather(own).T
+    share = torch.cat([result.loss_and_metric, torch.full_like(result.loss_and_metric[:1], plan.load)])
+    losses, nats, loads = run.world.gather(share).T
     metrics = {"loss": float(losses.sum()), run.objective.metric: float(nats.sum()), "grad_norm": result.grad_norm}
     metrics |= {"lr": result.lr, "skipped_steps": run.guard.health.skipped_steps}
     return metrics | {"imbalance": float(loads.max() / loads.double().mean() - 1)} | run.meter.read()
+
+
+@contextlib.contextmanager
+def _profiled(run: Run, step: int) -> Iterator[None]:
+    """For a step of `log.profile_steps`, saves a trace and prints where the time went."""
+    if step not in run.recipe.log.profile_steps:
+        yield
+        return
+    with profiling(run.world.device) as result:
+        yield
+    with run.meter.paused():
+        shares = ", ".join(f"{kind} {seconds / result.seconds:.0%}" for kind, seconds in result.kinds().items())
+        run.log.say(f"step {step} took {1000 * result.seconds:,.1f} ms: {shares}")
+        path = run.inputs.folder / "profiles" / f"step-{step:08d}-rank-{run.world.rank}.json.gz"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            result.trace.export_chrome_trace(str(path))
+            run.log.say(f"wrote {path}")
+        except OSError as error:  # a lost trace must not end the run
+            run.log.say(f"warning: the trace of step {step} is not saved: {describe(error)}")

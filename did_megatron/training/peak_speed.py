@@ -10,7 +10,7 @@ from did_megatron.ops.products import product
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _SLOW_SECONDS = 0.01
-_IMPLAUSIBLE = 0.9  # no whole step comes so near to the speed of a bare product
+_IMPLAUSIBLE = 0.9  # no whole step reaches this share of a bare matrix product's speed
 
 
 @dataclass
@@ -33,14 +33,14 @@ class PeakSpeed:
         return cls(timed_flops(*setting), "a matrix product timed just now", setting)
 
     def share_of(self, speed: float) -> float:
-        """The MFU of that speed. A timed peak that it comes too near was timed at a slow moment, and is raised."""
+        """The MFU of a speed. An implausible MFU means that the peak was timed at a slow moment, so it is raised."""
         if self.timed_on and speed > _IMPLAUSIBLE * self.flops:
             self.flops = max(self.flops, timed_flops(*self.timed_on), speed)
         return speed / self.flops
 
 
 def timed_flops(device: torch.device, precision: str, products: str) -> float:
-    """The best FLOP/s of a matrix product on a run's own library. On a CPU the product grows only while it is quick."""
+    """The best FLOP/s of a matrix product with the run's kernel. On a CPU, larger sizes are tried while it is quick."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     best = 0.0
     for size in [8192] if device.type == "cuda" else [192, 384, 768]:

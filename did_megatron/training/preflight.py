@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from did_megatron.checkpoints.store import Progress
+from did_megatron.checkpoints.progress import Progress
 from did_megatron.errors import InputError
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
 from did_megatron.estimates.token_cost import TokenCost

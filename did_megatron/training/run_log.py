@@ -1,4 +1,4 @@
-"""What a run says: on the terminal, under a progress bar, and in train.log."""
+"""A run's output: lines on the terminal, a progress bar, and train.log."""
 
 import contextlib
 import sys
@@ -11,10 +11,11 @@ from did_megatron.console import printable
 
 
 class RunLog:
-    """Prints lines and keeps them in a file. With no file it is silent, and if `quiet` it prints only warnings."""
+    """Prints lines and keeps them in a file. A log with no file is silent, and a `quiet` one prints only warnings."""
 
     def __init__(self, file: Path | None = None, quiet: bool = False) -> None:
-        self._file, self._quiet = file, quiet
+        self._file = file
+        self._quiet = quiet
         self.bar = tqdm(disable=True)
 
     def say(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Evaluation during training: the ELBO on held-out text, and a few samples. Neither may end a run."""
+"""Evaluation during training: the ELBO on held-out text, and a few samples. A failure of either is only a warning."""
 
 import contextlib
 import itertools
@@ -21,19 +21,19 @@ from did_megatron.generation.inference import InferenceModel, check_sample_count
 from did_megatron.generation.templates import Template
 from did_megatron.objectives.elbo import estimate_elbo, times_for
 from did_megatron.optim import WEIGHTS
-from did_megatron.tensor_shards import TensorShard, shards_of
+from did_megatron.tensor_shards import shards_of
 from did_megatron.training.run import Run
 
-# There while the model is being evaluated, so that a start can tell what ended the attempt before it.
+# This file exists during an evaluation, so that the next start can tell that the attempt died in one.
 _MARKER = ".validating"
 
 
 class _Failed(Exception):
-    """A validation or its samples failed. It is raised on all ranks at once."""
+    """A validation or its samples failed. All ranks raise this together."""
 
 
 def last_evaluation_was_fatal(run: Run) -> bool:
-    """Whether the last attempt died while evaluating, as when the host's memory runs out. All ranks must call it."""
+    """Whether the last attempt died while evaluating, as when the host's memory runs out. All ranks must call this."""
     if was_fatal := run.world.share((run.inputs.folder / _MARKER).exists())[0]:
         run.log.say(
             "warning: the last attempt ended during a validation or its samples, so this one saves before each. "
@@ -43,28 +43,24 @@ def last_evaluation_was_fatal(run: Run) -> bool:
 
 
 def evaluate_model(run: Run, step: int) -> tuple[dict[str, float], list[str]]:
-    """Returns the validation's metrics, and on the first rank the samples. All ranks must call it."""
-    metrics, samples = dict[str, float](), list[str]()
+    """Returns the validation's metrics, and on the first rank the samples. All ranks must call this."""
+    metrics: dict[str, float] = {}
+    samples: list[str] = []
     if not (run.valid or run.recipe.eval.samples):
         return metrics, samples
     run.saver.wait()
-    with _marked(run), run.engine.evaluating():
-        with _or_warning(run, f"no validation at step {step}"):
-            for suffix, batch in run.valid:
-                metrics |= {name + suffix: value for name, value in validate(run, batch).items()}
-        with _or_warning(run, f"no samples at step {step}"):
-            samples = sample_texts(run)
-    return metrics, samples
-
-
-@contextlib.contextmanager
-def _marked(run: Run) -> Iterator[None]:
     with run.world.together():
         if run.world.is_main:
             (run.inputs.folder / _MARKER).touch()
-    yield
+    with run.engine.evaluating():
+        with _or_warning(run, f"no validation at step {step}"):
+            for suffix, batch in run.valid.items():
+                metrics |= {name + suffix: value for name, value in validate(run, batch).items()}
+        with _or_warning(run, f"no samples at step {step}"):
+            samples = _sample_texts(run) if run.recipe.eval.samples else []
     if run.world.is_main:
         (run.inputs.folder / _MARKER).unlink(missing_ok=True)
+    return metrics, samples
 
 
 @contextlib.contextmanager
@@ -77,6 +73,7 @@ def _or_warning(run: Run, what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_all_or_none(run: Run) -> Iterator[None]:
+    """If any rank fails inside, all raise `_Failed`."""
     problem = ""
     try:
         yield
@@ -89,7 +86,7 @@ def _on_all_or_none(run: Run) -> Iterator[None]:
 
 
 def validate(run: Run, batch: Batch) -> dict[str, float]:
-    """Estimates the ELBO with the same noise every time, over all of t, so that its curve shows the model alone."""
+    """Estimates the ELBO over all of t. The noise is the same every time, so only the model moves the curve."""
     rng = np.random.default_rng(derive_seed(run.recipe.run.seed, "validation noise"))
     times = times_for(run.objective, len(batch), 1, rng)
 
@@ -100,11 +97,11 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
         return loss.total
 
     with _on_all_or_none(run):
-        corrupted = run.objective.corrupt(
-            PinnedSequences.after_prompts(batch, batch.prompt_lengths), times.t[:, 0], rng
-        )
+        clean = PinnedSequences.after_prompts(batch, batch.prompt_lengths)
+        corrupted = run.objective.corrupt(clean, times.t[:, 0], rng)
         share = run.planner.balance(corrupted)[run.mesh.dp_rank]
-        nats, members = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device), iter(share)
+        members = iter(share)
+        nats = torch.zeros(len(corrupted.t), dtype=torch.float64, device=run.world.device)
         packs = [run.planner.micro_batch(corrupted, chosen) for chosen in share]
     with _on_all_or_none(run):
         run.engine.forward_only(packs, record)
@@ -112,48 +109,41 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
     return {f"valid_{run.objective.metric}": bound.nats_per_token, "valid_stderr": bound.stderr}
 
 
-def sample_texts(run: Run) -> list[str]:
-    if not run.recipe.eval.samples:
-        return []
-    network: Transformer | None = run.engine.networks[0] if run.mesh.holds_whole_model else _whole_network(run)
+def _sample_texts(run: Run) -> list[str]:
+    network = run.engine.networks[0] if run.mesh.holds_whole_model else _whole_network(run)
+    settings = run.recipe.eval
+    texts = []
     with _on_all_or_none(run):
-        texts = _sample(run, network) if network and run.world.is_main else []
+        if run.world.is_main:
+            check_sample_count(settings.samples)
+            model = InferenceModel(network, run.objective, run.inputs.train.tokenizer)
+            prompts: list[list[int]] = [[]]
+            if valid := run.valid.get(""):  # a model that is being fine-tuned gets the prompts of its validation
+                prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
+            chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
+            templates = [Template.of_tokens(tokens, model.tokenizer) for tokens in chosen]
+            sampling = SamplerSettings(settings.sample_steps, settings.sample_grid)
+            texts = [sample.text for sample in model.fill(templates, sampling, run.recipe.run.seed)]
     return texts
 
 
-def _sample(run: Run, network: Transformer) -> list[str]:
-    settings, model = run.recipe.eval, InferenceModel(network, run.objective, run.inputs.train.tokenizer)
-    check_sample_count(settings.samples)
-    # A model that is being fine-tuned is shown the prompts that it is validated on.
-    prompts: list[list[int]] = [[]]
-    for _, valid in run.valid[:1]:
-        prompts = [valid[index][1 : 1 + length].tolist() for index, length in enumerate(valid.prompt_lengths)]
-    chosen = itertools.islice(itertools.cycle(prompts), settings.samples)
-    templates = [Template.of_tokens(tokens, model.tokenizer) for tokens in chosen]
-    sampling = SamplerSettings(settings.sample_steps, settings.sample_grid)
-    return [one.text for one in model.fill(templates, sampling, run.recipe.run.seed)]
-
-
-def _whole_network(run: Run) -> Transformer | None:
-    """Gathers a copy of a sharded model on the first rank. All memory is taken before any tensor travels."""
-    own, world, live = defaultdict(list), run.world, run.engine.networks[0]
+def _whole_network(run: Run) -> Transformer:
+    """Gathers a copy of a sharded model on the first rank. The other ranks' copies have shapes but no memory."""
+    live = run.engine.networks[0]
+    held = defaultdict(list)
     for shard in run.engine.state.shards(WEIGHTS):
-        own[shard.name].append(shard)
-    network, targets = None, []
-    with _on_all_or_none(run):
-        if world.is_main:
-            network = (
-                Transformer(live.architecture, live.kernels).to(world.device, next(live.parameters()).dtype).eval()
-            )
-            targets = list(shards_of(network))
-    shapes = world.share([(shard.name, shard.values.shape) for shard in targets])[0]
-    with _on_all_or_none(run):
-        buffer = torch.empty(max(shape.numel() for _, shape in shapes), device=world.device)
-    for index, (name, shape) in enumerate(shapes):
-        whole = TensorShard(name, 0, 0, buffer[: shape.numel()].view(shape).zero_())
-        for shard in own[name]:
+        held[shard.name].append(shard)
+    with _on_all_or_none(run):  # all memory is allocated first, since a failure between collectives would hang
+        with torch.device("cpu" if run.world.is_main else "meta"):
+            network = Transformer(live.architecture, live.kernels).eval()
+        if run.world.is_main:
+            network.to(run.world.device, next(live.parameters()).dtype)
+        buffer = torch.empty(max(target.values.numel() for target in shards_of(network)), device=run.world.device)
+    for target in shards_of(network):
+        whole = target._replace(values=buffer[: target.values.numel()].view(target.values.shape).zero_())
+        for shard in held[target.name]:
             whole.copy_overlap(shard)
         dist.reduce(whole.values, 0)
-        if world.is_main:
-            targets[index].copy_overlap(whole)
+        if run.world.is_main:
+            target.copy_overlap(whole)
     return network

@@ -15,9 +15,10 @@ from did_megatron.launchers.studies.reading import Study, StudySettings, run_fol
 from did_megatron.objectives import objective_class
 from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
+from did_megatron.training.changes import changed_keys
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE
-from did_megatron.training.start import Start, changed_keys, expected_start
+from did_megatron.training.start import Start, expected_start
 
 # Prefixes of the keys that change what a run learns.
 _LEARNING_KEYS = (

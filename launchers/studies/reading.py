@@ -14,7 +14,7 @@ from did_megatron.launchers.slurm.sweeps import MAX_RUNS
 from did_megatron.objectives import objective_class
 from did_megatron.recipes.keys import explain, from_text, split_override
 from did_megatron.recipes.loading import FileKeys, check_trust, cleared_origins, read_keys, read_recipe, recipe_key
-from did_megatron.recipes.schema import FROM_COMMAS, NULLS, Recipe, Section, key
+from did_megatron.recipes.schema import DISTINCT, NULLS, Recipe, Section, key
 from did_megatron.recipes.yaml_files import YamlValue, find_yaml, read_yaml, shipped_names
 from did_megatron.training.origins import with_origins_shape
 
@@ -28,11 +28,11 @@ class StudySettings(Section):
     seeds: int = key(1, "How often each run is repeated, with `run.seed` and the numbers after it.", ge=1, le=MAX_RUNS)
     draws: int = key(8, "Corruptions of each sequence of `data.valid`, for a finished run's bound.", ge=1)
     samples: int = key(64, "Samples to measure at each number of steps.", ge=0)
-    sample_steps: Annotated[tuple[PositiveInt, ...], FROM_COMMAS] = key(
+    sample_steps: Annotated[tuple[PositiveInt, ...], DISTINCT] = key(
         (16, 64, 256), "Those numbers, as in `16,64`.", min_length=1, max_length=32
     )
     judge: str | None = key(DEFAULT_JUDGE, "A causal model that judges the samples, or `none`.")
-    tasks: Annotated[tuple[str, ...], FROM_COMMAS] = key(
+    tasks: Annotated[tuple[str, ...], DISTINCT] = key(
         (), "As for `did eval --tasks`, with commas between them. Runs whose objective has no bound skip them."
     )
     target: str | None = key(
@@ -75,7 +75,7 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
         layers = [("run.dir", f"runs/{path.stem}"), *shared.values.items(), *values.items(), *typed]
         keys = [f"{key}={value}" for key, value in layers if key.partition(".")[0] in Recipe.model_fields]
         text = read_recipe(values.get("recipe", settings.recipe), keys)
-        text.own.update({key: place for key, place in (shared.places | places).items() if key not in dict(typed)})
+        text.user_keys.update({key: place for key, place in (shared.places | places).items() if key not in dict(typed)})
         check_trust(text, overrides, trust)
         # Resolve the recipe in its first seed's folder, where a checkpoint has any shape from `run.init_from`.
         if folder := text.values["run.dir"]:

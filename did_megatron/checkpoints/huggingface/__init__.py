@@ -1,1 +1,1 @@
-"""Reads transformers' causal language models, without transformers. Each family has an adapter."""
+"""Reads transformers' causal language models: their configs, their tensors and their tokenizers."""
