@@ -25,6 +25,7 @@ from helpers import (
     metrics,
     overrides,
     prepared,
+    slow,
     start_of,
     train,
     train_each,
@@ -57,11 +58,13 @@ def sources(tmp_path_factory):
     return {name: prepared(folder / name, [f"{name}{number:02d}" for number in range(30)]) for name in "abc"}
 
 
-def test_a_branch_gives_its_sources_curve_and_leaves_it_alone(run_copy, finished_run, data, tmp_path):
-    before, branch = contents(run_copy), tmp_path / "branch"
+@pytest.mark.parametrize("key", ["data.new_mix", slow("log.mlflow")])
+def test_a_branch_gives_its_sources_curve_and_leaves_it_alone(key, run_copy, finished_run, data, tmp_path):
+    before = contents(run_copy)
+    branch = tmp_path / "branch"
     keys = NO_SHAPE | {"run.branch_from": run_copy / STEP_2, "data.valid": data, "checkpoint.every": 2}
-    log = train(branch, data, keys | {"log.mlflow": True}).stderr
-    assert f"branching from {run_copy / STEP_2} at step 2\nlog.mlflow was false and is now true\nstep " in log
+    log = train(branch, data, keys | {key: True}).stderr
+    assert f"branching from {run_copy / STEP_2} at step 2\n{key} was false and is now true\nstep " in log
     assert_identical_runs(branch, finished_run)
     assert contents(run_copy) == before
     assert (branch / ".run-id").read_text() != (run_copy / ".run-id").read_text()
@@ -99,7 +102,8 @@ def test_what_cannot_be_branched_is_refused(did, run_copy, data, tmp_path):
 @pytest.mark.parametrize("place", ["command", "file", "study's command", "study's run"])
 def test_naming_one_origin_clears_the_inherited_other(inherited, place, finished_run, data, tmp_path):
     (named,) = {"run.branch_from", "run.init_from"} - {inherited}
-    keys, line = overrides({"run.dir": tmp_path / "new", "data.train": data}), f"{named}: {finished_run}"
+    keys = overrides({"run.dir": tmp_path / "new", "data.train": data})
+    line = f"{named}: {finished_run}"
     keys += [f"{named}={finished_run}"] * place.endswith("command")
     (base := tmp_path / "base.yaml").write_text(f"extends: tiny\n{inherited}: {finished_run / STEP_2}")
     (mine := tmp_path / "mine.yaml").write_text(f"extends: base.yaml\n{line}")
@@ -144,7 +148,7 @@ def test_init_from_brings_the_shape_once(did, data, tmp_path, monkeypatch):
     assert "run.init_from was" in train(tuned, data, keys | {"run.init_from": "nothing"}, status=2).stderr
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [slow(False), True])
 def test_each_source_goes_on_from_where_it_was_through_new_mixes(released, sources, tmp_path):
     a, b, c = sources.values()
     taken = batches(tmp_path, f"3:{a},1:{b}", {"train.steps": 2})
@@ -172,7 +176,7 @@ def test_data_that_was_replaced_in_place_is_no_new_mix(sources, tmp_path):
         start_of(tmp_path / "run", place, {"data.new_mix": True})
 
 
-@pytest.mark.parametrize("batch", [{"train.batch_size": 3}, {"train.batch_tokens": 70}])
+@pytest.mark.parametrize("batch", [{"train.batch_size": 3}, slow({"train.batch_tokens": 70})])
 def test_skipped_steps_batches_are_never_seen(batch, data, tmp_path):
     keys = batch | {"checkpoint.keep_every": 2}
     whole = batches(tmp_path / "whole", data, keys | {"train.steps": 10})
@@ -189,12 +193,14 @@ def test_a_bad_range_is_refused(text, data, tmp_path):
         start_of(tmp_path, data, {"data.skip_steps": text})
 
 
-def test_a_mix_is_validated_source_by_source(data, sources, tmp_path):
+@pytest.mark.parametrize("mlflow", [False, slow(True)])
+def test_a_mix_is_validated_source_by_source(mlflow, data, sources, tmp_path):
     web, books = (shutil.copytree(sources[name], tmp_path / f"{name} (1)" / "valid") for name in "ab")
     valids = {"mix": f"9:{web},1:{books}", "a (1)": web, "b (1)": books}
     runs = tmp_path / "runs"
     log = train_each(
-        (runs / name, data, {"data.valid": valid, "log.mlflow": name == "mix"}) for name, valid in valids.items()
+        (runs / name, data, {"data.valid": valid, "log.mlflow": mlflow and name == "mix"})
+        for name, valid in valids.items()
     ).stderr
     assert "warning" not in log
     for name in ("a (1)", "b (1)"):

@@ -101,13 +101,16 @@ def wandb_records(path):
     """The file is a LevelDB log: a header, and then blocks of 32 KiB that hold records in pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, start, pieces = path.read_bytes(), 7, b""
+    content = path.read_bytes()
+    start = 7
+    pieces = b""
     while start + 7 <= len(content):
         if -start % 2**15 in range(1, 7):
             start += -start % 2**15
             continue
         _, size, kind = struct.unpack_from("<IHB", content, start)
-        pieces, start = pieces + content[start + 7 : start + 7 + size], start + 7 + size
+        pieces = pieces + content[start + 7 : start + 7 + size]
+        start = start + 7 + size
         if kind in (1, 4):  # whole, or last
             yield Record.FromString(pieces)
             pieces = b""

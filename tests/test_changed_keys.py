@@ -6,7 +6,7 @@ import pytest
 
 from did_megatron.errors import InputError
 from did_megatron.recipes.loading import default_keys
-from helpers import contents, metrics, prepared, saved_steps, start_of, train, train_each
+from helpers import contents, metrics, prepared, saved_steps, slow, start_of, train, train_each
 
 BASE = {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 0.5, "train.ema_decay": 0.1, "checkpoint.every": 2}
 REFUSED = {
@@ -151,9 +151,13 @@ def test_announced_and_handed_on(key, at_step_2, data, tmp_path):
     assert start.inputs.recipe.flat()[key] in (value, str(value), (value,))
 
 
-def test_the_others_change_the_result(at_step_2, data, other, tmp_path):
+QUICK = ["optimizer.lr", "optimizer.beta2", "train.batch_size", "train.ema_decay"]
+
+
+@pytest.mark.parametrize("names", [QUICK, slow([key for key in CHANGE_THE_RESULT if key not in QUICK])])
+def test_the_others_change_the_result(names, at_step_2, data, other, tmp_path):
     changes = {"nothing": {}, "again": {}}
-    changes |= {key: {key: other if value == "OTHER" else value} for key, value in CHANGE_THE_RESULT.items()}
+    changes |= {key: {key: other if CHANGE_THE_RESULT[key] == "OTHER" else CHANGE_THE_RESULT[key]} for key in names}
     for name in changes:
         shutil.copytree(at_step_2, tmp_path / name)
     base = BASE | {"data.valid": data, "eval.samples": 0}
@@ -165,4 +169,4 @@ def test_the_others_change_the_result(at_step_2, data, other, tmp_path):
         return figures, saved_steps(tmp_path / name), {k: v for k, v in contents(last).items() if "safetensors" in k}
 
     assert result("again") == result("nothing")
-    assert [key for key in CHANGE_THE_RESULT if result(key) == result("nothing") or f"\n{key} was " not in log] == []
+    assert [key for key in names if result(key) == result("nothing") or f"\n{key} was " not in log] == []

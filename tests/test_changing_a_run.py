@@ -12,7 +12,7 @@ from did_megatron.optim.lr_schedule import learning_rate
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.training import peak_speed
 from did_megatron.training.schedule import Schedule, amount_per_step
-from helpers import CPU, as_version_1, metrics, objective_of, saved_steps, start_of, train, train_each
+from helpers import CPU, as_version_1, metrics, objective_of, saved_steps, slow, start_of, train, train_each
 
 JUMP = r"the learning rate jumps from (\S+) to (\S+) at step (\d+)\..*run\.branch_from"
 
@@ -23,7 +23,7 @@ def go_back_to(folder, step):
             shutil.rmtree(path)
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [False, slow(True)])
 def test_once_kept_always_kept(released, data, tmp_path):
     one = {"checkpoint.keep": 1, "checkpoint.every": 1, "eval.samples": 0}
     train(tmp_path, data, one | {"train.steps": 8, "checkpoint.keep_every": 2})
@@ -61,7 +61,7 @@ def test_the_1b_run_keeps_its_length_and_its_rate_under_eight_times_the_batch():
 
 # In fixed mode a sequence has 24 tokens, and a token costs 3 x 2 layers x (4 x 32^2 + 2 x 32 x 128) FLOPs.
 @pytest.mark.parametrize(
-    ("unit", "released"), [("tokens", False), ("flops", False), ("epochs", False), ("tokens", True)]
+    ("unit", "released"), [slow("tokens", False), slow("flops", False), slow("epochs", False), ("tokens", True)]
 )
 def test_the_rate_is_one_curve_over_the_tokens_whatever_the_batch(unit, released, data, tmp_path):
     keys = {"data.mode": "fixed", "optimizer.schedule": "cosine", "checkpoint.every": 1, "checkpoint.keep": 99}
@@ -86,6 +86,7 @@ def test_the_rate_is_one_curve_over_the_tokens_whatever_the_batch(unit, released
         start_of(tmp_path, data, keys | {f"train.{unit}": keys[f"train.{unit}"] / 2})
 
 
+@pytest.mark.slow
 def test_a_released_run_whose_batch_had_changed_is_put_right_and_told(data, tmp_path):
     keys = {"data.mode": "fixed", "optimizer.schedule": "cosine"}
     train_each((tmp_path, data, keys | {"train.steps": n, "train.batch_size": size}) for n, size in ((6, 1), (8, 8)))

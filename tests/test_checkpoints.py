@@ -49,7 +49,7 @@ LAYOUTS = [
     ("settings", "ranks"),
     [
         ({}, 1),
-        ({"train.precision": "bf16", "parallel.zero": 3}, 2),
+        slow({"train.precision": "bf16", "parallel.zero": 3}, 2),
         slow({"objective.name": "masked", "train.precision": "bf16", "data.mode": "fixed"}, 2),
         slow({"objective.name": "ilm", "train.precision": "bf16", "data.mode": "fixed"}, 2),
         slow({"train.precision": "bf16", "parallel.tp": 2, "parallel.pp": 2, "parallel.sequence": True}, 4),
@@ -57,7 +57,8 @@ LAYOUTS = [
 )
 def test_a_resumed_run_is_bit_identical(settings, ranks, data, tmp_path):
     settings |= {"model.dropout": 0.2, "train.steps": 9, "checkpoint.every": 4, "train.micro_batch_tokens": 30}
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
     train(whole, data, settings, ranks)
     # As if killed in the middle of a save and of a line.
     shutil.copytree(whole, broken)
@@ -89,18 +90,23 @@ def _slow_the_disk_and_hurry_mlflow():
         wait_until(lambda: mirror._client)
         log_metrics(mirror, step, metrics)
 
-    mlflow_tracker.Mlflow.on_log, mlflow_tracker.SEND_EVERY_SECONDS = log_once_connected, 0.01
+    mlflow_tracker.Mlflow.on_log = log_once_connected
+    mlflow_tracker.SEND_EVERY_SECONDS = 0.01
     _slow_the_disk()
 
 
-@pytest.mark.parametrize("layouts", [[(2, {})], slow(LAYOUTS)], ids=["same-layout", "changing-layout"])
+@pytest.mark.parametrize(
+    "layouts", [[(1, {})], slow([(2, {})]), slow(LAYOUTS)], ids=["one-rank", "same-layout", "changing-layout"]
+)
 def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
     """Every second kill falls inside a save. DID_TEST_KILLS sets their number."""
-    same, rng = len(layouts) == 1, random.Random(0)
+    same = len(layouts) == 1
+    rng = random.Random(0)
     settings = {"train.steps": 20 + 8 * KILLS, "checkpoint.every": 3, "checkpoint.keep": 1, "optimizer.eps": 1e-4}
     settings |= {"model.dropout": 0.1 * same, "optimizer.lr": 3e-4}
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    train(whole, data, settings, ranks=2)
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
+    train(whole, data, settings, ranks=layouts[0][0])
     settings["log.mlflow"] = True
 
     def lines_logged():
@@ -139,7 +145,9 @@ def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
 
 
 def _hold_the_first_save_until_step_4():
-    write, take_step, released = saver.write_shards, loop.take_step, threading.Event()
+    write = saver.write_shards
+    take_step = loop.take_step
+    released = threading.Event()
 
     def held_write(path, pieces):
         assert released.wait(60)
@@ -151,7 +159,8 @@ def _hold_the_first_save_until_step_4():
             released.set()
         return result
 
-    saver.write_shards, loop.take_step = held_write, releasing_step
+    saver.write_shards = held_write
+    loop.take_step = releasing_step
 
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(run_copy, data, tmp_path):
@@ -197,7 +206,7 @@ def test_a_new_run_starts_from_anothers_averaged_weights(finished_run, data, tmp
     ("name", "harm"),
     [
         ("exp_avg-0000.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-4] + b"oops")),
-        ("weights-0000.safetensors", lambda path: path.unlink()),
+        slow("weights-0000.safetensors", lambda path: path.unlink()),
         (
             "checkpoint.json",
             lambda path: path.write_text(path.read_text().replace('"sequences": 42', '"sequences": 43')),
@@ -230,7 +239,7 @@ def _fill_the_second_ranks_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
-@pytest.mark.parametrize("steps", [7, 1000], ids=["at-the-end", "midway"])
+@pytest.mark.parametrize("steps", [7, slow(1000)], ids=["at-the-end", "midway"])
 def test_a_full_disk_stops_all_ranks_and_keeps_the_older_checkpoints(steps, run_copy, data):
     settings = {"train.steps": steps, "checkpoint.every": 7, "checkpoint.keep": 1}
     result = train(run_copy, data, settings, ranks=2, status=2, prelude=_fill_the_second_ranks_disk)

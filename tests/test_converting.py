@@ -59,7 +59,8 @@ def test_under_causal_attention_the_first_logits_are_the_sources(family, name, m
 @pytest.mark.parametrize("t", [0.1, 0.5, 0.9, 1.0])
 def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, start_from):
     start = start_from("gpt2", {"data.seq_len": 60})
-    objective, network = start.inputs.objective, first_network(start)
+    objective = start.inputs.objective
+    network = first_network(start)
     clean = PinnedSequences.after_prompts(Sequences.of(random_sequences([31] * 400)))
     noisy = objective.corrupt(clean, np.full(400, t), np.random.default_rng(0))
     batch = objective.micro_batch(network, noisy, 1, CPU)
@@ -70,7 +71,8 @@ def test_the_first_rates_add_up_to_what_a_text_of_the_priors_length_loses(t, sta
 
 
 def test_a_gap_is_shown_the_token_to_its_right_and_none_of_the_next_sequence(start_from):
-    network, (first, second) = first_network(start_from("llama", {}), causal=True), random_sequences([5, 3])
+    network = first_network(start_from("llama", {}), causal=True)
+    (first, second) = random_sequences([5, 3])
     before = our_log_probs(network, [first, second])
     network.right_token.weight.data.copy_(torch.eye(32))
     rows = network.token_head.weight.detach()[:IDS]
@@ -80,8 +82,10 @@ def test_a_gap_is_shown_the_token_to_its_right_and_none_of_the_next_sequence(sta
 
 
 def test_a_masked_token_is_first_predicted_as_the_source_predicts_it(start_from, causal_lm):
-    start, (tokens,) = start_from("llama", {"objective.name": "masked", "data.mode": "fixed"}), random_sequences([24])
-    objective, network = start.inputs.objective, first_network(start, causal=True)
+    start = start_from("llama", {"objective.name": "masked", "data.mode": "fixed"})
+    (tokens,) = random_sequences([24])
+    objective = start.inputs.objective
+    network = first_network(start, causal=True)
     clean = PinnedSequences.after_prompts(Sequences.of([tokens]), 22)
     batch = objective.micro_batch(network, objective.corrupt(clean, np.ones(1), np.random.default_rng(0)), 1, CPU)
     expected = their_log_probs(causal_lm("llama").model, tokens)[22]
@@ -106,7 +110,8 @@ def sources(data, tmp_path_factory):
 @pytest.mark.parametrize(("source", "name"), list(itertools.permutations(BUILT_IN, 2)))
 def test_any_objective_starts_from_any_others_logits(source, name, sources, data, tmp_path):
     start = start_of(tmp_path, data, {"run.init_from": sources / source, "objective.name": name})
-    theirs, sequences = InferenceModel.of(find_weights(sources / source), CPU).network, random_sequences((20, 5), 257)
+    theirs = InferenceModel.of(find_weights(sources / source), CPU).network
+    sequences = random_sequences((20, 5), 257)
     ours = first_network(start, theirs.architecture.spec.causal)
     torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
     assert start.notes[-1].startswith(f"converting them from {source} to {name}")
@@ -150,14 +155,16 @@ def llamas(data, tmp_path_factory):
 @pytest.mark.parametrize("name", ["masked", "ilm", "causal"])
 def test_in_the_llama_style_the_folded_model_has_adalns_shift_too(name, llamas, data, tmp_path):
     start = start_of(tmp_path, data, {"run.init_from": llamas / "did", "objective.name": name})
-    theirs, sequences = InferenceModel.of(find_weights(llamas / "did"), CPU).network, random_sequences((20, 5), 257)
+    theirs = InferenceModel.of(find_weights(llamas / "did"), CPU).network
+    sequences = random_sequences((20, 5), 257)
     ours = first_network(start)
     torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
     assert start.inputs.architecture.parameters == sum(shard.values.numel() for shard in shards_of(ours))
 
 
 def test_the_bias_that_holds_the_shift_stays_with_the_weights(llamas, data, did, tmp_path):
-    run, sequences = llamas / "masked", random_sequences((20, 5), 257)
+    run = llamas / "masked"
+    sequences = random_sequences((20, 5), 257)
     did("export", run, "--out", tmp_path / "export", "--precision", "fp32")
     back = start_of(tmp_path / "back", data, {"run.init_from": tmp_path / "export"})
     theirs = InferenceModel.of(find_weights(run), CPU).network
@@ -185,7 +192,8 @@ class SeesTheRightToken(NextToken):
 def test_a_right_token_path_is_kept_by_an_objective_that_has_one(llamas, data, tmp_path):
     keys = {"objective.name": "test_converting:SeesTheRightToken", "run.init_from": llamas / "right"}
     ours = first_network(start_of(tmp_path, data, keys))
-    theirs, sequences = InferenceModel.of(find_weights(llamas / "right"), CPU).network, random_sequences((20, 5), 257)
+    theirs = InferenceModel.of(find_weights(llamas / "right"), CPU).network
+    sequences = random_sequences((20, 5), 257)
     torch.testing.assert_close(our_log_probs(ours, sequences), our_log_probs(theirs, sequences, FOLDED_NOISE))
 
 
@@ -197,10 +205,10 @@ def converted(causal_lm, words, tmp_path_factory):
     return folder, settings
 
 
-@pytest.mark.parametrize("name", ["masked", slow("did")])
-def test_a_conversion_is_the_same_on_any_layout(name, converted, words, tmp_path):
+@pytest.mark.parametrize(("name", "pp"), [("masked", 1), slow("masked", 2), slow("did", 2)])
+def test_a_conversion_is_the_same_on_any_layout(name, pp, converted, words, tmp_path):
     folder, settings = converted
-    train(tmp_path, words, settings | {"objective.name": name, "parallel.tp": 2, "parallel.pp": 2}, ranks=4)
+    train(tmp_path, words, settings | {"objective.name": name, "parallel.tp": 2, "parallel.pp": pp}, ranks=2 * pp)
     assert curve(tmp_path) == pytest.approx(curve(folder / name), rel=1e-5)
     assert_near(saved(tmp_path, "weights"), saved(folder / name, "weights"), 1e-4)
 
@@ -214,7 +222,8 @@ def test_every_new_weight_learns(converted):
     ("name", "leaf", "value", "other"), [("did", "prior_length", 12, 5), ("masked", "shift", True, False)]
 )
 def test_what_a_conversion_set_stays_with_the_weights(name, leaf, value, other, converted, words, did, tmp_path):
-    run, settings = converted[0] / name, converted[1] | {"objective.name": name, "train.steps": 9}
+    run = converted[0] / name
+    settings = converted[1] | {"objective.name": name, "train.steps": 9}
     did("export", run, "--out", tmp_path / "export")
     tuned = {"run.init_from": tmp_path / "export", "data.seq_len": 40}
     for folder, changes in ((run, {"run.init_from": UNSET}), (tmp_path / "new", tuned)):

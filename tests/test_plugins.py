@@ -55,7 +55,8 @@ def strangers_run(run_copy):
     """A run that names stranger.py wherever it can."""
 
     def rename(recipe):
-        recipe["objective"]["name"], recipe["optimizer"]["name"] = "stranger:Objective", "stranger:Optimizer"
+        recipe["objective"]["name"] = "stranger:Objective"
+        recipe["optimizer"]["name"] = "stranger:Optimizer"
         recipe["train"]["callbacks"] = ["stranger:Callback"]
         return recipe
 
@@ -205,14 +206,16 @@ def sparse_run(data, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["tp2-sequence", slow("tp2-pp2"), slow("zero3"), slow("dp2-tp2-sequence-zero3")])
 def test_a_loss_on_all_the_logits_equals_the_sparse_one_in_any_layout(name, sparse_run, data, tmp_path):
-    (expected, keys), (ranks, layout) = sparse_run, ALL[name]
+    (expected, keys) = sparse_run
+    (ranks, layout) = ALL[name]
     train(tmp_path, data, keys | layout, ranks)
     assert curve(tmp_path) == pytest.approx(curve(expected), rel=1e-5)
     assert_near(saved(tmp_path, "square_avg"), saved(expected, "square_avg"), 1e-4)
 
 
 def test_a_plugins_key_may_change_at_a_resume_unless_the_network_would(sparse_run, data, tmp_path):
-    folder, keys = shutil.copytree(sparse_run[0], tmp_path / "run"), sparse_run[1] | {"train.steps": 4}
+    folder = shutil.copytree(sparse_run[0], tmp_path / "run")
+    keys = sparse_run[1] | {"train.steps": 4}
     assert "objective.dense was false and is now true" in start_of(folder, data, keys).notes
     with pytest.raises(
         InputError, match=r"unused_ids was 0 and is now 2, for which the objective needs another network"

@@ -42,10 +42,12 @@ def assert_reads_as(model, folder):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_log_probabilities_and_parameters_equal_transformers(family, causal_lm):
-    folder, model = causal_lm(family).folder, causal_lm(family).model
+    folder = causal_lm(family).folder
+    model = causal_lm(family).model
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert_reads_as(model, folder)
-    spare, pins = (model.config.vocab_size - IDS) * 32, 2 * 32
+    spare = (model.config.vocab_size - IDS) * 32
+    pins = 2 * 32
     assert opened(folder).network.architecture.parameters == model.num_parameters() - spare + pins
 
 
@@ -73,25 +75,26 @@ def _save_log_probs(folders, settings, out):
     return as_rank(work)
 
 
-@pytest.mark.parametrize("settings", [{"tp": 2, "pp": 2}, slow({"tp": 2, "sequence": True}), slow({"pp": 2})])
+@pytest.mark.parametrize("settings", [slow({"tp": 2, "pp": 2}), {"tp": 2, "sequence": True}, slow({"pp": 2})])
 def test_and_under_tensor_and_pipeline_parallelism(settings, causal_lm, tmp_path):
-    folders, ranks = [causal_lm(family).folder for family in CONFIGS], settings.get("tp", 1) * settings.get("pp", 1)
+    folders = [causal_lm(family).folder for family in CONFIGS]
+    ranks = settings.get("tp", 1) * settings.get("pp", 1)
     result = forked(_save_log_probs, folders, settings, tmp_path, ranks=ranks)
     assert result.statuses == [0] * ranks, result.stderr
     for number, family in enumerate(CONFIGS):
         assert_equal_to(causal_lm(family).model, torch.load(tmp_path / f"{number}.pt"), random_sequences())
 
 
-@pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", slow("openai-community/gpt2"), slow("HuggingFaceTB/SmolLM2-135M")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_real_model_equals_transformers(name):
     if not isinstance(weights := huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
         pytest.skip(f"needs `hf download {name} config.json tokenizer.json model.safetensors`")
     import transformers
 
     folder = weights.rpartition("/")[0]
-    model, ours = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), opened(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ours = opened(folder)
     tokens = torch.tensor([ours.tokenizer.info.bos, *ours.tokenizer.encode([" ".join(sentences()[:12])])[0].tolist()])
     assert_equal_to(model, our_log_probs(ours.network, [tokens]), [tokens], 1e-3)
 
@@ -127,7 +130,8 @@ def test_bf16_weights_with_no_prefix_a_stored_mask_and_a_tied_head(tmp_path):
 
 
 def test_a_tokenizer_with_no_special_tokens_gets_a_separator_of_the_mean_logit(tmp_path):
-    model, (tokens,) = save_model(tmp_path, "llama", specials=()), random_sequences([9])
+    model = save_model(tmp_path, "llama", specials=())
+    (tokens,) = random_sequences([9])
     actual = our_log_probs(opened(tmp_path).network, [tokens])
     assert_equal_to(model, actual[:, :IDS].log_softmax(-1), [tokens])
     torch.testing.assert_close(actual[:, IDS], actual[:, :IDS].mean(1))

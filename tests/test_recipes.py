@@ -5,7 +5,7 @@ from did_megatron.launchers.cli import main
 from did_megatron.launchers.key_reference import reference_page
 from did_megatron.recipes.loading import load_recipe
 from did_megatron.recipes.yaml_files import shipped_names
-from helpers import ROOT, forked, metrics, objective_of
+from helpers import ROOT, forked, metrics, objective_of, slow
 
 
 def planned_parameters(name):
@@ -23,7 +23,8 @@ def test_the_papers_recipes_are_gpt2s_sizes(size, gpt2, layers, width):
     shared = gpt2 - 1024 * width - layers * 4 * width + 50_257 * width + 2 * width
     assert planned_parameters(f"radd-{size}") == shared + width  # MASK
     assert planned_parameters(f"{size}-fixed") == shared + width  # the rate
-    berts_vocabulary, adaln = 2 * (30_522 - 50_257) * width, 129 * (6 * layers + 2) * width + (257 + 129) * 128
+    berts_vocabulary = 2 * (30_522 - 50_257) * width
+    adaln = 129 * (6 * layers + 2) * width + (257 + 129) * 128
     assert planned_parameters(f"{size}-variable") == shared + width + 1 + berts_vocabulary + adaln
 
 
@@ -32,10 +33,10 @@ def test_the_large_recipes_have_the_papers_1028_million_weights_besides_their_em
     assert planned_parameters(name) - 2 * 32_000 * 1792 == pytest.approx(1.028e9, rel=2e-3)
 
 
-def _take_a_step_of_each(folder, data):
+def _take_a_step_of_each(names, folder, data):
     shrunk = "model.layers=1 model.width=16 model.heads=2 model.kv_heads=null model.mlp_width=24 data.seq_len=24"
     quick = "train.batch_size=3 train.batch_ramp=0 train.steps=1 run.device=cpu log.mlflow=false eval.samples=0"
-    for name in shipped_names():  # 1.1b comes before those that start from its weights
+    for name in names:  # 1.1b comes before those that start from its weights
         paths = [
             f"run.dir={folder / name}",
             f"data.train={data}",
@@ -44,10 +45,11 @@ def _take_a_step_of_each(folder, data):
         assert main(["train", name, *paths, *shrunk.split(), *quick.split()]) == 0
 
 
-def test_each_shipped_recipe_takes_a_step_when_shrunk(data, tmp_path):
-    result = forked(_take_a_step_of_each, tmp_path, data)
+@pytest.mark.parametrize("names", [["1.1b", "convert", "small-fast"], slow(shipped_names())])
+def test_each_shipped_recipe_takes_a_step_when_shrunk(names, data, tmp_path):
+    result = forked(_take_a_step_of_each, names, tmp_path, data)
     assert result.statuses == [0], result.stderr
-    for name in shipped_names():
+    for name in names:
         (line,) = metrics(tmp_path / name)
         assert (line["skipped_steps"], line["loss"] > 1, line["grad_norm"] > 0) == (0, True, True), name
 

@@ -25,7 +25,6 @@ FIRST = {
     "checkpoint.keep_every": 2,
     "eval.every": 3,
     "eval.sample_steps": 1,
-    "log.mlflow": True,
 }
 
 
@@ -46,7 +45,8 @@ class Folder:
 
 def _train(folder, steps):
     """Stops after so many steps, or at the end."""
-    take_step, last = loop.take_step, len(folder.tokens) + steps
+    take_step = loop.take_step
+    last = len(folder.tokens) + steps
 
     def stopping(run, plan):
         if plan.step == last:
@@ -57,7 +57,8 @@ def _train(folder, steps):
     status = main(["train", "tiny", *overrides(folder.keys | {"run.dir": folder.path})])
     loop.take_step = take_step
 
-    on_disk, was_complete = saved_steps(folder.path), folder.is_complete
+    on_disk = saved_steps(folder.path)
+    was_complete = folder.is_complete
     before = {len(folder.tokens)} | folder.on_disk
     while len(folder.tokens) < last and not folder.is_complete:
         folder.tokens += ((0, *folder.tokens)[-1] + folder.keys["train.batch_size"] * TOKENS,)
@@ -84,9 +85,9 @@ def _change(folder, rng, mixes):
     folder.keys = folder.keys | {key: rng.choice(choices[key]) for key in rng.sample(sorted(choices), 3)}
 
 
-def _live(seed, root, mixes):
+def _live(seed, actions, root, mixes):
     rng = random.Random(seed)
-    folders = [Folder(root / "0", FIRST | {"data.train": mixes[0]})]
+    folders = [Folder(root / "0", FIRST | {"data.train": mixes[0], "log.mlflow": "copy" in actions})]
 
     def alone(folder, steps):
         def rest():
@@ -97,9 +98,9 @@ def _live(seed, root, mixes):
         assert rest() == before
 
     alone(folders[0], 3)
-    actions = ["resume", "change", "change", "change", "branch", "branch", "copy", "move"]
     for number, action in enumerate(rng.sample(actions, len(actions)), 1):
-        folder, new = rng.choice(folders), root / str(number)
+        folder = rng.choice(folders)
+        new = root / str(number)
         print(action, folder.path.name, flush=True)
         if action == "branch":
             step = rng.choice(saved_steps(folder.path))
@@ -118,9 +119,13 @@ def _live(seed, root, mixes):
         assert metrics(folder.path)[-1]["lr"] == pytest.approx(2e-4)
 
 
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, int(os.environ.get("DID_TEST_HISTORIES", 4))))])
-def test_nothing_kept_is_lost_no_other_folder_changes_and_each_run_ends_at_its_length(seed, data, tmp_path):
+ACTIONS = ["resume", "change", "change", "change", "branch", "branch", "copy", "move"]
+HISTORIES = [slow(seed, ACTIONS) for seed in range(int(os.environ.get("DID_TEST_HISTORIES", 4)))]
+
+
+@pytest.mark.parametrize(("seed", "actions"), [(0, ["change", "branch"]), *HISTORIES])
+def test_nothing_kept_is_lost_no_other_folder_changes_and_each_run_ends_at_its_length(seed, actions, data, tmp_path):
     other = prepared(tmp_path / "other", [f"text number {number}" for number in range(20)])
     (tmp_path / "runs").mkdir()
-    result = forked(_live, seed, tmp_path / "runs", [data, other, f"1:{other},2:{data}"])
+    result = forked(_live, seed, actions, tmp_path / "runs", [data, other, f"1:{other},2:{data}"])
     assert result.statuses == [0], result.stdout + result.stderr[-4000:]

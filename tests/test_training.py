@@ -18,7 +18,7 @@ from did_megatron.initialization import initialize_weights
 from did_megatron.launchers.demo_text import sentences
 from did_megatron.ops.kernels import Kernels
 from did_megatron.training.corruption import corrupt_for_training
-from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, small_recipe, train
+from helpers import assert_near, curve, evaluate, metrics, objective_of, prepared, saved, slow, small_recipe, train
 
 
 def plain_training(recipe, data):
@@ -30,8 +30,10 @@ def plain_training(recipe, data):
     }
     average = {name: weight.detach().clone() for name, weight in weights.items()}
     groups = [{"params": [weight], "weight_decay": 0.5 * (weight.dim() > 1)} for weight in weights.values()]
-    adam, momenta = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4), {}
-    stream, rows = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train")), []
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-4)
+    momenta = {}
+    stream = Stream(str(data), Cutting(recipe.data.mode, 24), derive_seed(0, "data.train"))
+    rows = []
     for step, lr, decay in zip(range(1, 6), [1e-3] + [2e-3] * 4, [2 / 11, 3 / 12, 0.3, 0.3, 0.3], strict=True):
         rng = np.random.default_rng(derive_seed(0, "noise", step))
         corrupted = corrupt_for_training(objective_of(recipe), stream.take(7 * (step - 1), 7), rng)
@@ -57,9 +59,9 @@ def plain_training(recipe, data):
     [
         ({"data.mode": "variable"}, 1),
         ({"data.mode": "fixed", "objective.weighting": "simple", "train.micro_batch_tokens": 30}, 1),
-        ({"data.mode": "variable", "model.style": "llama", "train.micro_batch_tokens": 20}, 2),
-        ({"data.mode": "fixed", "train.activation_checkpointing": "true"}, 3),
-        ({"data.mode": "fixed", "optimizer.name": "muon"}, 1),
+        slow({"data.mode": "variable", "model.style": "llama", "train.micro_batch_tokens": 20}, 2),
+        slow({"data.mode": "fixed", "train.activation_checkpointing": "true"}, 3),
+        slow({"data.mode": "fixed", "optimizer.name": "muon"}, 1),
         ({"data.mode": "variable", "model.style": "llama", "optimizer.name": "muon"}, 2),
     ],
 )
@@ -80,7 +82,7 @@ def test_validation_does_not_depend_on_ranks_or_disturb_training(finished_run, d
     assert metrics(tmp_path)[-1]["valid_bound"] == pytest.approx(metrics(finished_run)[-1]["valid_bound"], rel=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
 def test_a_rank_may_have_no_sequence(precision, data, tmp_path):
     settings = {"train.batch_size": 1, "train.steps": 3, "train.precision": precision}
     train(tmp_path / "one", data, settings)
@@ -97,6 +99,7 @@ def test_a_run_may_be_given_in_flops_and_its_batch_in_tokens(data, tmp_path):
     assert all(0 <= line["imbalance"] < 0.3 for line in metrics(tmp_path))
 
 
+@pytest.mark.slow
 def test_tiny_learns_a_small_language_with_its_prompts_and_blanks(tmp_path):
     language = {"a": 2, "cat": 5, "cart": 3, "dog": 6, "dogsbody": 4}
     shards = prepared(tmp_path / "shards", [text for text, count in language.items() for _ in range(count)])
@@ -121,13 +124,8 @@ def test_tiny_learns_more_than_letter_frequencies(tmp_path):
     for name, part in texts.items():
         prepared(tmp_path / name, part)
     settings = {"data.mode": "fixed", "train.steps": 500, "train.batch_size": 48, "optimizer.warmup_steps": 20}
-    settings |= {
-        "data.valid": tmp_path / "valid",
-        "eval.sequences": 4000,
-        "log.every": 100,
-        "objective.pinned_fraction": 0,
-    }
-    train(tmp_path / "run", tmp_path / "train", settings)
+    settings |= {"data.valid": tmp_path / "valid", "eval.sequences": 4000, "objective.pinned_fraction": 0}
+    train(tmp_path / "run", tmp_path / "train", settings | {"log.every": 100})
 
     seen, held_out = (Counter("".join(part).encode()) for part in texts.values())
     unigram = -sum(n * math.log((seen[byte] + 1) / seen.total()) for byte, n in held_out.items()) / held_out.total()

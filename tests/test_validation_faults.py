@@ -20,7 +20,8 @@ def _fail(*_):
 
 
 def _in_the_first_validation(ranks, fault):
-    forward, left = TransformerBlock.forward, [1] if os.environ["RANK"] in ranks else []
+    forward = TransformerBlock.forward
+    left = [1] if os.environ["RANK"] in ranks else []
 
     def faulty(self, *arguments, **named):
         if not torch.is_grad_enabled() and left and left.pop():
@@ -34,10 +35,10 @@ def _in_the_first_validation(ranks, fault):
     ("ranks", "layout"),
     [
         ("1", {}),
-        ("0", {"parallel.pp": 2}),
+        slow("0", {"parallel.pp": 2}),
         slow("1", {"parallel.pp": 2}),
         slow("01", {"parallel.tp": 2, "parallel.sequence": True}),
-        ("01", {"parallel.zero": 3}),
+        slow("01", {"parallel.zero": 3}),
     ],
 )
 def test_a_validation_that_runs_out_of_memory_is_a_warning(ranks, layout, finished_run, data, tmp_path):
@@ -57,7 +58,7 @@ def _no_room_to_sample():
     InferenceModel.fill = _fail
 
 
-@pytest.mark.parametrize("fault", [_no_room_for_a_whole_model, _no_room_to_sample])
+@pytest.mark.parametrize("fault", [_no_room_for_a_whole_model, slow(_no_room_to_sample)])
 def test_so_are_samples(fault, data, tmp_path):
     log = train(tmp_path, data, {"parallel.tp": 2, "data.valid": data, "eval.every": 3}, 2, prelude=fault).stderr
     assert log.count("warning: no samples at step") == log.count("validation bound") == 2
@@ -68,10 +69,8 @@ def _kill():
 
 
 def test_a_validation_that_kills_the_process_is_passed_after_one_attempt(finished_run, data, tmp_path):
-    keys, killing = (
-        {"data.valid": data, "eval.every": 2, "checkpoint.every": 3},
-        partial(_in_the_first_validation, "0", _kill),
-    )
+    keys = {"data.valid": data, "eval.every": 2, "checkpoint.every": 3}
+    killing = partial(_in_the_first_validation, "0", _kill)
     train(tmp_path, data, keys | {"checkpoint.every": 2, "train.steps": 2}, 1, -signal.SIGKILL, killing)
     assert saved_steps(tmp_path) == [2]  # a save that is due comes first
     (tmp_path / ".validating").unlink()
@@ -98,7 +97,9 @@ def _saves_and_validations_take_a_day():
 
         return call
 
-    meter.time, Saver.start, validation.validate = Clock(), slowed(Saver.start), slowed(validation.validate)
+    meter.time = Clock()
+    Saver.start = slowed(Saver.start)
+    validation.validate = slowed(validation.validate)
 
 
 def test_throughput_leaves_out_saving_and_validation(data, tmp_path):

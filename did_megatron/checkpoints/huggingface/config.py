@@ -45,7 +45,7 @@ def parse_config(text: bytes, name: str) -> PretrainedInfo | None:
     from transformers import AutoConfig
 
     try:
-        if fields.get("num_hidden_layers", fields.get("n_layer", 0)) > _MAX_LAYERS:
+        if max(fields.get("num_hidden_layers", 0), fields.get("n_layer", 0)) > _MAX_LAYERS:
             raise InputError(f"it has more than the limit of {_MAX_LAYERS:,} layers")
         config = AutoConfig.for_model(**fields).to_dict()  # with its defaults, and older fields under today's names
         _require(config, quantization_config=[None], auto_map=[None], per_layer_config=[None, {}], is_causal=[True])
