@@ -21,7 +21,7 @@ def find_tokenizer(name: str) -> Tokenizer:
     if is_url(name) or (path / Manifest.FILE).is_file():
         return Dataset(name, Access(cache_gib=0, say=say)).tokenizer
     if checkpoint_meant_by(path):
-        return find_weights(path).open_tokenizer()
+        return find_weights(path).tokenizer
     if path.suffix.lower() == ".json" and not path.exists():
         raise InputError(f"--tokenizer {name}: no such file")
     folder = tokenizer_folder(name)

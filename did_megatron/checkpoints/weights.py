@@ -82,9 +82,6 @@ class Weights:
         """The number of ids that have a row in the stored embedding."""
         return self.tokenizer.info.vocab_size
 
-    def open_tokenizer(self) -> Tokenizer:
-        return self.tokenizer
-
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks the files against their checksums, or one rank's share of the files."""
         for stored in self.files[rank::ranks]:

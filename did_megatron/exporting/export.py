@@ -51,7 +51,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
     if not shard_gb > 0:
         raise InputError(f"--shard-gb must be above 0, not {shard_gb:g}")
     recipe = weights.recipe
-    tokenizer = weights.open_tokenizer()
+    tokenizer = weights.tokenizer
     objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
     network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])

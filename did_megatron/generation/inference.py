@@ -59,7 +59,7 @@ class InferenceModel:
     @classmethod
     def of(cls, weights: Weights, device: torch.device, compiled: bool = False) -> Self:
         recipe = weights.recipe
-        tokenizer = weights.open_tokenizer()
+        tokenizer = weights.tokenizer
         precision = recipe.train.precision if supports_bf16(device) else "fp32"
         kernels = choose_kernels(KernelSettings(compile=False), device, precision, recipe.model.head_size)
         objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
