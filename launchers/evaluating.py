@@ -15,8 +15,6 @@ from did_megatron.outputs import run_owning
 from did_megatron.parallel.world import Rendezvous
 from did_megatron.training.trackers.mlflow_store import send_evaluations_now
 
-EvalOptions = ModelOptions
-
 
 def measure(
     ranks: Rendezvous, requests: list[EvalRequest], model: ModelOptions, as_json: bool = False, out: Path | None = None
@@ -76,7 +74,7 @@ def _summary(report: Report) -> str:
         f"samples, judged by {settings['judge']}" if settings["judge"] else "samples": report.get("samples", {}),
         "real text, for comparison": report.get("data", {}),
     }
-    lines = []
+    lines = [f"sampler {settings['sampling']['sampler']}"] if "sampler" in settings["sampling"] else []
     for title, metrics in (sections | report.get("tasks", {})).items():
         lines += [title] if metrics else []
         for name, value in metrics.items():

@@ -140,9 +140,29 @@ def test_insert_keeps_to_the_room_and_takes_gaps_in_any_order(finished_run):
     assert (one.text.replace("z", ""), one.text.count("z"), one.text[-1]) == ("abc", 5, "c")
 
 
+class _AtMost(Sampler):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def finished(self, state):
+        return state.step > self.steps
+
+
+def test_an_instance_brings_its_options_and_falls_back_on_the_default_step(finished_run):
+    model = did_megatron.load(finished_run)
+    (whole,), (early,) = (model.generate(seed=0, steps=8, **more) for more in ({}, {"sampler": _AtMost(4)}))
+    assert early.tokens == [token for token, step in zip(whole.tokens, whole.steps, strict=True) if step <= 4]
+    assert 0 < len(early.tokens) < len(whole.tokens)
+
+
 class _IntoClosedGaps(Sampler):
     def step(self, network, state, next_t):
         state.insert(torch.tensor([0]), torch.tensor([5]))
+
+
+class _OverThePrompt(Sampler):
+    def step(self, network, state, next_t):
+        state.write(torch.tensor([1]), 5)
 
 
 class _Silent(Sampler):
@@ -163,6 +183,7 @@ class _ForMasks(Sampler):
     ("sampler", "message"),
     [
         (_IntoClosedGaps, "only into open gaps"),
+        (_OverThePrompt, "only over free tokens"),
         (_Silent, "must return the time"),
         (_Stuck, "its sampler is stuck"),
         (_ForMasks, "fits only Masked and its subclasses, and this model is did"),
@@ -183,11 +204,13 @@ def test_sample_and_chat_take_a_sampler(finished_run, did, monkeypatch):
     assert did("chat", finished_run, *options).out.strip() == "zzz"
 
 
-def test_eval_takes_a_sampler_and_keeps_its_results_apart(run_copy, data):
+def test_eval_takes_a_sampler_and_keeps_its_results_apart(run_copy, data, did, tmp_path):
     options = "--samples", 2, "--judge", "none", "--max-tokens", 3
     plain, ours = (evaluate(run_copy, *options, *more).report for more in ((), ("--sampler", "outside:OnlyZ")))
     assert ours["name"] != plain["name"] and ours["settings"]["sampling"]["sampler"] == "outside:OnlyZ"
     assert sum('"zzz"' in path.read_text() for path in run_copy.rglob("*samples.jsonl")) == 1
+    did("export", run_copy, "--out", tmp_path / "export")
+    assert "OnlyZ" in (tmp_path / "export/README.md").read_text()
     assert "--sampler goes with" in evaluate(run_copy, "--data", data, "--sampler", "outside:OnlyZ", status=2).stderr
 
 

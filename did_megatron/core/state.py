@@ -334,6 +334,8 @@ class SamplerState:
 
     def write(self, rows: Tensor | Rows, tokens: Tensor | int) -> None:
         """Replaces the tokens at these rows."""
+        if not isinstance(rows, Rows) and (self.roles[rows] != FREE).any():
+            raise InputError("a step can write only over free tokens, and not over given ones")
         self.is_stale |= self._counts(rows) > 0
         self._set(self._indices(rows), tokens)
 

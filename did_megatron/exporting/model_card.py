@@ -134,7 +134,8 @@ def _evaluations(run_dir: Path, info: ExportInfo) -> Iterator[str]:
     rows = []
     for path in sorted(run_dir.glob(str(report_path(Path(FOLDER), "*", info.progress.step)))):
         if (report := read_report(path)).get("settings", {}).get("weights") == info.weights:
-            name = _escaped(report["name"])
+            options = (f"{key}={value}" for key, value in report["settings"].get("sampling", {}).items())
+            name = _escaped(" ".join([report["name"], *options]))
             rows += [f"| {name} | {_escaped(key)} | {value:.5g} |" for key, value in metrics_in(report)]
     if rows:
         yield "\n".join(["## Evaluations\n\n| evaluation | metric | value |", "|---|---|---|", *rows])

@@ -170,7 +170,7 @@ class DidModel(PreTrainedModel):
         defaults = {"grid": self.config.sample_grid, "stop_tokens": tuple(self.config.tokenizer.get("stops", ()))}
         settings = self._objective.sampler_settings(**defaults | options)
         given = PinnedSequences.of_templates(templates)
-        room = self.config.seq_len - given.lengths - (given.tokens[given.offsets[:-1]] != self._bos)
+        room = self.config.seq_len - given.lengths
         if room.min() < 0:
             raise InputError(f"an input is too long: this model's sequences hold {self.config.seq_len - 1:,} tokens")
         new = np.minimum(room, settings.max_tokens or room) * [len(pieces) > 1 for pieces in templates]

@@ -1,5 +1,6 @@
 """A network that is ready for inference. The public model, evaluations and a run's samples all go through it."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ from did_megatron.recipes.schema import KernelSettings
 BATCH_TOKENS = 32_768  # the most tokens in a batch of samples
 MAX_SAMPLES = 10**6
 
+AnySampler = str | type[Sampler] | Sampler  # a name is `module:Class`
+
 
 class TooLongError(InputError):
     """An input does not fit in the model's sequences."""
@@ -54,7 +57,7 @@ class InferenceModel:
     tokenizer: Tokenizer
     grid: str = SamplerSettings.grid  # the default
     source_adds_bos: bool | None = None  # as in `Weights`
-    sampler: type[Sampler] = Sampler
+    sampler: Sampler | None = None  # by default, the objective's
 
     @classmethod
     def of(cls, weights: Weights, device: torch.device, compiled: bool = False) -> Self:
@@ -68,7 +71,7 @@ class InferenceModel:
         network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
         return cls(network, objective, tokenizer, recipe.eval.sample_grid, weights.source_adds_bos)
 
-    def with_sampler(self, sampler: str | type[Sampler] | None) -> Self:
+    def with_sampler(self, sampler: AnySampler | None) -> Self:
         """The same model with another sampler. A name is imported, so it must be one that the user typed."""
         return self if sampler is None else replace(self, sampler=fitting_sampler(sampler, self.objective))
 
@@ -100,7 +103,9 @@ class InferenceModel:
         return [self.tokenizer.info.bos] if self.source_adds_bos is None or in_transformers or not tokens else []
 
     def new_batch(self) -> SampleBatch:
-        return SampleBatch(self.network, self.sampler(self.objective))
+        sampler = copy.copy(self.sampler or Sampler())  # the user may put the same one on several models
+        sampler.objective = self.objective
+        return SampleBatch(self.network, sampler)
 
     def fill(
         self, templates: list[Template], settings: SamplerSettings, seed: int, parallel_map: ParallelMap = serial_map
@@ -166,14 +171,15 @@ class InferenceModel:
         return ElboEstimator(self.network, self.objective, draws).bound(example, derive_seed(seed, "score"))
 
 
-def fitting_sampler(sampler: str | type[Sampler], objective: Process) -> type[Sampler]:
-    """Imports a sampler if it is given as `module:Class`, and refuses one that does not fit the objective."""
-    label = f"the sampler {getattr(sampler, '__name__', sampler)}"
-    kind = checked_class(sampler, Sampler, label)
+def fitting_sampler(sampler: AnySampler, objective: Process) -> Sampler:
+    """Imports a sampler if it is given by name, and refuses one that does not fit the objective."""
+    wanted = type(sampler) if isinstance(sampler, Sampler) else sampler
+    label = f"the sampler {getattr(wanted, '__name__', wanted)}"
+    kind = checked_class(wanted, Sampler, label)
     if not isinstance(objective, kind.fits):
         names = " or ".join(one.__name__ for one in (kind.fits if isinstance(kind.fits, tuple) else [kind.fits]))
         raise InputError(f"{label} fits only {names} and its subclasses, and this model is {objective.config.name}")
-    return kind
+    return sampler if isinstance(sampler, Sampler) else kind()
 
 
 def check_sample_count(count: int) -> None:

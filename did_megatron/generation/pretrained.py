@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from did_megatron.checkpoints.weights import find_weights
-from did_megatron.core.samplers import Sampler
 from did_megatron.errors import InputError
-from did_megatron.generation.inference import InferenceModel, Sample, check_sample_count, resolve_device
+from did_megatron.generation.inference import AnySampler, InferenceModel, Sample, check_sample_count, resolve_device
 from did_megatron.generation.templates import BLANK, Template, checked_text
 
 Texts = str | Sequence[str]
@@ -91,13 +90,13 @@ def load(
     weights: str = "auto",
     compile: bool = False,
     trust: bool = False,
-    sampler: str | type[Sampler] | None = None,
+    sampler: AnySampler | None = None,
 ) -> Model:
     """Opens a run folder's newest checkpoint, a checkpoint, an export, or `OWNER/NAME[@REVISION]` on the Hub.
 
     `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any. `compile` runs the layers through
     `torch.compile`, which pays off on long jobs. `trust` imports an outside objective that the model names.
-    `sampler` is a subclass of `Sampler`, or `module:Class`. It replaces the objective's default sampler.
+    `sampler` is a subclass of `Sampler`, an instance of one, or `module:Class`. It replaces the objective's default sampler.
     """
     target = resolve_device(str(device))
     return Model(InferenceModel.of(find_weights(path, weights, trust=trust), target, compile).with_sampler(sampler))

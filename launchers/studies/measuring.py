@@ -12,7 +12,8 @@ from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.page import write_page
 from did_megatron.comparison.runs import has_metrics
 from did_megatron.evaluation.evaluation import EvalRequest
-from did_megatron.launchers.evaluating import EvalOptions, measure
+from did_megatron.evaluation.workers import ModelOptions
+from did_megatron.launchers.evaluating import measure
 from did_megatron.launchers.local import Node, run_local_ranks
 from did_megatron.parallel.world import Rendezvous, as_rank
 
@@ -41,7 +42,7 @@ def main(run_dir: Path, trust: bool) -> int:
         return run_local_ranks(plan.processes, [MODULE, *sys.argv[1:]], Node.only())
 
     def work(ranks: Rendezvous) -> int:
-        measure(ranks, plan.requests, EvalOptions(run_dir, trust=trust, device=plan.device))
+        measure(ranks, plan.requests, ModelOptions(run_dir, trust=trust, device=plan.device))
         if ranks.rank == 0:
             with FileLock(plan.page.with_name(".comparison.lock")):  # so that the newest results are written last
                 write_page(Comparison(list(filter(has_metrics, plan.runs)), plan.target), plan.page)
