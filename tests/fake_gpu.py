@@ -47,7 +47,9 @@ def generate_code_for_an_h100(load=None):
 
     The traced graph is what runs, unless `load` makes a function of the code.
     """
-    config.force_disable_caches, config.compile_threads, config.use_static_triton_launcher = True, 1, False
+    config.force_disable_caches = True
+    config.compile_threads = 1
+    config.use_static_triton_launcher = False
     torch.cuda.get_device_properties = lambda *_, **__: H100
     torch.cuda.get_device_capability = lambda *_, **__: (H100.major, H100.minor)
     CudaInterface.get_device_properties = CudaInterface.Worker.get_device_properties = lambda *_, **__: H100

@@ -23,7 +23,8 @@ def test_every_sequence_is_assigned_once_and_within_budget():
     rng = np.random.default_rng(0)
     for _ in range(300):
         lengths = rng.integers(1, rng.integers(2, 200), rng.integers(1, 80))
-        ranks, budget = int(rng.integers(1, 9)), int(rng.integers(1, 600))
+        ranks = int(rng.integers(1, 9))
+        budget = int(rng.integers(1, 600))
         assignments = balance(lengths, lengths + lengths**2 / 50, ranks, budget)
         batches = [members for micro_batches in assignments for members in micro_batches]
         assert len(assignments) == ranks
@@ -48,7 +49,8 @@ def test_a_full_size_batch_is_balanced_with_little_filler(ranks):
 @pytest.mark.parametrize("name", [name for name in shipped_names() if name != "7b"])  # which takes 8 or more
 def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
     recipe = load_recipe(name, ["data.train=unused"])
-    length, budget = recipe.data.seq_len, recipe.train.micro_batch_tokens
+    length = recipe.data.seq_len
+    budget = recipe.train.micro_batch_tokens
     count = recipe.train.batch_size or recipe.train.batch_tokens // length
     clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
     for seed in range(8):
@@ -66,7 +68,8 @@ def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(
     objective = objective_of(small_recipe({"objective.name": name, "objective.pinned_fraction": pinned}))
     for seed in range(20):
         rng = np.random.default_rng(seed)
-        lengths, groups = rng.integers(0, 24, rng.integers(1, 30)), int(rng.integers(2, 9))
+        lengths = rng.integers(0, 24, rng.integers(1, 30))
+        groups = int(rng.integers(2, 9))
         bodies = [Body(rng.integers(0, 256, n, np.uint16), int(rng.integers(n + 1)) * (seed % 2)) for n in lengths]
         whole = corrupt_for_training(objective, Batch.after(256, bodies), np.random.default_rng(seed))
         shares = [corrupt_share(objective, bodies, 256, np.random.default_rng(seed), n, groups) for n in range(groups)]
@@ -78,7 +81,8 @@ def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(
 
 def test_groups_have_nearly_equal_work_and_an_objective_with_its_own_noise_has_one():
     recipe = load_recipe("1.1b", ["data.train=unused"])
-    objective, bodies = objective_of(recipe), [Body(np.ones(2047, np.uint16), 0)] * 2048
+    objective = objective_of(recipe)
+    bodies = [Body(np.ones(2047, np.uint16), 0)] * 2048
     groups = count_groups(recipe, objective, 2**22, 512)
     assert groups == 8
     shares = (corrupt_share(objective, bodies, 0, np.random.default_rng(0), group, groups) for group in range(groups))

@@ -64,7 +64,8 @@ def _sum_in_each_layout(ranks):
         for zero, offload in itertools.product((1, 2, 3), (False, True)):
             keys = {"parallel.zero": zero, "parallel.offload": offload, "parallel.reduce_precision": "bf16"}
             recipe = small_recipe(keys | {"train.precision": "bf16", "model.style": "llama"})
-            objective, layout = objective_of(recipe), Mesh.start(recipe.parallel, world)
+            objective = objective_of(recipe)
+            layout = Mesh.start(recipe.parallel, world)
             network = ModelStage(objective.architecture, Kernels(products="fused"), layout.stages[0], allocated=False)
             engine = Engine([network], recipe, layout, CPU)
             engine.state.start()
@@ -88,7 +89,8 @@ def test_every_layout_sums_gradients_in_fp32_though_they_may_travel_in_bf16():
 
 def _report_bytes():
     """What the process wrote to its sockets, from the start of step 2 to that of step 4."""
-    take_step, marks = loop.take_step, []
+    take_step = loop.take_step
+    marks = []
 
     def counting(run, plan):
         run.engine.finish_transfers()
@@ -127,9 +129,14 @@ def _make_passes_and_transfers_wait_for_each_other():
 
     Were either transfer not beside its pass, the run would stop.
     """
-    buckets.SMALLEST_BUCKET, forward, gather = 1, TransformerBlock.forward, dist.all_gather_into_tensor
-    take_step, reduce, state = loop.take_step, buckets.reduce_scatter, {"step": 0}
-    layer_ran, sent = threading.Event(), threading.Event()
+    buckets.SMALLEST_BUCKET = 1
+    forward = TransformerBlock.forward
+    gather = dist.all_gather_into_tensor
+    take_step = loop.take_step
+    reduce = buckets.reduce_scatter
+    state = {"step": 0}
+    layer_ran = threading.Event()
+    sent = threading.Event()
 
     def stepping(run, plan):
         state.update(step=plan.step, first=run.engine.networks[0].blocks[0], head=run.engine.networks[0].token_head)
@@ -152,7 +159,9 @@ def _make_passes_and_transfers_wait_for_each_other():
             x.register_hook(end_backward_pass)
         return forward(block, x, **named)
 
-    loop.take_step, dist.all_gather_into_tensor, TransformerBlock.forward = stepping, held, running
+    loop.take_step = stepping
+    dist.all_gather_into_tensor = held
+    TransformerBlock.forward = running
     buckets.reduce_scatter = lambda *arguments: reduce(*arguments) or sent.set()
 
 
@@ -169,7 +178,8 @@ def test_gradients_leave_in_the_backward_pass_and_weights_come_in_the_forward_pa
 
 def _as_if_large():
     """A bucket for each layer, and a group for each rank."""
-    buckets.SMALLEST_BUCKET, load_balancing.GROUP_TOKENS = 1, 1
+    buckets.SMALLEST_BUCKET = 1
+    load_balancing.GROUP_TOKENS = 1
 
 
 @pytest.mark.parametrize(
@@ -189,7 +199,8 @@ def test_a_large_jobs_paths_equal_one_process(ranks, layout, finished_run, data,
 
 
 def warnings_of(seconds, loads, **layout):
-    said, rng = [], np.random.default_rng(0)
+    said = []
+    rng = np.random.default_rng(0)
     watch = stragglers.Stragglers(
         [f"node{rank // 2}" for rank in range(4)], ParallelSettings(**layout), CPU, said.append
     )
@@ -208,7 +219,8 @@ def test_only_a_rank_that_is_steadily_slow_for_its_work_is_named_and_once():
 
 def _give_rank_1_a_slow_clock():
     ticks = iter(range(1000))
-    stragglers.WINDOW, stragglers._SIMILAR = 4, 0
+    stragglers.WINDOW = 4
+    stragglers._SIMILAR = 0
     stragglers.Stragglers._now = lambda _: next(ticks) * (1 + 9 * (os.environ["RANK"] == "1"))
 
 

@@ -11,7 +11,8 @@ import pytest
 
 from helpers import CPU, ROOT, forked
 
-_ZERO, _BF16 = "deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"
+_ZERO = "deepspeed.runtime.zero"
+_BF16 = "deepspeed.runtime.bf16_optimizer"
 # Where each name is defined, and the names.
 USED = {
     "deepspeed.comm.torch": "build_shm_op",

@@ -32,10 +32,8 @@ WITHOUT_CODE = "aot_eager_decomp_partition"
 
 def _compile_around_flash_attention(backend):
     compile_once(backend)
-    run._library, run.choose_kernels = (
-        give_flash_attention_a_cpu_kernel(),
-        lambda *_: Kernels("torch-flash", compile=True, products="fused"),
-    )
+    run._library = give_flash_attention_a_cpu_kernel()
+    run.choose_kernels = lambda *_: Kernels("torch-flash", compile=True, products="fused")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +46,8 @@ def _compile_around_flash_attention(backend):
 def test_a_compiled_layout_has_the_gradients_of_the_eager_one(name, model, changes, backend, data, tmp_path):
     # Some packs are empty. The first step opens adaLN's gates, and the second has gradients behind them.
     settings = BASE | MODELS[model] | ALL[name][1] | changes | {"train.steps": 2, "eval.samples": 0}
-    compiled, eager = tmp_path / "compiled", tmp_path / "eager"
+    compiled = tmp_path / "compiled"
+    eager = tmp_path / "eager"
     train(eager, data, settings, 2)
     log = train(compiled, data, settings, 2, prelude=partial(_compile_around_flash_attention, backend)).stderr
     tolerance = 0.08 if "train.precision" in changes else 1e-4

@@ -37,8 +37,12 @@ def _second_of_two_ranks(sequence_parallel):
 
 def _packs(recipe, network):
     """A full one, then all the way down to one sequence of a few tokens, and the largest that the budget allows."""
-    length, budget, vocab_size = recipe.data.seq_len, recipe.train.micro_batch_tokens, network.vocabulary.size
-    objective, rng, full = objective_of(recipe, vocab_size), np.random.default_rng(0), 2 * budget // length
+    length = recipe.data.seq_len
+    budget = recipe.train.micro_batch_tokens
+    vocab_size = network.vocabulary.size
+    objective = objective_of(recipe, vocab_size)
+    rng = np.random.default_rng(0)
+    full = 2 * budget // length
     for count, size in [
         (max(full - 4, full // 2 + 1), length),
         (full // 2, length),
@@ -70,7 +74,8 @@ def _faked(value, mode):
 def _compile_for_an_h100(name, sequence_parallel, fp8):
     from fake_gpu import H100, compiled_kernels, generate_code_for_an_h100, replace_tensors
 
-    generated, mode = generate_code_for_an_h100(), FakeTensorMode(allow_non_fake_inputs=True)
+    generated = generate_code_for_an_h100()
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
     compile_once()
     CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
     recipe = load_recipe(name, ["data.train=unused", "model.layers=2"])

@@ -47,7 +47,8 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(number, rank, layout,
 
 
 def _spoil(rank, steps, how):
-    now, loss_of = [0], DeletionInsertion.loss
+    now = [0]
+    loss_of = DeletionInsertion.loss
 
     def spoiled_loss(*arguments):
         loss = loss_of(*arguments)
@@ -140,7 +141,8 @@ def _shards_stop_coming(number):
 
 @pytest.mark.parametrize(("number", "status", "timeout"), [slow(0, 2, 4), (signal.SIGUSR2, 140, 900)])
 def test_data_that_never_comes_ends_in_a_save(number, status, timeout, data, tmp_path):
-    keys, fault = {"train.steps": 99, "parallel.timeout": timeout}, partial(_shards_stop_coming, number)
+    keys = {"train.steps": 99, "parallel.timeout": timeout}
+    fault = partial(_shards_stop_coming, number)
     log = train(tmp_path, data, keys, 1 if number else 2, status, fault).stderr
     assert ("did not arrive in time" in log) == (not number)
     assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]
@@ -187,7 +189,8 @@ def test_the_watchdog_ends_a_hung_process_with_its_stack(stuck, status):
 
 def test_the_watchdog_leaves_the_stack_of_a_run_that_makes_progress_alone(monkeypatch):
     """Walking a running thread's stack at every tick crashed Python now and then."""
-    looks, ticks = [], []
+    looks = []
+    ticks = []
     monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.001)
     monkeypatch.setattr(watchdog.sys, "_current_frames", lambda: looks.append(1) or {})
     monkeypatch.setattr(watchdog.faulthandler, "dump_traceback_later", lambda *_, **__: ticks.append(1))

@@ -89,7 +89,8 @@ def _disagreements(first, second):
 
 
 def _gather_backwards_and_look_at_the_loss():
-    start_gather, forward = BucketedZero.start_gather, Objective.forward
+    start_gather = BucketedZero.start_gather
+    forward = Objective.forward
 
     def backwards(buckets):
         buckets._buckets.reverse()
@@ -101,7 +102,8 @@ def _gather_backwards_and_look_at_the_loss():
         loss.total.item()
         return loss
 
-    BucketedZero.start_gather, Objective.forward = backwards, looking
+    BucketedZero.start_gather = backwards
+    Objective.forward = looking
 
 
 def test_the_1b_model_on_64_ranks_waits_once_a_step_and_its_ranks_agree_on_their_collectives(simulate):
@@ -149,8 +151,10 @@ def _compare_gradients(name, vocab_size, fp8, rewrite=str):
     """Prints the largest error in one layer's gradients, by the H100's kernels, against eager fp32."""
     from simulated_gpu.generated_code import run_generated_code
 
-    recipe, rng = load_recipe(name, ["data.train=unused", "model.layers=1"]), np.random.default_rng(0)
-    objective, length = objective_of(recipe, vocab_size), recipe.data.seq_len
+    recipe = load_recipe(name, ["data.train=unused", "model.layers=1"])
+    rng = np.random.default_rng(0)
+    objective = objective_of(recipe, vocab_size)
+    length = recipe.data.seq_len
     network = Transformer(objective.architecture, Kernels())
     generator = torch.Generator().manual_seed(0)
     for shard in shards_of(network):

@@ -105,7 +105,8 @@ CASES = [(name, mode) for name in ALL for mode in MODELS if mode != "fixed" or n
 
 @pytest.mark.parametrize(("name", "mode"), [case if case in QUICK else slow(*case) for case in CASES])
 def test_a_layout_equals_one_process(name, mode, run_on):
-    actual, expected = run_on(name, mode), run_on("one", mode)
+    actual = run_on(name, mode)
+    expected = run_on("one", mode)
     assert_same_run(actual, expected, 1e-5, 1e-5)
     assert samples(actual) == samples(expected) != []
 
@@ -192,7 +193,9 @@ def _report_gathered_weights(backend):
     """How many of the weights that a layer used are still in memory when the last layer has run."""
     if backend:
         compile_once(backend)
-    linear, forward, used = F.linear, TransformerBlock.forward, []
+    linear = F.linear
+    forward = TransformerBlock.forward
+    used = []
     numbers = {}
 
     def watching(layer, *arguments, **options):

@@ -19,7 +19,8 @@ MUON = {"optimizer.name": "muon", "optimizer.lr": 0.1, "optimizer.weight_decay":
 
 def moves(recipe, dtype, reference_for):
     """How far three steps move the layers' matrices, with our optimizer and with another."""
-    network, generator = random_network(recipe, 257), torch.Generator().manual_seed(0)
+    network = random_network(recipe, 257)
+    generator = torch.Generator().manual_seed(0)
     matrices = LayerMatrices(placements_of(network), torch.empty(0, dtype=dtype))
     ours = {placement.name: weight for weight, placement in matrices.placements.items()}
     start = {name: weight.detach().double() for name, weight in ours.items()}
@@ -37,7 +38,8 @@ def moves(recipe, dtype, reference_for):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
 def test_queries_keys_and_values_are_orthogonalised_apart(dtype, tolerance):
-    recipe, momenta = small_recipe(QWEN | MUON), {}
+    recipe = small_recipe(QWEN | MUON)
+    momenta = {}
     ours, plain = moves(recipe, dtype, lambda own: lambda: plain_torch.muon_step(own, momenta, recipe.model, 0.1, 0.3))
     assert len(ours) == 5 * recipe.model.layers
     assert_near(ours, plain, tolerance)
@@ -82,6 +84,7 @@ def test_many_rounds_change_nothing_and_matrices_have_one_moment(data, tmp_path)
 
     matrices = {name for name, weight in weights.items() if ".branch." in name and weight.dim() > 1}
     assert set(weights) - set(saved(tmp_path / "many", "exp_avg_sq")) == matrices
-    recipe, kinds = small_recipe(settings), ("weights", "ema", "exp_avg", "exp_avg_sq")
+    recipe = small_recipe(settings)
+    kinds = ("weights", "ema", "exp_avg", "exp_avg_sq")
     stored = sum(tensor.nbytes for kind in kinds for tensor in saved(tmp_path / "many", kind).values())
     assert stored == checkpoint_bytes(recipe, objective_of(recipe).architecture)

@@ -63,7 +63,8 @@ def test_parameters_are_the_built_models(name, plan):
 def test_tokens_flops_and_checkpoint_size_are_a_real_runs(settings, plan, data, tmp_path):
     settings = settings | {"train.batch_size": 300, "model.width": 64}
     train(tmp_path, data, settings)
-    figures, last = plan("tiny", *overrides(settings | {"data.train": data})), metrics(tmp_path)[-1]
+    figures = plan("tiny", *overrides(settings | {"data.train": data}))
+    last = metrics(tmp_path)[-1]
     assert figures["tokens"] == pytest.approx(last["clean_tokens"], rel=0.01)
     assert figures["flops"] == pytest.approx(last["flops"], rel=0.03)
     written = sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*/*.safetensors"))
@@ -125,7 +126,8 @@ def test_the_suggested_layout_is_valid_and_fits(gpus, gib, plan):
 
 
 def test_the_model_keeps_the_shipped_recipes_gpus_busy(plan):
-    at_64, at_512 = plan("1.1b", "--gpus", 64), plan("1.1b", "--gpus", 512, "train.batch_tokens=4194304")
+    at_64 = plan("1.1b", "--gpus", 64)
+    at_512 = plan("1.1b", "--gpus", 512, "train.batch_tokens=4194304")
     large = plan("7b", "--cluster", "eight-nodes")
     assert min(at_64["efficiency"], at_512["efficiency"] + 0.05, large["efficiency"]) >= 0.9
     assert (large["gpus"], large["suggested"], round(large["parameters"], -8)) == (64, {}, 7e9)

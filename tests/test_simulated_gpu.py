@@ -47,7 +47,8 @@ def said(label, log):
 
 def _simulate(fault=None):
     """Reports after each step what the simulation has found, with a bucket for each layer."""
-    machine, take_step = Machine(), loop.take_step
+    machine = Machine()
+    take_step = loop.take_step
     buckets.SMALLEST_BUCKET = 1
     if fault:
         fault()
@@ -165,7 +166,9 @@ def test_a_planted_fault_is_found(fault, finding, data, tmp_path):
 
 def _write(network, objective, greedy, count_waits):
     """Sequences of mixed settings, of which one joins late, one is watched, and some lack room."""
-    sampler, texts, waits = SampleBatch(network, Sampler(objective)), {}, []
+    sampler = SampleBatch(network, Sampler(objective))
+    texts = {}
+    waits = []
     given = PinnedSequences.after_prompts(Sequences.of([[69], [69, 3, 4], [69, 5]]), np.array([0, 2, 1]))
     steps = 20 if objective.writes_one_token_a_step else 5
     sampler.add(

@@ -42,7 +42,8 @@ def test_cuda_says_that_a_step_waits_once(data, tmp_path):
 
 def _list_the_collectives():
     """Between one update and the next step, once the planner has caught up."""
-    take_step, between = loop.take_step, []
+    take_step = loop.take_step
+    between = []
 
     def noting(name):
         collective = getattr(torch.distributed, name)
@@ -68,7 +69,9 @@ def test_ranks_meet_between_steps_only_to_log(zero, data, tmp_path):
 
 def _list_when_planning_starts():
     """With a planner that is never behind, each plan starts the moment that it is asked for."""
-    events, take_step, run_passes = [], loop.take_step, Engine._run_passes
+    events = []
+    take_step = loop.take_step
+    run_passes = Engine._run_passes
 
     class AtOnce(ThreadPoolExecutor):
         def submit(self, *work):
@@ -88,7 +91,9 @@ def _list_when_planning_starts():
         events.append("launched")
         return table
 
-    batch_planner.side_thread, loop.take_step, Engine._run_passes = lambda _: AtOnce(1), stepping, running
+    batch_planner.side_thread = lambda _: AtOnce(1)
+    loop.take_step = stepping
+    Engine._run_passes = running
 
 
 def test_planning_starts_only_when_a_steps_kernels_are_all_launched(data, tmp_path):

@@ -73,8 +73,8 @@ class Mesh:
             group = parallel_state.get_tensor_model_parallel_group()
             tp = TensorParallel(group=group, rank=group.rank(), size=settings.tp, sequence_parallel=settings.sequence)
         pp_rank = parallel_state.get_pipeline_model_parallel_rank()
-        count = settings.virtual_stages
-        stages = tuple(StageSpec(tp, pp_rank, settings.pp, index, count) for index in range(count))
+        count = settings.pp * settings.virtual_stages
+        stages = tuple(StageSpec(tp, index, count, settings.pp) for index in range(pp_rank, count, settings.pp))
         return cls(settings, stages, data.everyone.rank(), data.everyone.size(), data)
 
     @property
@@ -105,7 +105,7 @@ class Mesh:
     @property
     def dropout_key(self) -> str:
         """A key for dropout's seed. It is the same on ranks that repeat each other's work."""
-        return f"{self.dp_rank}/{self.stages[0].pp_rank}/{self.tp.rank if self.tp.sequence_parallel else 0}"
+        return f"{self.dp_rank}/{self.stages[0].index}/{self.tp.rank if self.tp.sequence_parallel else 0}"
 
     # The mesh is also DeepSpeed's `mpu`. Its model-parallel group is TP x PP and its model-parallel rank is the TP
     # rank, so that the gradient's norm counts each replicated weight once.

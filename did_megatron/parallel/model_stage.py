@@ -33,19 +33,9 @@ class StageSpec:
     """Which part of the model a stage is. The default is all of it."""
 
     tp: TensorParallel = field(default_factory=TensorParallel)
-    pp_rank: int = 0
-    pp_size: int = 1
-    virtual_stage: int = 0  # in an interleaved pipeline, a rank holds several stages
-    virtual_stages: int = 1
-
-    @property
-    def index(self) -> int:
-        """The stage's position in the order in which a micro-batch passes through all stages."""
-        return self.virtual_stage * self.pp_size + self.pp_rank
-
-    @property
-    def count(self) -> int:
-        return self.virtual_stages * self.pp_size
+    index: int = 0  # the stage's position in the order in which a micro-batch passes through the stages
+    count: int = 1
+    pp_size: int = 1  # less than `count` in an interleaved pipeline, where each rank holds several stages
 
     @property
     def is_first(self) -> bool:
@@ -84,7 +74,7 @@ class ModelStage(Transformer):
         self.max_seqlen = max(architecture.seq_len, 2 * tp.size * kernels.pack_multiple)  # room for the filler
         # Megatron's schedule reads these two.
         self.config = _megatron_config(architecture, stage)
-        self.vp_stage = stage.virtual_stage if stage.virtual_stages > 1 else None
+        self.vp_stage = stage.index // stage.pp_size if stage.count > stage.pp_size else None
         self._received: Tensor | None = None
 
         with torch.device("meta"):
@@ -175,15 +165,16 @@ class Stages(nn.ModuleList):
 
 
 def _megatron_config(architecture: Architecture, stage: StageSpec) -> TransformerConfig:
+    virtual_stages = stage.count // stage.pp_size
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "full scope is deprecated")  # about its own default
+        warnings.filterwarnings("ignore", "full scope is deprecated")  # Megatron warns about its own default
         return TransformerConfig(
             num_layers=architecture.layers,
             hidden_size=architecture.width,
             num_attention_heads=architecture.heads,
             kv_channels=architecture.head_size,
             pipeline_model_parallel_size=stage.pp_size,
-            virtual_pipeline_model_parallel_size=stage.virtual_stages if stage.virtual_stages > 1 else None,
+            virtual_pipeline_model_parallel_size=virtual_stages if virtual_stages > 1 else None,
             pipeline_dtype=torch.float32,  # set again when the weights have their type
             batch_p2p_comm=False,  # batched messages swap places between two interleaved ranks
             use_cpu_initialization=True,

@@ -23,8 +23,11 @@ class _Pool:
     """The small or the large blocks of one stream. Nothing is given back, as happens only when the GPU is full."""
 
     def __init__(self, is_small, expandable):
-        self.is_small, self.expandable = is_small, expandable
-        self.free, self.reserved, self.only_segment = [], 0, []
+        self.is_small = is_small
+        self.expandable = expandable
+        self.free = []
+        self.reserved = 0
+        self.only_segment = []
 
     def take(self, size):
         # The smallest that fits. The end of an expandable segment can grow, so it counts as the largest.
@@ -33,7 +36,8 @@ class _Pool:
         self.free.remove(block)
         block.is_free = False
         if block.size - size > (0 if self.is_small or self.expandable else MIB):
-            rest, block.size = _Block(block.segment, block.size - size), size
+            rest = _Block(block.segment, block.size - size)
+            block.size = size
             block.segment.insert(block.segment.index(block) + 1, rest)
             self.free.append(rest)
         return block
@@ -53,10 +57,12 @@ class _Pool:
 
     def _reserve(self, size):
         if self.expandable:
-            segment, page = self.only_segment, (2 if self.is_small else 20) * MIB
+            segment = self.only_segment
+            page = (2 if self.is_small else 20) * MIB
             size -= segment[-1].size if segment and segment[-1].is_free else 0
         else:
-            segment, page = [], (20 if MIB < size < 10 * MIB else 2) * MIB
+            segment = []
+            page = (20 if MIB < size < 10 * MIB else 2) * MIB
         block = _Block(segment, -(-size // page) * page, is_free=False)
         self.reserved += block.size
         segment.append(block)
@@ -67,7 +73,9 @@ class _Pool:
 def replay(trace, expandable):
     """`trace` has a (key, stream, bytes) for each allocation, and the key again with no bytes when it is freed."""
     pools = {is_small: defaultdict(lambda small=is_small: _Pool(small, expandable)) for is_small in (True, False)}
-    held, live, peak = {}, 0, 0
+    held = {}
+    live = 0
+    peak = 0
     for key, stream, size in trace:
         if size:
             size = -(-size // 512) * 512

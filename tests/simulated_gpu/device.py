@@ -34,10 +34,12 @@ class Device:
     """What the simulation has seen. While it `is_hollow`, large operators leave their results unwritten."""
 
     def __init__(self):
-        self.order, self.is_hollow = StreamOrder(), False
+        self.order = StreamOrder()
+        self.is_hollow = False
         self.allocations = []  # as `allocator.replay` takes them
         self.slow_paths = []
-        self._keys, self._local = itertools.count(), threading.local()
+        self._keys = itertools.count()
+        self._local = threading.local()
 
     @contextlib.contextmanager
     def running(self):
@@ -59,14 +61,16 @@ class Device:
     @contextlib.contextmanager
     def making(self, on_gpu):
         """Says where the tensors are that a call makes. Below Python, nothing knows."""
-        before, self._local.on_gpu = self.makes_on_gpu, on_gpu
+        before = self.makes_on_gpu
+        self._local.on_gpu = on_gpu
         try:
             yield
         finally:
             self._local.on_gpu = before
 
     def allocate(self, storage):
-        key, memory = next(self._keys), Memory(self.order.current)
+        key = next(self._keys)
+        memory = Memory(self.order.current)
         storage.memory = memory
         self.allocations.append((key, id(memory.owner), storage.nbytes()))
         weakref.finalize(storage, self._free, key, memory).atexit = False
@@ -105,7 +109,8 @@ class _Calls(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(self, function, _types, arguments=(), options=None):
-        options, name = dict(options or {}), getattr(function, "__name__", "")
+        options = dict(options or {})
+        name = getattr(function, "__name__", "")
         if name == "__get__":
             answers = {"device": GPU, "is_cuda": True, "is_cpu": False}
             asked = getattr(function.__self__, "__name__", "")
@@ -122,7 +127,8 @@ class _Calls(TorchFunctionMode):
             return self._backward(*arguments, **options)
         on_gpu = any(map(memory_of, tree_leaves((arguments, options))))
         if options.get("device") is not None and torch.device(options["device"] or 0).type != "meta":
-            on_gpu, options["device"] = _is_gpu(options["device"]), "cpu"
+            on_gpu = _is_gpu(options["device"])
+            options["device"] = "cpu"
         if on_gpu and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if on_gpu and name == "tolist":
@@ -167,7 +173,8 @@ class _Operators(TorchDispatchMode):
             return self._run(operator, arguments, options or {})
 
     def _run(self, operator, arguments, options):
-        device, given = self.device, [item for item in tree_leaves((arguments, options)) if torch.is_tensor(item)]
+        device = self.device
+        given = [item for item in tree_leaves((arguments, options)) if torch.is_tensor(item)]
         if device.is_hollow and hollow.can_skip(operator, arguments, given):
             result = hollow.run_for_shapes(operator, arguments, options)
         elif operator is aten.addmm.dtype_out:  # a CPU has no such kernel

@@ -37,7 +37,9 @@ def _load(machine, code):
 
 class _Kernel:
     def __init__(self, machine, name, source, **_):
-        self.machine, self.name, self.source = machine, name, source
+        self.machine = machine
+        self.name = name
+        self.source = source
         self.parameters = re.search(rf"def {name}\((.*)\):", source)[1].split(", ")
 
     def run(self, *arguments, **_):

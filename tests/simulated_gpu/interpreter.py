@@ -24,7 +24,8 @@ def interpreted(name, source):
     module = codecache.PyCodeCache.load(source)
     module.libdevice = triton_helpers.libdevice = _LIBDEVICE
     kernel = getattr(module, name)
-    function, sizes = interpreter.InterpretedFunction(kernel.fn.fn), dict(kernel.configs[0].kwargs)
+    function = interpreter.InterpretedFunction(kernel.fn.fn)
+    sizes = dict(kernel.configs[0].kwargs)
     if "RSPLIT_SIZE" in kernel.inductor_meta:
         sizes |= {"RSPLIT_SIZE": kernel.inductor_meta["RSPLIT_SIZE"], "NUM_STAGES": 1}
 
@@ -59,7 +60,8 @@ _LIBDEVICE = types.SimpleNamespace(
 
 def _cast(builder, source, target, *_):
     """The interpreter's own truncates bf16, and reads it as an integer in most casts."""
-    before, after = source.dtype.scalar, target.scalar
+    before = source.dtype.scalar
+    after = target.scalar
     if before not in _TYPES and after not in _TYPES:
         return interpreter.TensorHandle(source.data.astype(interpreter._get_np_dtype(target)), after)
     values = torch.from_numpy(np.array(source.data))
@@ -72,7 +74,8 @@ def _cast(builder, source, target, *_):
 def _reduce_by_halves(reduction, operands):
     """The interpreter's own calls the combining function for each element."""
     operands, axis = reduction.unravel(operands, reduction.axis)
-    types_of, arrays = [operand.dtype for operand in operands], [operand.handle.data for operand in operands]
+    types_of = [operand.dtype for operand in operands]
+    arrays = [operand.handle.data for operand in operands]
     while arrays[0].shape[axis] > 1:
         halves = zip(*(np.split(array, 2, axis) for array in arrays), strict=True)
         tensors = [

@@ -52,11 +52,13 @@ class Machine(Device):
 
     def waits(self):
         """The causes of the main thread's waits since this was last called."""
-        waits, self.order.waits = self.order.waits, []
+        waits = self.order.waits
+        self.order.waits = []
         return [cause for thread, cause in waits if thread == "MainThread"]
 
     def _replace_cuda(self):
-        order, generator = self.order, torch.Generator
+        order = self.order
+        generator = torch.Generator
         vars(torch.cuda).update(
             Stream=lambda *_, **__: Stream(order),
             Event=partial(Event, order),

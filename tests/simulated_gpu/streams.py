@@ -7,7 +7,8 @@ from collections import Counter
 
 class Event:
     def __init__(self, order, **_):
-        self.order, self.clock = order, Counter()
+        self.order = order
+        self.clock = Counter()
 
     def wait(self):
         self.order.current.clock |= self.clock
@@ -22,7 +23,8 @@ class Stream:
     """`clock` says how many launches of each stream will have ended when this one's last launch has."""
 
     def __init__(self, order):
-        self.order, self.clock = order, Counter()
+        self.order = order
+        self.clock = Counter()
 
     def record_event(self, event=None):
         event = event or Event(self.order)
@@ -40,16 +42,20 @@ class Memory:
     """One allocation, which belongs to the stream that was current when it was made."""
 
     def __init__(self, owner):
-        self.owner, self.accesses = owner, {}  # (stream, first byte, end, is a write): its launch, and its name
+        self.owner = owner
+        self.accesses = {}  # (stream, first byte, end, is a write): its launch, and its name
 
 
 class StreamOrder:
     """`races` and `waits` are what it has found. Each wait is the name of a thread and a cause."""
 
     def __init__(self):
-        self.default, self.host = Stream(self), Counter()  # what the host has seen end
-        self.races, self.waits = [], []
-        self._local, self._lock = threading.local(), threading.RLock()
+        self.default = Stream(self)
+        self.host = Counter()  # what the host has seen end
+        self.races = []
+        self.waits = []
+        self._local = threading.local()
+        self._lock = threading.RLock()
 
     @property
     def current(self):
@@ -57,7 +63,8 @@ class StreamOrder:
 
     @contextlib.contextmanager
     def using(self, stream):
-        before, self._local.stream = self.current, stream
+        before = self.current
+        self._local.stream = stream
         try:
             yield
         finally:
