@@ -114,9 +114,8 @@ class ScalingModel:
 
         pack_tokens = busiest * self.cost.kept * self.step_tokens / (dp * passes)
         activations = self._activations(recipe, pack_tokens) * passes * (1 + bubble)
-        data_ranks = _Ranks(self.hardware, dp, parallel.tp)
-        transfers = self._transfers(recipe, data_ranks, passes, busiest * layers / passes, busiest * head / passes)
-        busy = (compute, waiting, activations, *transfers, self._muon(recipe, speed))
+        gradients, weights = self._transfers(recipe, dp, passes, busiest * layers / passes, busiest * head / passes)
+        busy = (compute, waiting, activations, gradients, weights, self._muon(recipe, speed))
         # A step is planned during the step before.
         planning = self.step_tokens * _PLAN_TOKEN / count_groups(recipe, self.objective, self.step_tokens, dp)
         with_spans = self.objective.settings.pinned_fraction * float((self.prompts == 0).mean())
@@ -169,16 +168,17 @@ class ScalingModel:
         sending = 2 * len(rounds) * ranks.all_to_all(sum(own) * model.width * value_bytes(recipe) / len(rounds))
         return sending + sum(orthogonalizing_flops(height, model.width) for height in own) / speed
 
-    def _transfers(self, recipe: Recipe, ranks: _Ranks, passes: float, layers: float, head: float) -> list[float]:
+    def _transfers(self, recipe: Recipe, dp: int, passes: float, layers: float, head: float) -> tuple[float, float]:
         """The seconds that a step waits for its gradients, and for its weights, given a pack's seconds of compute."""
         model = self.objective.architecture
         parallel = recipe.parallel
+        ranks = _Ranks(self.hardware, dp, parallel.tp)
         table = model.padded_vocab_size(parallel.tp) * model.width / parallel.tp
         layer = model.matrix_weights / parallel.tp + model.modulation_weights
         count = math.ceil(model.layers // parallel.pp / math.ceil(SMALLEST_BUCKET / layer))
         forward = layers / (3 + recipe.train.activation_checkpointing)
-        # The first stage starts first and ends last. Its buckets' weights, forward seconds and backward seconds,
-        # from the last bucket down: the head, which takes its gradient in the forward pass, layers, vectors, embedding.
+        # The first stage starts first and ends last. Each of its buckets has a size, forward and backward seconds.
+        # In reverse order they are the head, whose gradient is in the forward pass, layers, vectors and the embedding.
         buckets = [(table * (not model.tied_embeddings), head, 0.0)] * (parallel.pp == 1)
         buckets += [(layer * model.layers / parallel.pp / count, forward / count, (layers - forward) / count)] * count
         sizes, forwards, backwards = zip(*buckets, (0, 0, 0), (table, 0, 0), strict=True)
@@ -186,11 +186,11 @@ class ScalingModel:
         gathers = [ranks.ring(weight_bytes * size) for size in sizes]
         if not parallel.overlaps:
             offloading = parallel.offload * _OFFLOADED_WEIGHT * sum(sizes) / ranks.size
-            return [ranks.ring(gradient_bytes * sum(sizes)) + offloading, sum(gathers)]
+            return ranks.ring(gradient_bytes * sum(sizes)) + offloading, sum(gathers)
         reductions = [ranks.reduce_scatter(gradient_bytes * size) for size in sizes]
         norm = _Ranks(self.hardware, self.hardware.gpus).ring(0)
         # With time reversed, a gather before each layer is a transfer after it.
-        return [exposed(backwards, reductions) + norm, exposed(forwards, gathers)]
+        return exposed(backwards, reductions) + norm, exposed(forwards, gathers)
 
 
 def bytes_a_weight(recipe: Recipe, passes: float) -> tuple[float, float]:

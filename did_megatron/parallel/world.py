@@ -88,15 +88,11 @@ def collective_timeout(seconds: float) -> timedelta:
 
 
 @dataclass(frozen=True)
-class World:
-    """This rank, its device, and the collectives over all ranks."""
+class World(Rendezvous):
+    """The ranks with their devices, and the collectives over all of them."""
 
-    rank: int
-    size: int
     device: torch.device
-    store: dist.Store
     watchdog: Watchdog
-    local_size: int
 
     @property
     def is_main(self) -> bool:
@@ -156,7 +152,7 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float, owns_proce
         dist.init_process_group(
             backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=collective_timeout(timeout)
         )
-        yield World(ranks.rank, ranks.size, device, ranks.store, watchdog, ranks.local_size)
+        yield World(**vars(ranks), device=device, watchdog=watchdog)
         dist.destroy_process_group()
     finally:
         if ranks.size == 1 and dist.is_initialized():  # after an error; a script may go on to another run

@@ -9,7 +9,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 
 class Zero1Optimizer(BF16_Optimizer):
-    """ZeRO-1 for an optimizer that already holds this rank's master weights, with their reduced gradients."""
+    """ZeRO-1 around an optimizer that already holds this rank's master weights, with their reduced gradients."""
 
     def _setup_for_real_optimizer(self) -> None:
         """Does nothing, since the buckets have partitioned the weights."""
