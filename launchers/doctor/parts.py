@@ -186,12 +186,12 @@ def _reserved_over_live(device: torch.device) -> float:
 
 
 def _sdpa_operators(device: torch.device, dtype: torch.dtype) -> str:
-    """The operators that SDPA chooses: for a causal pack, with a mask, and for one token behind a key-value cache."""
+    """The operators that SDPA chooses with a mask and without one."""
     x = torch.ones(2, 4, 20, 64, device=device, dtype=dtype)
     mask = torch.ones(2, 1, 1, 20, device=device, dtype=torch.bool)
     with profiling(device) as profile:
-        for arguments in [(x, x, x, None, True), (x, x, x, mask), (x[:, :, :1], x, x, mask)]:
-            Kernels().sdpa(*arguments)
+        Kernels().sdpa(x, x, x, None, causal=True)
+        Kernels().sdpa(x, x, x, mask)
     names = {event.name for event in profile.trace.events() if event.name.startswith("aten::_scaled_dot_product")}
     return ", ".join(sorted(names))
 
