@@ -1,6 +1,8 @@
 """Prints the page of recipe and cluster keys: `python -m did_megatron.launchers.key_reference`."""
 
 import json
+from dataclasses import asdict
+from types import NoneType
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -14,19 +16,12 @@ _INTRODUCTION = """# Recipe keys
 
 <!-- Generated from the settings classes by `make docs`. -->
 
-Set a key in a recipe file or as `key=value` on the command line; [training](training.md#recipes) shows both.
-The defaults below apply where the recipe is silent. The `cluster` keys belong to `did submit`, and in a
-[profile](cluster.md#2-describe-the-cluster) they are written without `cluster.`. The `study` keys belong to
-[`did study`](comparing.md#studies). An objective, optimizer or callback [of your own](extending.md) brings keys
-of its own, in place of `objective.schedule`, `objective.weighting` and AdamW's betas and epsilon.
+Set a key in a [recipe file](training.md#recipes), or as `key=value` on the command line.
+A default applies where the recipe sets nothing. A [plug-in](extending.md) may add keys, or replace a built-in one's.
+The `study` keys belong to [`did study`](comparing.md#studies). The `cluster` keys belong to `did submit`.
+A [profile](cluster.md#2-describe-the-cluster) writes them without the prefix `cluster.`.
 """
-_TYPES: dict[object, str] = {
-    int: "integer",
-    float: "number",
-    str: "text",
-    bool: "`true`, `false`",
-    type(None): "`null`",
-}
+_TYPES: dict[object, str] = {int: "integer", float: "number", str: "text", bool: "`true`, `false`", NoneType: "`null`"}
 _COLLECTIONS: dict[object, str] = {list: "list of text", dict: "table of text", tuple: "list"}
 _LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
@@ -37,13 +32,9 @@ def _values(field: FieldInfo) -> str:
     if collection := _COLLECTIONS.get(get_origin(field.annotation)):
         return collection
     first, *others = (_TYPES[kind] for kind in get_args(field.annotation) or [field.annotation])
-    limits = [
-        f"{sign} {getattr(rule, name)}"
-        for rule in field.metadata
-        for name, sign in _LIMITS.items()
-        if hasattr(rule, name)
-    ]
-    return ", ".join([f"{first} {' and '.join(limits)}".strip(), *others])
+    rules = {name: value for rule in field.metadata for name, value in asdict(rule).items()}
+    limits = " and ".join(f"{sign} {rules[name]}" for name, sign in _LIMITS.items() if name in rules)
+    return ", ".join([f"{first} {limits}".strip(), *others])
 
 
 def reference_page() -> str:

@@ -11,7 +11,7 @@ from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
 
 MAX_SEQ_LEN = 32_768
-MAX_SKIPPED_STEPS = 10_000  # batches of tokens have to be read to be counted
+MAX_SKIPPED_STEPS = 10_000  # limited, since a batch of tokens must be read to find its examples
 REDUCE_BUCKET = 200_000_000  # the most gradients that ZeRO sends together
 _STEPS = r"[1-9][0-9]{0,11}( *- *[1-9][0-9]{0,11})?"
 NULLS = ("null", "none", "~", "")
@@ -37,63 +37,39 @@ class PluginSection(Section):
 
 
 class RunSettings(Section):
-    dir: str = key(
-        ..., "A local folder for checkpoints and logs. If not given, `runs/` and the recipe's name.", min_length=1
-    )
+    dir: str = key(..., "A local folder for checkpoints and logs; by default `runs/RECIPE`.", min_length=1)
     seed: int = key(0, "Decides the initial weights, the data order and the noise.", ge=0)
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes a GPU if there is one.")
     init_from: str | None = key(
-        None,
-        "A run folder, checkpoint, export or [transformers model](converting.md), here or on the Hub, whose weights "
-        "(their EMA, if it has one) start this run. It brings the model's shape, and may have another objective. "
-        "The optimizer, the schedule and the data start afresh. It clears an inherited `branch_from`.",
-        min_length=1,
+        None, "A model whose weights [start this run](training.md#start-from-weights), with its shape.", min_length=1
     )
     branch_from: str | None = key(
-        None,
-        "A checkpoint, or a run folder for its newest, from which this run goes on: "
-        "with its shape, raw and EMA weights, optimizer, step and place in the data. "
-        "It clears an inherited `init_from`.",
-        min_length=1,
+        None, "A checkpoint, or a run for its newest, that this run [continues](training.md#branch).", min_length=1
     )
-    check_memory: bool = key(True, "Refuse a run that by estimate needs over 1.5 times the memory that there is.")
+    check_memory: bool = key(True, "Refuse a run whose estimated need is over 1.5 times the available memory.")
 
 
 class DataSettings(Section):
     train: str = key(
-        ...,
-        "A folder made by `did prepare`, or its URL; or a mix with shares of the tokens, as in `0.7:web,0.3:books`. "
-        "It brings the tokenizer.",
-        min_length=1,
+        ..., "A folder or URL from `did prepare`, or a mix by token shares, as in `0.7:web,0.3:books`.", min_length=1
     )
-    valid: str | None = key(
-        None, "Data to validate on, named in the same way. It may equal `data.train`.", min_length=1
-    )
+    valid: str | None = key(None, "Data to validate on, named as for `data.train`. They may be equal.", min_length=1)
     seq_len: int = key(1024, "The longest clean sequence, with its BOS.", ge=2, le=MAX_SEQ_LEN)
     mode: Literal["fixed", "variable"] = key(
-        "variable",
-        "`fixed` joins documents and cuts full windows (the DICE loss). "
-        "`variable` keeps documents apart (the DISE loss).",
+        "variable", "`fixed` joins documents into full windows (the DICE loss); `variable` keeps them apart (DISE)."
     )
     long_documents: Literal["split", "truncate"] = key(
-        "split",
-        "In variable mode, a document that is too long becomes several examples, or loses its end. "
-        "A prompt and its response are never split.",
+        "split", "What variable mode does with a document that is too long. A prompt and response are never split."
     )
-    new_mix: bool = key(
-        False, "Lets a resume or a branch name another `data.train`. Each source goes on from where it was."
-    )
+    new_mix: bool = key(False, "Lets a resume or a branch [change `data.train`](training.md#change-a-run).")
     skip_steps: Annotated[tuple[str, ...], DISTINCT] = key(
-        (),
-        "Steps whose examples are [passed over](training.md#roll-back), as in `1200-1300,5000`. "
-        "The run trains on the data that follows them.",
-        max_length=1000,
+        (), "Steps whose examples are [passed over](training.md#roll-back), as in `1200-1300,5000`.", max_length=1000
     )
     retries: int = key(10, "Further tries of a failed download. The pauses double from 0.25 s to 60 s.", ge=0, le=1000)
     cache_dir: str | None = key(
         None, "Where shards from a URL are kept. If null, `did-megatron/shards` in the user's cache.", min_length=1
     )
-    cache_gib: float = key(4, "The most that they may take there. With 0, each rank downloads its own.", ge=0)
+    cache_gib: float = key(4, "The cache's size limit. With 0, each rank downloads its own shards.", ge=0)
     assumed_vocab_size: int = key(50_257, "What `did plan` assumes when it is given no `data.train`.", ge=1)
 
     @property
@@ -104,9 +80,7 @@ class DataSettings(Section):
     @model_validator(mode="after")
     def _skips_parse(self) -> Self:
         if not all(re.fullmatch(_STEPS, text) for text in self.skip_steps) or not all(self.skips):
-            raise InputError(
-                f"data.skip_steps={','.join(self.skip_steps)}: write steps or rising ranges, as in 1200-1300,5000"
-            )
+            raise InputError(f"data.skip_steps={','.join(self.skip_steps)}: write steps or ranges, as in 12-15,20")
         if (count := sum(map(len, self.skips))) > MAX_SKIPPED_STEPS:
             raise InputError(f"data.skip_steps names {count:,} steps, and the limit is {MAX_SKIPPED_STEPS:,}")
         return self
@@ -115,7 +89,7 @@ class DataSettings(Section):
     def _mixes_parse(self) -> Self:
         for name, mix in (("data.train", self.train), ("data.valid", self.valid)):
             try:
-                parse_mix(mix or ".")
+                parse_mix(mix or ".")  # this also refuses a URL with a login, before anything prints or stores it
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
         return self
@@ -139,25 +113,19 @@ class ModelSettings(Section):
     qk_norm: bool = key(False, "RMSNorm on each head's query and key, before RoPE.")
     norm_eps: float = key(1e-5, "The epsilon of every norm.", gt=0)
     norm_bias: bool | None = key(
-        None,
-        "In the `llama` style, a bias after each RMSNorm of the residual stream. If null, only after a "
-        "[conversion](converting.md#from-another-objective) that needs it for adaLN's shift.",
+        None, "In the `llama` style, a bias after the residual stream's norms. If null, only if a conversion needs it."
     )
     tanh_gelu: bool = key(False, "In the `gpt` style, GELU's tanh approximation, as in GPT-2.")
     tied_embeddings: bool = key(False, "Whether the token head is the embedding's matrix.")
     rope_base: float = key(10_000.0, "The base of RoPE's frequencies.", gt=1)
     rope_scaling: tuple[PositiveFloat, ...] = key(
-        (),
-        "Llama 3's scaling of those: its factor, low- and high-frequency factors and original length, "
-        "as in `8,1,4,8192`.",
+        (), "Llama 3's RoPE scaling: factor, low- and high-frequency factors, and original length, as in `8,1,4,8192`."
     )
     learned_positions: int | None = key(
         None, "Rows of a table of positions that replaces RoPE, as in GPT-2. `data.seq_len` may not be more.", ge=2
     )
     short_conv: bool = key(
-        False,
-        "Before attention and the MLP, a depthwise convolution mixes each token with its two neighbours. "
-        "Not for `causal`.",
+        False, "Before attention and the MLP, a depthwise convolution over each token's neighbours. Not for `causal`."
     )
 
     @property
@@ -179,7 +147,7 @@ class ModelSettings(Section):
         return Architecture(vocab_size=vocab_size, seq_len=seq_len, spec=spec, **shape)
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.heads % self.query_groups:
             raise InputError(f"model.kv_heads={self.kv_heads} must divide the {self.heads} heads")
         if self.head_dim and self.head_dim % 2:
@@ -188,19 +156,10 @@ class ModelSettings(Section):
             fitting = [heads for heads in range(1, 65) if self.width % (2 * heads) == 0]
             advice = f"model.heads could be {', '.join(map(str, fitting))}" if fitting else "model.width must be even"
             raise InputError(f"model.width={self.width} does not split into {self.heads} even-sized heads; {advice}")
-        return self
-
-    @model_validator(mode="after")
-    def _options_apply(self) -> Self:
         if (scaling := self.rope_scaling) and not (len(scaling) == 4 and scaling[1] < scaling[2]):
-            raise InputError(
-                "model.rope_scaling takes a factor, a low- and a higher high-frequency factor, and the original "
-                "length, as in 8,1,4,8192"
-            )
-        if self.learned_positions and (scaling or self.rope_base != ModelSettings.model_fields["rope_base"].default):
-            raise InputError(
-                "model.learned_positions replaces RoPE: leave model.rope_base and model.rope_scaling unset"
-            )
+            raise InputError("model.rope_scaling takes four numbers, the third above the second, as in 8,1,4,8192")
+        if self.learned_positions and (scaling or self.rope_base != KEYS["model.rope_base"].default):
+            raise InputError("model.learned_positions replaces RoPE: leave model.rope_base and rope_scaling unset")
         if self.tanh_gelu and self.style != "gpt":
             raise InputError(f"model.tanh_gelu needs model.style=gpt, as {self.style} has no GELU")
         if self.norm_bias is not None and self.style != "llama":
@@ -227,44 +186,23 @@ class TrainSettings(Section):
     steps: int | None = key(1000, "The run's length in optimizer steps.", ge=1)
     tokens: float | None = key(None, "Or its length in clean tokens, such as `3e11`.", gt=0)
     epochs: float | None = key(None, "Or its length in passes over `data.train`.", gt=0)
-    flops: float | None = key(
-        None,
-        "Or its length in FLOPs by the paper's count: 6 x the layers' weights x the tokens read, which are half of the "
-        "clean ones, or for a masked model all of them and their padding.",
-        gt=0,
-    )
+    flops: float | None = key(None, "Or its length in FLOPs, by [the paper's count](training.md#length).", gt=0)
     batch_size: int | None = key(512, "Clean sequences a step, over all ranks.", ge=1)
     batch_tokens: int | None = key(None, "Or clean tokens a step, to the nearest whole sequence.", ge=1)
     batch_ramp: int = key(
-        0,
-        "Steps over which the batch grows evenly from an eighth of that. A run whose length is not in steps takes more "
-        "of them, and its learning rate follows the tokens.",
-        ge=0,
-        le=10**9,
+        0, "Steps over which the batch [grows](training.md#change-the-batch-size) from an eighth.", ge=0, le=10**9
     )
     micro_batch_tokens: int = key(
-        34_816,
-        "Tokens read in one forward pass; gradient accumulation makes up the batch. Lower it to save memory. "
-        "A longer sequence goes alone. Keep it a sixteenth above an even share of a rank's kept tokens, or half of "
-        "the steps need one pass more.",
-        ge=1,
+        34_816, "Tokens read in one forward pass. Lower it to [save memory](training.md#memory).", ge=1
     )
     precision: Literal["bf16", "fp32"] = key("bf16", "`bf16` keeps master weights and gradient sums in fp32.")
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory.")
     ema_decay: float | None = key(
-        0.9999,
-        "Decay of the EMA of the weights, which validation and sampling use; at step s it is at most "
-        "`(1 + s) / (10 + s)`. If null, no EMA is kept.",
-        gt=0,
-        lt=1,
+        0.9999, "Decay of the weights' [EMA](training.md#the-ema). If null, none is kept.", gt=0, lt=1
     )
-    max_bad_steps: int = key(
-        5, "A step whose loss or gradient is not finite is skipped. This many in a row stop the run.", ge=1
-    )
+    max_bad_steps: int = key(5, "The run stops after this many steps in a row that are not finite.", ge=1)
     callbacks: Annotated[tuple[str, ...], DISTINCT] = key(
-        (),
-        "`tensorboard`, `wandb` or [your own](extending.md#a-callback) as `module:Class`, with commas between them.",
-        max_length=100,
+        (), "Any of `tensorboard`, `wandb` and [your own](extending.md#a-callback) `module:Class`.", max_length=100
     )
 
 
@@ -294,29 +232,17 @@ class CallbackSettings(PluginSection):
 
 
 class ParallelSettings(Section):
-    processes: int = key(
-        1, "Local ranks that `did train` starts, one for each GPU. Other launchers set their own.", ge=1
-    )
+    processes: int = key(1, "Local ranks that `did train` starts, one for each GPU. Other launchers set theirs.", ge=1)
     tp: int = key(1, "Tensor-parallel size. It must divide the key and value heads and the MLP's width.", ge=1)
-    sequence: bool = key(
-        False,
-        "With `tp`: sequence parallelism, which also splits the tokens between the matrix products, to save memory.",
-    )
+    sequence: bool = key(False, "With `tp`: sequence parallelism, which splits the tokens too, to save memory.")
     pp: int = key(1, "Pipeline-parallel size. It must divide the layers.", ge=1)
-    interleave: int = key(
-        1, "With `pp`: virtual pipeline stages on each rank. More of them shrink the pipeline's bubble.", ge=1
-    )
+    interleave: int = key(1, "With `pp`: virtual stages on each rank. More of them shrink the bubble.", ge=1)
     zero: int = key(
-        1,
-        "ZeRO stage: 1 shards the optimizer, 2 the gradients too, 3 the weights too. 2 and 3 need `pp=1`.",
-        ge=1,
-        le=3,
+        1, "ZeRO stage: 1 shards the optimizer, 2 also gradients, 3 also weights. 2 and 3 need `pp=1`.", ge=1, le=3
     )
     offload: bool = key(False, "Keep the optimizer's state in host memory, and update it there.")
     reduce_precision: Literal["fp32", "bf16"] = key(
-        "fp32",
-        "With `zero=1` and no `offload`: how gradients travel between data-parallel ranks in a bf16 run. `bf16` halves "
-        "the traffic. In other layouts they travel in fp32. Their sums are always in fp32.",
+        "fp32", "The precision in which a bf16 run sends gradients, with `zero=1` and no `offload`. Sums are in fp32."
     )
     timeout: float = key(
         900, "Seconds that a step, a validation or a save may take before the job ends as hung.", gt=0, le=10**6
@@ -328,7 +254,7 @@ class ParallelSettings(Section):
 
     @property
     def overlaps(self) -> bool:
-        """Whether gradients and weights travel beside the passes, by `parallel/buckets.py`."""
+        """Whether the transfers of gradients and weights overlap the passes, as in `parallel/buckets.py`."""
         return self.zero == 1 and not self.offload
 
     @property
@@ -354,9 +280,7 @@ class KernelSettings(Section):
     optimizer: Literal["torch", "apex"] = key("torch", "Whose fused AdamW to use.")
     compile: bool | None = key(None, "Whether to `torch.compile` the layers and the head. If null, on a GPU only.")
     check: bool = key(
-        True,
-        "Before its first step, a compiled or fused run compares a small pack's gradients with eager PyTorch's, "
-        "and stops if they differ.",
+        True, "Whether a compiled or fused run first [checks its gradients](gpu.md#a-run-checks-its-own-kernels)."
     )
 
 
@@ -368,14 +292,10 @@ class CheckpointSettings(Section):
 
 class EvalSettings(Section):
     every: int = key(1000, "Steps between validations and sample texts. Both also come at the last step.", ge=1)
-    sequences: int = key(
-        1024, "Noisy sequences in a validation, the same each time. A smaller set is corrupted several times.", ge=2
-    )
+    sequences: int = key(1024, "Noisy sequences in a validation. A smaller set is corrupted repeatedly.", ge=2)
     samples: int = key(2, "Sample texts to log each time.", ge=0)
     sample_steps: int = key(128, "Sampling steps for those texts.", ge=1)
-    sample_grid: Grid = key(
-        "adaptive", "The [grid](generation.md#sample) of those steps, and the default wherever this model is sampled."
-    )
+    sample_grid: Grid = key("adaptive", "The [grid](generation.md#sample) of those steps, and this model's default.")
 
 
 class LogSettings(Section):
@@ -392,15 +312,12 @@ class LogSettings(Section):
     @model_validator(mode="after")
     def _no_password(self) -> Self:
         if "@" in (self.mlflow_uri or "").partition("://")[2].partition("/")[0]:
-            raise InputError(
-                "log.mlflow_uri is saved in checkpoints, so it may not hold a login: "
-                "put this URI in the environment variable MLFLOW_TRACKING_URI"
-            )
+            raise InputError("log.mlflow_uri is saved, so it may not hold a login: set $MLFLOW_TRACKING_URI instead")
         return self
 
 
 class Recipe(Section):
-    """All of a run's settings. Until it is `trusted`, the outside code that it names cannot be imported."""
+    """All of a run's settings. The outside code that a recipe names can be imported only once it is `trusted`."""
 
     run: RunSettings
     data: DataSettings
