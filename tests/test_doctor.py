@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from did_megatron.launchers.cli import main
+from did_megatron.launchers.doctor import recipe
 from did_megatron.launchers.doctor.distributed import _LAYOUTS, locks
-from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.parallel.tensor_parallel import TensorParallel
 from did_megatron.parallel.world import as_rank, joined_world
 from did_megatron.versions import commit
@@ -29,6 +29,7 @@ def test_doctor_says_how_to_get_what_is_missing(did, monkeypatch, tmp_path):
 
 def _examine_with_partial_gradients(tries_all):
     if not tries_all:
+        recipe._SMALL_RUN += " model.layers=1 train.micro_batch_tokens=1000"
         _LAYOUTS[:] = [{"tp": 2}, {"tp": 2, "sequence": True}]
     TensorParallel.agree_on_gradient = lambda _, gradient, is_partial: gradient
     return main(["doctor", "--distributed", "run.device=cpu"])
@@ -51,7 +52,7 @@ def _try_locks(folder, is_local):
 
     def work(ranks):
         with joined_world(ranks, "cpu", 60) as world:
-            (found,) = locks(doctor_recipe([f"run.dir={folder}/not/yet"], 2), world)
+            (found,) = locks(recipe.doctor_recipe([f"run.dir={folder}/not/yet"], 2), world)
         os.write(1, f"{found['text']}\n".encode())
         return int(found["status"] != "ok")
 
