@@ -148,7 +148,8 @@ def full_table_n_ratios(
     place, segment, gap = ((terms > threshold) & (x.T >= 0)[..., None]).nonzero(as_tuple=True)
     indices = torch.stack([torch.from_numpy(kept.segment_offsets).to(device)[segment] + gap, x[segment, place]])
     size = len(kept.tokens), int(clean.tokens.max(initial=0)) + 1
-    ratios = torch.sparse_coo_tensor(indices, terms[place, segment, gap], size, check_invariants=False).coalesce()
+    with torch.sparse.check_sparse_tensor_invariants(False):  # said explicitly, or torch 2.11 warns
+        ratios = torch.sparse_coo_tensor(indices, terms[place, segment, gap], size).coalesce()
     return *ratios.indices(), ratios.values()
 
 

@@ -96,7 +96,7 @@ def load(
 
     `weights` is `ema`, `raw`, or `auto` for the averaged ones where there are any. `compile` runs the layers through
     `torch.compile`, which pays off on long jobs. `trust` imports an outside objective that the model names.
-    `sampler` is a subclass of `Sampler`, an instance of one, or `module:Class`. It replaces the objective's default sampler.
+    `sampler` is a subclass of `Sampler`, an instance of one, or `module:Class`. It replaces the default sampler.
     """
     target = resolve_device(str(device))
     return Model(InferenceModel.of(find_weights(path, weights, trust=trust), target, compile).with_sampler(sampler))
