@@ -23,7 +23,8 @@ def go_back_to(folder, step):
             shutil.rmtree(path)
 
 
-@pytest.mark.parametrize("released", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("released", [False, True])
 def test_once_kept_always_kept(released, data, tmp_path):
     one = {"checkpoint.keep": 1, "checkpoint.every": 1, "eval.samples": 0}
     train(tmp_path, data, one | {"train.steps": 8, "checkpoint.keep_every": 2})

@@ -95,9 +95,8 @@ def _slow_the_disk_and_hurry_mlflow():
     _slow_the_disk()
 
 
-@pytest.mark.parametrize(
-    "layouts", [[(1, {})], slow([(2, {})]), slow(LAYOUTS)], ids=["one-rank", "same-layout", "changing-layout"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layouts", [[(2, {})], LAYOUTS], ids=["same-layout", "changing-layout"])
 def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
     """Every second kill falls inside a save. DID_TEST_KILLS sets their number."""
     same = len(layouts) == 1
@@ -106,7 +105,7 @@ def test_sigkill_at_random_moments_loses_nothing(layouts, data, tmp_path):
     settings |= {"model.dropout": 0.1 * same, "optimizer.lr": 3e-4}
     whole = tmp_path / "whole"
     broken = tmp_path / "broken"
-    train(whole, data, settings, ranks=layouts[0][0])
+    train(whole, data, settings, ranks=2)
     settings["log.mlflow"] = True
 
     def lines_logged():

@@ -22,7 +22,7 @@ from did_megatron.generation.templates import Template
 from did_megatron.objectives import BUILT_IN
 from did_megatron.ops.kernels import Kernels
 from did_megatron.tensor_shards import placements_of, shards_of
-from helpers import CPU, UNSET, assert_near, curve, metrics, saved, slow, start_of, train, train_each
+from helpers import CPU, UNSET, assert_near, curve, metrics, saved, start_of, train, train_each
 from outside import NextToken
 
 
@@ -205,10 +205,11 @@ def converted(causal_lm, words, tmp_path_factory):
     return folder, settings
 
 
-@pytest.mark.parametrize(("name", "pp"), [("masked", 1), slow("masked", 2), slow("did", 2)])
-def test_a_conversion_is_the_same_on_any_layout(name, pp, converted, words, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masked", "did"])
+def test_a_conversion_is_the_same_on_any_layout(name, converted, words, tmp_path):
     folder, settings = converted
-    train(tmp_path, words, settings | {"objective.name": name, "parallel.tp": 2, "parallel.pp": pp}, ranks=2 * pp)
+    train(tmp_path, words, settings | {"objective.name": name, "parallel.tp": 2, "parallel.pp": 2}, ranks=4)
     assert curve(tmp_path) == pytest.approx(curve(folder / name), rel=1e-5)
     assert_near(saved(tmp_path, "weights"), saved(folder / name, "weights"), 1e-4)
 

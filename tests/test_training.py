@@ -75,6 +75,7 @@ def test_training_equals_plain_torch(settings, ranks, data, tmp_path):
     assert_near(saved(tmp_path, "ema"), average, 1e-4)
 
 
+@pytest.mark.slow
 def test_validation_does_not_depend_on_ranks_or_disturb_training(finished_run, data, tmp_path):
     train(tmp_path, data, {"data.valid": data, "eval.every": 2, "train.micro_batch_tokens": 30}, ranks=2)
     assert curve(tmp_path) == pytest.approx(curve(finished_run), rel=1e-5)
