@@ -19,7 +19,7 @@ SOURCES = {
 
 
 def choices_by_name(tree):
-    """Comparisons, matches and table look-ups that mention a built-in objective's name."""
+    """Comparisons, matches and table look-ups that use an objective's name, or spell a built-in one's."""
     for node in ast.walk(tree):
         operands = {
             ast.Compare: [node],
@@ -27,21 +27,40 @@ def choices_by_name(tree):
             ast.Dict: getattr(node, "keys", []),
         }
         for operand in filter(None, operands.get(type(node), [])):
-            if any(isinstance(part, ast.Constant) and part.value in tuple(BUILT_IN) for part in ast.walk(operand)):
+            spells = any(isinstance(part, ast.Constant) and part.value in tuple(BUILT_IN) for part in ast.walk(operand))
+            if spells or re.search(r"\b(objective|settings|config)\.name [!=]=", ast.unparse(operand)):
                 yield ast.unparse(node)
 
 
 @pytest.mark.parametrize(
-    "code", ["name == 'ilm'", "name in ('did', 'x')", "{'masked': 0}[name]", "match x:\n case 'did': pass"]
+    "code",
+    [
+        "name == 'ilm'",
+        "name in ('did', 'x')",
+        "{'masked': 0}[name]",
+        "match x:\n case 'did': pass",
+        "origin.recipe.objective.name != ours",
+    ],
 )
 def test_the_search_finds_each_form(code):
     assert list(choices_by_name(ast.parse(code)))
 
 
-def test_no_code_outside_the_objectives_tests_an_objectives_name():
-    outside = {path: tree for path, tree in SOURCES.items() if not path.startswith("did_megatron/objectives/")}
-    del outside["did_megatron/exporting/modeling_did.py"]  # an export has no recipes, so it has its own table
-    assert [(path, found) for path, tree in outside.items() for found in choices_by_name(tree)] == []
+def test_only_the_registries_and_the_rule_for_families_choose_by_an_objectives_name():
+    """Anywhere else, a subclass of a built-in objective would be treated unlike its base."""
+    assert {path for path, tree in SOURCES.items() if any(choices_by_name(tree))} == {
+        "did_megatron/objectives/__init__.py",
+        "did_megatron/exporting/modeling_did.py",
+        "did_megatron/training/origins.py",
+    }
+
+
+def test_a_statement_assigns_one_value_and_nothing_hangs_on_hasattr():
+    def is_refused(node):
+        is_pair = isinstance(node, ast.Assign) and isinstance(node.value, ast.Tuple)
+        return (is_pair and isinstance(node.targets[0], ast.Tuple)) or getattr(node, "id", None) == "hasattr"
+
+    assert [(path, node.lineno) for path, tree in SOURCES.items() for node in ast.walk(tree) if is_refused(node)] == []
 
 
 def test_no_two_public_classes_share_a_name():

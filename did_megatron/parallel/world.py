@@ -1,5 +1,6 @@
 """The ranks of a run: joining them, sharing results, and reporting a mistake once."""
 
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -158,5 +159,10 @@ def joined_world(ranks: Rendezvous, device_name: str, timeout: float, owns_proce
         if ranks.size == 1 and dist.is_initialized():  # after an error; a script may go on to another run
             dist.destroy_process_group()
         watchdog.stop()
-        # gloo's threads need the GIL to drop their last tensors, and abort the process if Python is already exiting.
-        time.sleep(0.2)
+        atexit.unregister(_let_gloo_finish)  # once is enough
+        atexit.register(_let_gloo_finish)
+
+
+def _let_gloo_finish() -> None:
+    """gloo's threads need the GIL to drop their last tensors, and abort the process if Python is already exiting."""
+    time.sleep(0.2)
