@@ -31,7 +31,7 @@ def doctor(did, monkeypatch, tmp_path):
 
     def run(checks, benchmarks, status):
         for stage, names in (("checks", checks), ("benchmarks", benchmarks)):
-            toys = [acceptance.Part(name, f"toy_parts:{name}", [str(tmp_path / "out")]) for name in names]
+            toys = [acceptance.ReportPart(name, f"toy_parts:{name}", [str(tmp_path / "out")]) for name in names]
             monkeypatch.setattr(acceptance, stage, lambda *_, toys=toys: toys)
         printed = did("doctor", "--full", "--out", tmp_path / "out", "run.device=cpu", status=status).out
         return printed, json.loads((tmp_path / "out/report.json").read_text())

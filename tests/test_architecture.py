@@ -48,7 +48,8 @@ def test_the_search_finds_each_form(code):
 
 def test_only_the_registries_and_the_rule_for_families_choose_by_an_objectives_name():
     """Anywhere else, a subclass of a built-in objective would be treated unlike its base."""
-    assert {path for path, tree in SOURCES.items() if any(choices_by_name(tree))} == {
+    choosing = {path for path, tree in SOURCES.items() if any(choices_by_name(tree))}
+    assert {path for path in choosing if "bench" not in path} == {  # there, "masked" is the name of a side
         "did_megatron/objectives/__init__.py",
         "did_megatron/exporting/modeling_did.py",
         "did_megatron/training/origins.py",

@@ -22,7 +22,7 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.answers import Answer, AnswerReader
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.cli import main
-from did_megatron.serving.batcher import Batcher, Job
+from did_megatron.serving.batcher import Batcher, Generation
 from did_megatron.serving.replies import Completion
 from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest
 from helpers import CPU, slow, train_each
@@ -312,7 +312,7 @@ def test_a_cancelled_request_takes_no_more_steps_and_a_failed_step_ends_only_its
 
     def job(steps):
         asked = CompletionRequest(steps=steps, grid="uniform", seed=0)
-        return Job(Completion(service_of(model), asked), ended.release)
+        return Generation(Completion(service_of(model), asked), ended.release)
 
     def on_call(*_):
         calls.append(None)

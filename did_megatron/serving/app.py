@@ -19,7 +19,7 @@ from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.errors import InputError
 from did_megatron.generation.inference import TooLongError
 from did_megatron.serving.access import AccessRules
-from did_megatron.serving.batcher import Batcher, Job
+from did_megatron.serving.batcher import Batcher, Generation
 from did_megatron.serving.replies import Completion, Insertions, Json, Reply
 from did_megatron.serving.requests import ApiError, ChatRequest, CompletionRequest, InsertionsRequest, Service
 
@@ -88,7 +88,7 @@ def _submit(batcher: Batcher, request: Request, reply: Reply) -> AsyncIterator[l
     """Queues a request's samples, and returns its chunks as they come. The job ends as soon as the client leaves."""
     loop = asyncio.get_running_loop()
     changed = asyncio.Event()
-    job = Job(reply, lambda: loop.call_soon_threadsafe(changed.set))
+    job = Generation(reply, lambda: loop.call_soon_threadsafe(changed.set))
 
     async def end_when_client_leaves() -> None:
         while (await request.receive())["type"] != "http.disconnect":  # which also comes after a finished response

@@ -15,7 +15,7 @@ _STOPPED = "the server was stopped before it could answer"
 
 
 @dataclass(eq=False)
-class Job:
+class Generation:
     """The samples of one request. `notify` is called, from any thread, when they change and when the job ends."""
 
     reply: Reply
@@ -40,7 +40,7 @@ class Batcher:
         self.places = places
         self._queue = queue
         self._batch = model.new_batch()
-        self._jobs: list[Job] = []
+        self._jobs: list[Generation] = []
         self._is_closed = False
         self._changed = threading.Condition()  # guards the two above
 
@@ -60,7 +60,7 @@ class Batcher:
         waiting = sum(len(job.reply.templates) for job, running in jobs if not running)
         return {"running": sum(running for _, running in jobs), "waiting": waiting}
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Generation) -> None:
         with self._changed:
             if self._is_closed:
                 raise ApiError(503, _STOPPED)
@@ -102,7 +102,7 @@ class Batcher:
                     job.end(ApiError(500, f"sampling failed: {first_line(error)}"))
                     job.running = {}  # the new batch reuses its ids
 
-    def _step(self, jobs: list[Job]) -> None:
+    def _step(self, jobs: list[Generation]) -> None:
         texts = self._batch.step([id for job in jobs if job.reply.reads_each_step for id in job.running])
         for job in jobs:
             if not (changed := {id: index for id, index in job.running.items() if id in texts}):

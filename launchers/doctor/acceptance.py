@@ -31,7 +31,7 @@ _LEAST_SECONDS = 20  # with less left, a part would not get past its imports
 _NOT_RUN = {"status": "not run", "seconds": 0, "findings": []}
 
 
-class Part(NamedTuple):
+class ReportPart(NamedTuple):
     """A check that is called with the overrides, and then with these arguments."""
 
     name: str
@@ -40,27 +40,27 @@ class Part(NamedTuple):
     seconds: float = 200  # the time limit on a GPU
 
 
-def checks(attention: Sequence[str]) -> list[Part]:
+def checks(attention: Sequence[str]) -> list[ReportPart]:
     """The checks of correctness, slowest first. They time nothing, so they run side by side."""
     return [
-        Part("compiled step", f"{__package__}.parts:compiled_step"),
-        Part("two ranks", f"{__package__}.parts:two_ranks"),
-        Part("pretraining", f"{__package__}.runs:pretrain_and_sample"),
-        Part("kill and resume", f"{__package__}.runs:kill_and_resume"),
-        Part("FP8", f"{__package__}.parts:fp8"),
-        Part("N-ratio", f"{__package__}.parts:n_ratio"),
-        *(Part(f"attention, {kernel}", f"{__package__}.parts:attention", [kernel]) for kernel in attention),
-        Part("other kernels", f"{__package__}.parts:other_kernels"),
-        Part("slow paths", f"{__package__}.parts:slow_paths"),
+        ReportPart("compiled step", f"{__package__}.parts:compiled_step"),
+        ReportPart("two ranks", f"{__package__}.parts:two_ranks"),
+        ReportPart("pretraining", f"{__package__}.runs:pretrain_and_sample"),
+        ReportPart("kill and resume", f"{__package__}.runs:kill_and_resume"),
+        ReportPart("FP8", f"{__package__}.parts:fp8"),
+        ReportPart("N-ratio", f"{__package__}.parts:n_ratio"),
+        *(ReportPart(f"attention, {kernel}", f"{__package__}.parts:attention", [kernel]) for kernel in attention),
+        ReportPart("other kernels", f"{__package__}.parts:other_kernels"),
+        ReportPart("slow paths", f"{__package__}.parts:slow_paths"),
     ]
 
 
-def benchmarks(other_attention: Sequence[str], out: Path) -> list[Part]:
+def benchmarks(other_attention: Sequence[str], out: Path) -> list[ReportPart]:
     """The rows of the GPU table in docs/performance.md. Each has the machine to itself."""
 
-    def row(name: str, seconds: float, gib: int, command: str, *others: str, traces: bool = False) -> Part:
+    def row(name: str, seconds: float, gib: int, command: str, *others: str, traces: bool = False) -> ReportPart:
         trace = str(out / f"trace-{command.split()[1]}.json.gz") if traces else None
-        return Part(name, f"{__package__}.parts:time_row", [gib, command, ["ours", *others], trace], seconds)
+        return ReportPart(name, f"{__package__}.parts:time_row", [gib, command, ["ours", *others], trace], seconds)
 
     return [
         row("a step, small, 64 x 1,024", 100, 22, "train small-fixed 64", "bare", traces=True),
@@ -110,7 +110,9 @@ def accept(out: Path, overrides: Sequence[str]) -> int:
     return int(not report["passed"])
 
 
-def _run_part(overrides: list[str], deadline: float, variables: dict[str, str], part: Part) -> tuple[str, Any, bytes]:
+def _run_part(
+    overrides: list[str], deadline: float, variables: dict[str, str], part: ReportPart
+) -> tuple[str, Any, bytes]:
     """Returns a part's name, outcome and output. A crash or a hang is one more finding."""
     started = time.monotonic()
     if deadline - started < _LEAST_SECONDS:
