@@ -129,11 +129,12 @@ def test_spikes_are_skipped_if_asked(ratio, zero, skipped, data, tmp_path):
 def _shards_stop_coming(number):
     """From step 3 on, each read hangs."""
     load_pool = Epochs._load_pool
+    timers = [threading.Timer(0.5, os.kill, (os.getpid(), number))] if number and os.environ["RANK"] == "0" else []
 
     def hang(self, place):
         self._groups = {index: Future() for index in place.members}
-        if number and os.environ["RANK"] == "0":
-            threading.Timer(0.5, os.kill, (os.getpid(), number)).start()
+        if timers:  # one signal: a later one could arrive after the run has ended
+            timers.pop().start()
         load_pool(self, place)
 
     _before_steps(os.environ["RANK"], lambda step: step == 3 and setattr(Epochs, "_load_pool", hang))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from did_megatron.bench.setting import bench_recipe
-from did_megatron.bench.sides import NRatio, PlainTraining, Sampling, Training, Turn, Work
+from did_megatron.bench.sides import NRatio, PlainTraining, SamplingSide, Training, Turn, Work
 from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.parallel.world import Rendezvous, joined_world
@@ -54,12 +54,12 @@ def run_benchmark(
         world = stack.enter_context(joined_world(Rendezvous.alone(), device.type, recipe.parallel.timeout))
         world.watchdog.stop()  # a baseline may be slow
 
-        def build(name: str) -> NRatio | Sampling | Training | PlainTraining:
+        def build(name: str) -> NRatio | SamplingSide | Training | PlainTraining:
             say(f"starting {name}")
             if what == "n-ratio":
                 return NRatio(name, inputs, kernels, device)
             if what == "sample":
-                return Sampling(name, inputs, kernels, device, sample_steps)
+                return SamplingSide(name, inputs, kernels, device, sample_steps)
             if name in ("ours", "masked"):
                 return Training(name, inputs, world, stack)
             return PlainTraining(name, inputs, kernels, device)

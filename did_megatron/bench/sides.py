@@ -78,7 +78,7 @@ class NRatio:
         return largest_difference(self._ratios, baseline._ratios)
 
 
-class Sampling:
+class SamplingSide:
     """Draws a batch of whole samples from an untrained model, which costs what a trained one does."""
 
     def __init__(self, name: str, inputs: Inputs, kernels: Kernels, device: torch.device, steps: int) -> None:
@@ -115,7 +115,7 @@ class Sampling:
         return self._turn
 
     @torch.no_grad()
-    def disagreement(self, baseline: "Sampling") -> float:
+    def disagreement(self, baseline: "SamplingSide") -> float:
         """The share of one greedy step's tokens that differ. Whole samples would part at the first rounding error."""
         ids = range(len(self._given))
         texts = sample(self._network, self._sampler, self._given, (self._limits + 1) // 2, SamplerSettings(16), ids)
