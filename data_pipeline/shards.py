@@ -75,20 +75,14 @@ def pieces_of(lengths: np.ndarray, seq_len: int) -> np.ndarray:
 
 
 def write_shard(path: Path, blocks: list[Block]) -> Shard:
-    """Writes the same bytes as webdataset's TarWriter, which is not used because it imports torch."""
-    with naming(path), tarfile.open(path, "w") as archive:
+    from webdataset import TarWriter  # here, since it imports torch
+
+    with naming(path), path.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for number, block in enumerate(blocks):
-            arrays = {"lengths": block.documents.lengths.astype("<u4"), "tokens": block.documents.tokens}
+            sample = {"tokens.npy": block.documents.tokens, "lengths.npy": block.documents.lengths.astype("<u4")}
             if block.prompt_lengths is not None:
-                arrays["prompt_lengths"] = block.prompt_lengths.astype("<u4")
-            for name in sorted(arrays):
-                np.save(content := io.BytesIO(), arrays[name])
-                info = tarfile.TarInfo(f"{path.stem}-{number:04d}.{name}.npy")
-                info.size = content.tell()
-                info.mode = 0o444
-                info.uname = info.gname = "bigdata"
-                content.seek(0)
-                archive.addfile(info, content)
+                sample["prompt_lengths.npy"] = block.prompt_lengths.astype("<u4")
+            writer.write({"__key__": f"{path.stem}-{number:04d}", **sample})
     flush(path)
     lengths = np.concatenate([block.documents.lengths for block in blocks])
     splits = (int((pieces_of(lengths, 2**power) - 1).sum()) for power in range(1, LONGEST_COUNTED.bit_length()))

@@ -1,6 +1,5 @@
 import contextlib
 import errno
-import io
 import itertools
 import json
 import os
@@ -22,7 +21,7 @@ from did_megatron.data_pipeline.shards import Manifest
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import describe
 from did_megatron.launchers.cli import main
-from helpers import contents, forked, prepared_pairs, slow, wait_until, write_corpus, write_jsonl
+from helpers import contents, forked, slow, wait_until, write_corpus, write_jsonl
 
 COMMAND = ["prepare", "corpus", "--shard-tokens", "128", "--valid-fraction", "0.2"]
 
@@ -50,15 +49,6 @@ def test_stock_webdataset_reads_the_shards(did, texts, tmp_path):
     counts = json.loads(did("inspect", "out", "--json").out)
     assert (counts["documents"], counts["tokens"], counts["shards"]) == (240, len("".join(texts)), len(shards))
     assert len(shards) > 3
-
-
-def test_a_shard_has_the_bytes_that_webdataset_writes(tmp_path):
-    (shard,) = prepared_pairs(tmp_path / "out", [("a", "bc")]).glob("*.tar")
-    arrays = {"tokens": np.array([*b"abc"], "<u2"), "lengths": np.array([3], "<u4")}
-    arrays["prompt_lengths"] = np.array([1], "<u4")
-    with webdataset.TarWriter(expected := io.BytesIO(), mtime=0) as writer:
-        writer.write({"__key__": f"{shard.stem}-0000"} | {f"{name}.npy": array for name, array in arrays.items()})
-    assert shard.read_bytes() == expected.getvalue()
 
 
 @pytest.mark.parametrize("workers", [slow(3), 8])
