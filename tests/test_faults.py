@@ -115,6 +115,12 @@ def test_a_streak_stops_the_run_and_names_the_batch(data, tmp_path):
     assert "not finite in steps 5 to 7" in log
     assert f"examples 42 to 48 of the stream from {data}" in log
     assert saved_steps(tmp_path) == [4]
+    assert "A lower optimizer.lr" in log
+
+
+def test_a_loss_that_was_never_finite_is_not_blamed_on_the_rate(data, tmp_path):
+    log = train(tmp_path, data, {"train.max_bad_steps": 2}, status=2, prelude=partial(_spoil, 0, [1, 2], "loss")).stderr
+    assert "No update was ever made" in log and "optimizer.lr" not in log
 
 
 @pytest.mark.parametrize(("ratio", "zero", "skipped"), [slow(None, 1, 0), (20, 1, 1), slow(20, 3, 1)])

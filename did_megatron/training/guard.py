@@ -32,10 +32,13 @@ class GradientGuard:
         health.bad_streak = health.bad_streak + 1 if math.isnan(norm) else 0
         batch = f"examples {plan.position:,} to {plan.end - 1:,} of the stream"
         if health.bad_streak >= self._recipe.train.max_bad_steps:
+            advice = "A lower optimizer.lr or a longer warm-up may help"
+            if health.skipped_steps == plan.step:
+                advice = "No update was ever made, so look for the cause in the objective's loss or the first weights"
             raise InputError(
                 f"the loss or gradient was not finite in steps {plan.step - health.bad_streak + 1} to {plan.step} "
                 f"(train.max_bad_steps), so the run stops; the last batch was {batch} from {self._recipe.data.train}. "
-                "The checkpoints are untouched. A lower optimizer.lr or a longer warm-up may help"
+                f"The checkpoints are untouched. {advice}"
             )
         if health.bad_streak:
             self._say(f"warning: step {plan.step} skipped: its loss or gradient is not finite ({batch})")
