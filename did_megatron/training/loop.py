@@ -69,6 +69,7 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
             except InputError as error:
                 if step > saved_step:  # a bad shard must not cost the steps before it
                     save(run)  # if the error is a failed save, this raises it again
+                    run.saver.wait()  # or a rank could exit, and have the job killed, before the save is whole
                 if isinstance(error, OutageError) and world.largest(run.request.number):
                     return
                 raise
