@@ -5,6 +5,8 @@ import torch
 from did_megatron.errors import OutageError
 from did_megatron.recipes.constraints import host_bytes
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}  # by `train.precision`
+
 
 def choose_device(name: str, index: int = 0) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0

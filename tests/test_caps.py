@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-from did_megatron.core.batch import FREE, OPEN
 from did_megatron.core.config import SamplerSettings
 from did_megatron.core.samplers import Generated
 from did_megatron.evaluation.workers import Worker
@@ -36,7 +35,7 @@ def bytes_of(tokens, kind):
 
 
 def capped(model, tokens, cap=None):
-    text = Generated([model.tokenizer.info.bos, *tokens], [OPEN] + [FREE] * len(tokens), [0] + [1] * len(tokens), 0)
+    text = Generated([model.tokenizer.info.bos, *tokens], [0] + [1] * len(tokens), 0)
     return Template.of_prompt("", model.tokenizer), text, SamplerSettings(max_tokens=cap or len(tokens))
 
 

@@ -126,9 +126,9 @@ def test_a_sample_is_the_same_whoever_joins_or_leaves_its_batch(keys):
     sampler.remove([3])
     while sampler:
         finished |= sampler.step()
-    alone = {n: sampling.sample(network, Sampler(objective), *requests[n])[0][:3] for n in (0, 1, 2, 4)}
-    assert {n: text[:3] for n, text in finished.items() if n != 3} == alone
-    assert len({tuple(tokens[1 + n :]) for n, (tokens, _, _) in alone.items()}) > 2
+    alone = {n: sampling.sample(network, Sampler(objective), *requests[n])[0][:2] for n in (0, 1, 2, 4)}
+    assert {n: text[:2] for n, text in finished.items() if n != 3} == alone
+    assert len({tuple(tokens[1 + n :]) for n, (tokens, _) in alone.items()}) > 2
 
 
 def test_a_sequences_cache_follows_it():

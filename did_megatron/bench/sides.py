@@ -21,6 +21,7 @@ from did_megatron.core.model import Transformer
 from did_megatron.core.samplers import Sampler, sample
 from did_megatron.core.state import SamplerState
 from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.devices import DTYPES
 from did_megatron.diagnostics.kernel_check import check_fast_path
 from did_megatron.diagnostics.kernels import largest_difference
 from did_megatron.diagnostics.parity import PlainTrainer
@@ -96,7 +97,7 @@ class SamplingSide:
             self._sampler = PaperSampler(inputs.objective)
         self._network = Transformer(inputs.architecture, kernels)
         initialize_weights(self._network, recipe.run.seed)
-        self._network.to(device, torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32).eval()
+        self._network.to(device, DTYPES[recipe.train.precision]).eval()
         self._network.register_forward_pre_hook(self._count_flops)
         self._turn()
 

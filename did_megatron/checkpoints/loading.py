@@ -68,9 +68,10 @@ def _convert(source: Weights, network: Transformer, shards: list[TensorShard], s
         elif not shard.name.startswith("rate_head.") and not shard.name.endswith(lacking):
             copied.append(shard)
     _fill(source, copied)
-    if not has_time:  # a time embedding of zeros would get no gradient
+    takes_time = network.architecture.spec.time_input
+    if takes_time and not has_time:  # a time embedding of zeros would get no gradient
         initialize_weights(network, seed, [shard for shard in shards if shard.name.startswith("time.")])
-    elif not network.architecture.spec.time_input:
+    elif has_time and not takes_time:
         _fold_time(source, network.architecture, shards)
 
 

@@ -158,7 +158,6 @@ class Generated(NamedTuple):
     """A sample's text so far, from its first given token on."""
 
     tokens: list[int]
-    roles: list[int]
     steps: list[int]  # for each token, the step that wrote it, or 0 if it was given
     network_calls: int
 
@@ -247,13 +246,11 @@ class SampleBatch:
     def _texts(self, state: SamplerState, finished: np.ndarray) -> dict[int, Generated]:
         state.t = np.where(finished, 0, state.t)  # a sampler may finish before its grid does
         final = self._sampler.objective.final_tokens(state)
-        counts, is_final, *values = state.read(
-            state.packing.sum(final.long()), final, state.tokens, state.roles, state.written_at
-        )
-        tokens, roles, steps = (column[is_final > 0].tolist() for column in values)
+        counts, is_final, *values = state.read(state.packing.sum(final.long()), final, state.tokens, state.written_at)
+        tokens, steps = (column[is_final > 0].tolist() for column in values)
         spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
         return {
-            id: Generated(tokens[span], roles[span], steps[span], calls)
+            id: Generated(tokens[span], steps[span], calls)
             for id, span, calls in zip(state.ids.tolist(), spans, state.network_calls.tolist(), strict=True)
         }
 

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from tokenizers.processors import TemplateProcessing
 
@@ -21,15 +20,15 @@ from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.chat import DEFAULT_TEMPLATE
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.data_pipeline.tokenizer import FILE, Tokenizer, TokenizerInfo
+from did_megatron.devices import DTYPES
 from did_megatron.errors import InputError
 from did_megatron.exporting.model_card import shareable, write_card
 from did_megatron.objectives import family_of, objective_for
 from did_megatron.ops.kernels import Kernels
 from did_megatron.tensor_shards import placements_of
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 _ENTRY = Path(__file__).with_name("modeling_did.py")
-CODE_FILES = [_ENTRY, *(path for path in Path(core.__file__).parent.glob("*.py") if path.stem != "__init__")]
+_CODE_FILES = [_ENTRY, *(path for path in Path(core.__file__).parent.glob("*.py") if path.stem != "__init__")]
 
 
 class _Config(ExportInfo):
@@ -55,7 +54,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
     objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
     network = Transformer(objective.architecture, Kernels())
     load_weights(weights, [network])
-    network.to(getattr(torch, _DTYPES[precision]))
+    network.to(DTYPES[precision])
 
     partial = partial_name(out, os.urandom(4).hex())
     partial.mkdir(parents=True)
@@ -75,12 +74,12 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
             weights=weights.kind,
             tensors=_write_weights(network, int(min(shard_gb, 1e6) * 1e9), partial),
             auto_map={"AutoConfig": f"{_ENTRY.stem}.DidConfig", "AutoModel": f"{_ENTRY.stem}.DidModel"},
-            dtype=_DTYPES[precision],
+            dtype=str(DTYPES[precision]).removeprefix("torch."),
             tie_word_embeddings=recipe.model.tied_embeddings,
             resolved={"architecture": asdict(objective.architecture), "objective": asdict(objective.config)},
         )
         info.write(partial)
-        for path in CODE_FILES:
+        for path in _CODE_FILES:
             shutil.copyfile(path, partial / path.name)
         write_card(weights, info, objective, precision, partial)
         publish(partial, out)

@@ -17,7 +17,7 @@ from did_megatron.core.randomness import derive_seed
 from did_megatron.core.samplers import Generated, SampleBatch, Sampler, check_blanks
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.devices import choose_device, supports_bf16
+from did_megatron.devices import DTYPES, choose_device, supports_bf16
 from did_megatron.errors import InputError
 from did_megatron.generation.templates import Template, whole_characters
 from did_megatron.objectives import objective_for
@@ -68,7 +68,7 @@ class InferenceModel:
         objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
         network = Transformer(objective.architecture, replace(kernels, compile_inference=compiled))
         load_weights(weights, [network])
-        network.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).eval()
+        network.to(device, DTYPES[precision]).eval()
         return cls(network, objective, tokenizer, recipe.eval.sample_grid, weights.source_adds_bos)
 
     def with_sampler(self, sampler: AnySampler | None) -> Self:

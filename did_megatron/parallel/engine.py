@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.core.batch import MicroBatch
+from did_megatron.devices import DTYPES
 from did_megatron.optim import build_optimizer
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.buckets import BucketedZero
@@ -49,7 +50,7 @@ class Engine:
         self._recipe = recipe
         self._mesh = mesh
         self._device = device
-        dtype = torch.bfloat16 if recipe.train.precision == "bf16" else torch.float32
+        dtype = DTYPES[recipe.train.precision]
         like = torch.empty(0, device=device, dtype=dtype)  # has the live weights' device and type
         placements = self._stages.placements
         matrices = LayerMatrices(placements.items(), like, lambda weight: self._zero.slice_of(weight), mesh.stage_ranks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from did_megatron.devices import DTYPES
 from did_megatron.ops.products import product
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
@@ -41,7 +42,7 @@ class PeakSpeed:
 
 def timed_flops(device: torch.device, precision: str, products: str) -> float:
     """The best FLOP/s of a matrix product with the run's kernel. On a CPU, larger sizes are tried while it is quick."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    dtype = DTYPES[precision]
     best = 0.0
     for size in [8192] if device.type == "cuda" else [192, 384, 768]:
         matrix = torch.ones(size, size, device=device, dtype=dtype)

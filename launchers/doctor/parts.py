@@ -16,7 +16,7 @@ from did_megatron.bench.benchmark import run_benchmark
 from did_megatron.console import status_after
 from did_megatron.core.batch import PinnedSequences
 from did_megatron.data_pipeline.sequences import Sequences
-from did_megatron.devices import choose_device, memory_of, precision_for, supports_fp8
+from did_megatron.devices import DTYPES, choose_device, memory_of, precision_for, supports_fp8
 from did_megatron.diagnostics import kernels as errors
 from did_megatron.diagnostics.parity import TOLERANCES, Reference, small_engine
 from did_megatron.launchers.demo_text import sentences
@@ -43,8 +43,8 @@ def _setting(overrides: list[str]) -> tuple[Recipe, torch.device, torch.dtype]:
     """The small run, in its device's fastest precision."""
     recipe = doctor_recipe(overrides)
     device = choose_device(recipe.run.device)
-    dtype = torch.bfloat16 if precision_for(device) == "bf16" else torch.float32
-    return recipe.changed({"train.precision": precision_for(device)}), device, dtype
+    precision = precision_for(device)
+    return recipe.changed({"train.precision": precision}), device, DTYPES[precision]
 
 
 def _kernels(recipe: Recipe, device: torch.device) -> Kernels:
