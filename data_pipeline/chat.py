@@ -124,7 +124,7 @@ class ChatFormat:
 
     def encode_turns(self, turns: Sequence[Sequence[str]]) -> tuple[Sequences, np.ndarray]:
         """Each turn's ids without a leading BOS, and how many are its prompt's."""
-        wholes, given = self._encoder.encode_pairs(turns)
+        wholes, given = self._encoder.encode_pairs(turns, allows_unknown=True)
         rows = [self._real_ids[wholes[index]] for index in range(len(turns))]
         has_bos = [row[:1].tolist() == [self._tokenizer.info.bos] for row in rows]
         return Sequences.of(row[bos:] for row, bos in zip(rows, has_bos, strict=True)), (given - has_bos).clip(0)

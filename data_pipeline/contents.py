@@ -41,9 +41,9 @@ class TextContent:
 
     def encode(self, batch: list[Document]) -> Encoded:
         if len(self._options.fields) == 1:
-            block = Block(self._tokenizer.encode([text for (text,) in batch]), None)
+            block = Block(self._tokenizer.encode([text for (text,) in batch], allows_unknown=True), None)
         else:
-            block = Block(*self._tokenizer.encode_pairs(batch))
+            block = Block(*self._tokenizer.encode_pairs(batch, allows_unknown=True))
         text = "".join(itertools.chain(*batch))
         return self._counted(block, text, len(text.encode()))
 

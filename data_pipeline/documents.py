@@ -13,13 +13,20 @@ from typing import IO, Any
 from did_megatron.data_pipeline import readers, text_files
 from did_megatron.data_pipeline.line_ranges import LineRange
 from did_megatron.data_pipeline.readers import DECOMPRESSORS, BadRecord, ReadOptions, Records, path_to, place_of
+from did_megatron.data_pipeline.smiles import read_smiles
 from did_megatron.data_pipeline.sources import Source
 from did_megatron.data_pipeline.tables import read_table
 from did_megatron.data_pipeline.tars import read_webdataset
 from did_megatron.errors import InputError, OutageError
 
 SHOWN_SKIPS = 3
-_TEXT_READERS = {"jsonl": text_files.read_json, "text": text_files.read_text, "csv": read_table, "tsv": read_table}
+_TEXT_READERS = {
+    "jsonl": text_files.read_json,
+    "text": text_files.read_text,
+    "csv": read_table,
+    "tsv": read_table,
+    "smiles": read_smiles,
+}
 
 Document = tuple[Any, ...]  # a text, or a prompt and its response; each is a string or an array of ids
 

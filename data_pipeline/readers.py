@@ -85,6 +85,15 @@ def value_of(record: dict[str, Any], field: str, options: ReadOptions) -> Any:
     return reduce(getitem, path, record)
 
 
+def sequence_field(source: Source, options: ReadOptions) -> str:
+    """The field that holds the sequence of a SMILES or FASTA record."""
+    if len(options.fields) > 1:
+        raise InputError(f"{source.name} holds sequences, which have no prompt and response fields")
+    if options.fields[0] in ("name", "extension"):
+        raise InputError(f"only the sequences of {source.name} can be read as text, and not {options.fields[0]!r}")
+    return options.fields[0]
+
+
 def checked_string(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise BadRecord(f"{what} must be a string, and is {'null' if value is None else repr(value)[:40]}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from did_megatron.data_pipeline.documents import open_source, read_records
 from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, checked_string, path_to, place_of, value_of
-from did_megatron.data_pipeline.sources import FindOptions, Source, find_sources
+from did_megatron.data_pipeline.sources import FORMATS_WITHOUT_FIELDS, FindOptions, Source, find_sources
 from did_megatron.errors import InputError, Say
 
 MAX_ROWS = 10**6
@@ -53,10 +53,10 @@ def sources_of_rows(name: str, say: Say, format: str | None = None) -> list[Sour
 
 
 def read_rows(file: str, field: str, say: Say, format: str | None = None) -> Sequence[Row]:
-    """Reads any format that `did prepare` does. A line of plain text, or a tar's sample, has only `field`."""
+    """Reads any format that `did prepare` does. Where a format names no fields, the text is put in `field`."""
     rows = []
     for source in sources_of_rows(file, say, format):
-        options = ReadOptions((field,) if source.format in ("text", "webdataset") else (), has_flags=False)
+        options = ReadOptions((field,) if source.format in FORMATS_WITHOUT_FIELDS else (), has_flags=False)
         with open_source(source) as opened:
             for place, record in read_records(opened, source, options):
                 if isinstance(record, BadRecord):

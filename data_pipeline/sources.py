@@ -22,7 +22,10 @@ FORMATS = {
     "arrow": (".arrow", ".feather"),
     "text": (".txt", ".text", ".md"),
     "webdataset": (".tar", ".tgz"),
+    "smiles": (".smi", ".smiles", ".ism", ".cxsmiles"),
 }
+# A record of these formats has one text, which takes the name of the field that is asked for.
+FORMATS_WITHOUT_FIELDS = ("text", "webdataset", "smiles")
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 
 _FORMAT_OF = {suffix: name for name, suffixes in FORMATS.items() for suffix in suffixes}

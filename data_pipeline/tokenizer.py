@@ -1,11 +1,12 @@
 """Encodes and decodes text. A tokenizer is stored with data and checkpoints, so later steps need no network."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +135,22 @@ class Tokenizer:
             if (token.special or index in (self.info.bos, self.info.separator)) and index != self._unknown
         }
 
+    @functools.cached_property
+    def is_by_pattern(self) -> bool:
+        """Whether its tokens are a pattern's matches, with nothing between them, as `did tokenizer --pattern` makes."""
+        if self._definition is None:
+            return False
+        return type(self._backend.model).__name__ == "WordLevel" and type(self._backend.decoder).__name__ == "Fuse"
+
+    @functools.cached_property
+    def token_texts(self) -> list[str]:
+        """The text of each id, decoded alone. A special token has none."""
+        ends = (self.info.bos, self.info.separator)
+        rows = [[] if token in ends else [token] for token in range(self.info.vocab_size)]
+        if self._definition is None:
+            return list(map(self.decode, rows))
+        return self._backend.decode_batch(rows, skip_special_tokens=True)
+
     @property
     def dtype(self) -> str:
         """The type of ids in shards."""
@@ -154,28 +171,39 @@ class Tokenizer:
         has_same_ends = self.info.bos == other.info.bos and self.info.separator == other.info.separator
         return has_same_ends and self.has_ids_of(other)
 
-    def encode(self, texts: list[str]) -> Sequences:
-        """Each text's ids, with no BOS or separator, in the type that shards hold."""
+    def encode(self, texts: list[str], allows_unknown: bool = False) -> Sequences:
+        """Each text's ids, with no BOS or separator, in the type that shards hold.
+
+        A pattern's vocabulary refuses a token that it lacks, unless `allows_unknown`.
+        """
         dtype = self.dtype
         if self._definition is None:
             rows: list[Any] = [text.encode() for text in texts]
             tokens = np.frombuffer(b"".join(rows), np.uint8).astype(dtype)
         else:
-            try:
+            with as_input_error(f"the tokenizer {self.info.name} cannot encode the text"):
                 rows = [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-            except Exception as error:  # the library raises bare Exception
-                raise InputError(f"the tokenizer {self.info.name} cannot encode the text: {error}") from None
             tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
             # A model whose vocabulary holds the special tokens, such as T5's, still finds them in text.
             if np.isin(tokens, list(self._spellings)).any():
                 rows = [[plain for token in row for plain in self._spellings.get(token, [token])] for row in rows]
                 tokens = np.fromiter(itertools.chain.from_iterable(rows), dtype)
+            if self.is_by_pattern and not allows_unknown and (tokens == self._unknown).any():
+                self._refuse_unknown(next(text for text, row in zip(texts, rows, strict=True) if self._unknown in row))
         return Sequences(tokens, offsets_of(np.fromiter(map(len, rows), np.int64)))
 
-    def encode_pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[Sequences, np.ndarray]:
+    def _refuse_unknown(self, text: str) -> None:
+        matches = (match for match, _ in self._backend.pre_tokenizer.pre_tokenize_str(text))
+        known = set(self.token_texts)
+        lacking = next((match for match in matches if match not in known), text)
+        raise InputError(f"the tokenizer {self.info.name} has no token {lacking[:40]!r}, which is in {text[:80]!r}")
+
+    def encode_pairs(
+        self, pairs: Sequence[Sequence[str]], allows_unknown: bool = False
+    ) -> tuple[Sequences, np.ndarray]:
         """Encodes each pair as one text, and counts the prompt's ids. A token that spans both is the response's."""
-        prompts = self.encode([prompt for prompt, _ in pairs])
-        wholes = self.encode(list(map("".join, pairs)))
+        prompts = self.encode([prompt for prompt, _ in pairs], allows_unknown=True)  # one may end within a token
+        wholes = self.encode(list(map("".join, pairs)), allows_unknown)
         return wholes, np.array([common_start(prompts[row], wholes[row]) for row in range(len(pairs))])
 
     def count_unknown(self, tokens: np.ndarray, text: str) -> int:
@@ -189,7 +217,9 @@ class Tokenizer:
 
     def encode_after_text(self, text: str) -> list[int]:
         """Encodes text as in the middle of a document, since some tokenizers add a space at the start of one."""
-        before, together, alone = (self.encode([part]).tokens.tolist() for part in ("\n", "\n" + text, text))
+        alone = self.encode([text]).tokens.tolist()
+        before = self.encode(["\n"], allows_unknown=True).tokens.tolist()
+        together = self.encode(["\n" + text], allows_unknown=True).tokens.tolist()
         return together[len(before) :] if together[: len(before)] == before else alone
 
     def decode_after(self, before: list[int], tokens: list[int]) -> str:
@@ -234,6 +264,18 @@ def common_start(first: Any, second: Any) -> int:
     return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
 
 
+@contextlib.contextmanager
+def as_input_error(what: str) -> Iterator[None]:
+    """Reports a failure of the tokenizers library. It raises bare Exception, or panics if a regex runs too long."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # it cannot be imported
+            raise
+        reason = "its pattern backtracks too much, as (a+)+b does" if "retry-limit" in str(error) else error
+        raise InputError(f"{what}: {reason}") from None
+
+
 def _byte_backend() -> Any:
     import tokenizers
 
@@ -246,10 +288,8 @@ def _byte_backend() -> Any:
 def _parse(definition: bytes, name: str) -> Any:
     import tokenizers
 
-    try:
+    with as_input_error(f"--tokenizer {name} is not a Hugging Face {FILE}"):
         backend = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
-    except Exception as error:  # the library raises bare Exception
-        raise InputError(f"--tokenizer {name} is not a Hugging Face {FILE}: {error}") from None
     backend.no_truncation()
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):

@@ -13,7 +13,7 @@ from did_megatron.data_pipeline.chat import REASONING_FIELDS
 from did_megatron.data_pipeline.contents import CHAT_FIELDS, MASK_FIELDS, Content, learned_spans, starts_with_prompt
 from did_megatron.data_pipeline.documents import open_source, read_records
 from did_megatron.data_pipeline.readers import BadRecord, ReadOptions, path_to, value_of
-from did_megatron.data_pipeline.sources import Source
+from did_megatron.data_pipeline.sources import FORMATS_WITHOUT_FIELDS, Source
 from did_megatron.errors import InputError, OutageError
 
 _PEEKED = 100  # records
@@ -96,7 +96,7 @@ def _has_a_prompt(record: dict[str, Any], options: ReadOptions) -> bool:
 
 def _records(sources: Sequence[Source], options: ReadOptions) -> Iterator[dict[str, Any]]:
     try:
-        for source in itertools.takewhile(lambda source: source.format not in ("text", "webdataset"), sources):
+        for source in itertools.takewhile(lambda source: source.format not in FORMATS_WITHOUT_FIELDS, sources):
             with open_source(source) as file:
                 # A bad record counts as one, so that a file of only bad records is not read to its end.
                 yield from (one if isinstance(one, dict) else {} for _, one in read_records(file, source, options))
