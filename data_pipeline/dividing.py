@@ -38,7 +38,9 @@ def divide(source: Source, part_size: int, options: ReadOptions) -> list[Source]
 
 
 def _line_starts(source: Source, count: int, options: ReadOptions) -> _Starts:
-    has_lines = source.format in ("jsonl", "smiles") or (source.format == "text" and source.text_unit == "line")
+    has_lines = source.format in ("jsonl", "smiles", "fasta") or (
+        source.format == "text" and source.text_unit == "line"
+    )
     # xz and bz2 are too slow to seek in, and a compressed file on the Hub would be downloaded for each share.
     is_local = Path(source.location).is_absolute()
     can_seek = not source.compression or (source.compression in ("gzip", "zstd") and is_local)

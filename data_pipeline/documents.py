@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from did_megatron.data_pipeline import readers, text_files
+from did_megatron.data_pipeline.fasta import read_fasta
 from did_megatron.data_pipeline.line_ranges import LineRange
 from did_megatron.data_pipeline.readers import DECOMPRESSORS, BadRecord, ReadOptions, Records, path_to, place_of
 from did_megatron.data_pipeline.smiles import read_smiles
@@ -26,6 +27,7 @@ _TEXT_READERS = {
     "csv": read_table,
     "tsv": read_table,
     "smiles": read_smiles,
+    "fasta": read_fasta,
 }
 
 Document = tuple[Any, ...]  # a text, or a prompt and its response; each is a string or an array of ids
@@ -75,7 +77,7 @@ class Documents:
         if not self._skips_bad_records:
             if start:
                 with open_source(source) as file:
-                    head: Any = LineRange(DECOMPRESSORS[source.compression](file), 0, start)
+                    head = _range_of(DECOMPRESSORS[source.compression](file), source, 0, start)
                     lines_before = text_files.numbered_lines(text_files.decoded(head, self._options))
                     place = int(place) + sum(1 for _ in lines_before)
             advice = " (or leave such records out with --skip-bad-records)" if self._options.has_flags else ""
@@ -119,12 +121,16 @@ def read_records(file: IO[bytes], source: Source, options: ReadOptions) -> Recor
             yield from read_webdataset(content, source, options)
             return
         if source.share:
-            content = LineRange(content, source.share.start, source.share.stop)
+            content = _range_of(content, source, source.share.start, source.share.stop)
         with text_files.decoded(content, options) as text:
             yield from _TEXT_READERS[source.format](text, source, options)
     except UnicodeError as error:
         reason = error.reason if isinstance(error, UnicodeDecodeError) else error  # its position is within a chunk
         raise InputError(f"{source.name}: {text_files.wrong_encoding(options, reason)}") from None
+
+
+def _range_of(content: IO[bytes], source: Source, start: int, stop: int | None) -> Any:
+    return LineRange(content, start, stop, b">" if source.format == "fasta" else b"")
 
 
 @contextlib.contextmanager

@@ -25,9 +25,10 @@ def fit_pattern(corpus: Corpus, pattern: str, size: int | None, out: Path, say: 
     refuse_occupied(out)
     out.mkdir(parents=True, exist_ok=True)
     counts = _count(corpus, splitter)
-    ranked = sorted(counts.keys() - _SPECIAL, key=lambda token: (-counts[token], token))
-    tokens = [*_SPECIAL, *ranked][:size]
-    if left_out := sorted(counts.keys() - tokens[len(_SPECIAL) :], key=lambda token: (-counts[token], token)):
+    ranked = sorted(counts, key=lambda token: (-counts[token], token))
+    tokens = list(dict.fromkeys([*_SPECIAL, *ranked]))[:size]
+    kept = set(tokens[len(_SPECIAL) :])
+    if left_out := [token for token in ranked if token not in kept]:
         lost = f"{sum(counts[token] for token in left_out):,} of {counts.total():,} tokens"
         say(f"warning: {lost} will be unknown, as the vocabulary lacks {listed([repr(one[:40]) for one in left_out])}")
 
@@ -42,9 +43,13 @@ def fit_pattern(corpus: Corpus, pattern: str, size: int | None, out: Path, say: 
 def _splitter(pattern: str) -> Split:
     with as_input_error("--pattern is not a regular expression that tokenizers can read"):
         tokenizers.Regex(pattern)  # the brackets below could complete one that is broken
-        # A character outside every match is a token too, so no text is dropped.
-        # A line feed at the start stands alone, since one is put there to encode the text after a blank.
-        return Split(tokenizers.Regex(rf"\A\n|(?:{pattern})|[\s\S]"), "isolated")
+        # This removes a character only if the pattern matches without moving past the start.
+        matches_empty = not Split(tokenizers.Regex(rf"\A(?:{pattern})\A."), "removed").pre_tokenize_str("a")
+    if matches_empty:  # such a match would win over every alternative after it
+        raise InputError("--pattern matches the empty string: write + in place of *, and leave no side of a | empty")
+    # A character outside every match is a token too, so no text is dropped.
+    # A line feed at the start stands alone, since one is put there to encode the text after a blank.
+    return Split(tokenizers.Regex(rf"\A\n|(?:{pattern})|[\s\S]"), "isolated")
 
 
 def _count(corpus: Corpus, splitter: Split) -> Counter[str]:

@@ -23,9 +23,10 @@ FORMATS = {
     "text": (".txt", ".text", ".md"),
     "webdataset": (".tar", ".tgz"),
     "smiles": (".smi", ".smiles", ".ism", ".cxsmiles"),
+    "fasta": (".fasta", ".fa", ".faa", ".fna", ".fas", ".ffn", ".frn", ".fsa"),
 }
 # A record of these formats has one text, which takes the name of the field that is asked for.
-FORMATS_WITHOUT_FIELDS = ("text", "webdataset", "smiles")
+FORMATS_WITHOUT_FIELDS = ("text", "webdataset", "smiles", "fasta")
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 
 _FORMAT_OF = {suffix: name for name, suffixes in FORMATS.items() for suffix in suffixes}
@@ -36,7 +37,7 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|test|valid(?:ation)?)(?!
 
 
 class FileShare(NamedTuple):
-    """A range of a divided file: row groups of Parquet, or else the lines that begin in these decompressed bytes."""
+    """A range of a divided file: row groups of Parquet, or else the records that begin in these decompressed bytes."""
 
     start: int
     stop: int | None  # None for the last share
