@@ -52,9 +52,10 @@ def tokenizer_of(kind):
     return Tokenizer.of(backend.to_str().encode(), kind)
 
 
-def model_of(objective="did", kind="bytes", mode="variable", length=64):
+def model_of(objective="did", kind="bytes", mode="variable", length=64, keys=None):
     tokenizer = tokenizer_of(kind)
-    recipe = small_recipe({"objective.name": objective, "data.mode": mode, "data.seq_len": length, "model.layers": 1})
+    shape = {"objective.name": objective, "data.mode": mode, "data.seq_len": length, "model.layers": 1}
+    recipe = small_recipe(shape | (keys or {}))
     size, separator = tokenizer.info.vocab_size, tokenizer.info.separator
     return InferenceModel(random_network(recipe, size).eval(), objective_for(recipe, size, separator), tokenizer)
 

@@ -37,6 +37,7 @@ REFUSED = {
     "train.batch_ramp": 3,
     "objective.prior_length": 9,
     "objective.right_token": True,
+    "objective.length_fraction": 0.5,
     "objective.name": "masked",
     "optimizer.name": "examples.lion:Lion",
 }
@@ -49,6 +50,7 @@ CHANGE_THE_RESULT = {
     "objective.min_t": 0.5,
     "objective.weighting": "simple",
     "objective.pinned_fraction": 0,
+    "objective.spans": "mixed",
     "train.steps": 7,
     "train.tokens": 1200,
     "train.epochs": 5,

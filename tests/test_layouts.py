@@ -30,6 +30,8 @@ BASE = {
 MODELS = {"variable": {"data.mode": "variable", "model.style": "llama"}, "fixed": {"data.mode": "fixed"}}
 MODELS |= {"masked": {"objective.name": "masked"}, "ilm": {"objective.name": "ilm", "model.style": "llama"}}
 MODELS |= {"qwen": QWEN, "gpt2": GPT2 | {"objective.name": "causal"}}
+MODELS["variable"] |= {"objective.length_fraction": 0.5}
+MODELS |= {"told-fixed": {"data.mode": "fixed", "objective.length_fraction": 0.5}}
 MODELS |= {"muon": QWEN | {"optimizer.name": "muon"}}
 BASELINES = ("masked", "ilm")
 
@@ -98,6 +100,7 @@ QUICK = [
     ("tp2-sequence", "variable"),
     ("pp2-interleaved", "qwen"),
     ("zero3", "variable"),
+    ("pp2", "told-fixed"),
     ("zero2-offload", "muon"),
 ]
 CASES = [(name, mode) for name in ALL for mode in MODELS if mode != "fixed" or name in LAYOUTS]

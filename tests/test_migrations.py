@@ -38,6 +38,8 @@ ADDED = {
     "objective.prior_length": None,
     "objective.right_token": None,
     "objective.shift": None,
+    "objective.length_fraction": None,
+    "objective.spans": None,
     "eval.sample_grid": "uniform",
 }
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 
 from did_megatron.core.batch import PinnedSequences
 from did_megatron.data_pipeline.examples import Cutting
-from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.sequences import Batch, Body, Sequences
 from did_megatron.data_pipeline.stream import Stream
-from did_megatron.objectives.spans import draw_spans, pin_spans
-from helpers import metrics, prepared_pairs, saved, train
+from did_megatron.objectives.spans import SpanDrawer, given_in, pin_spans
+from did_megatron.training.corruption import corrupt_for_training
+from helpers import metrics, objective_of, prepared_pairs, saved, small_recipe, train
 
 PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")]
 
@@ -20,7 +22,7 @@ PAIRS = [("ab", "c"), ("", "de"), ("fgh", ""), ("ij", "klmno"), ("pqrstuv", "w")
 def test_pinned_spans_are_valid_and_varied():
     rng = np.random.default_rng(0)
     plain = PinnedSequences.after_prompts(Sequences.of(np.zeros(length) for length in [1, 2, 3, 60] * 1000))
-    pinned = pin_spans(plain, draw_spans(plain.lengths, 0 * plain.lengths, 0.5, rng))
+    pinned = pin_spans(plain, SpanDrawer(0.5, False, 60).draw(plain.lengths, 0 * plain.lengths, rng))
     roles = ["".join(map(str, pinned.roles_of(index))) for index in range(len(pinned))]
     # Each starts pinned, has a blank, and never has a free token after a closed gap.
     assert all(one[0] != "0" and "1" in one and "20" not in one for one in roles)
@@ -32,9 +34,42 @@ def test_pinned_spans_are_valid_and_varied():
     assert (plain.free_counts == plain.lengths - 1).all()
 
 
+def mixed_roles(lengths):
+    plain = PinnedSequences.after_prompts(Sequences.of(np.zeros(1 + length) for length in lengths))
+    spans = SpanDrawer(1, True, 128).draw(plain.lengths, 0 * plain.lengths, np.random.default_rng(0))
+    pinned = pin_spans(plain, spans)
+    assert list(map(given_in, spans.values())) == (lengths - pinned.free_counts).tolist()
+    return ["".join(map(str, pinned.roles_of(index))) for index in range(len(pinned))]
+
+
+def test_mixed_spans_are_valid_and_most_blanks_are_short():
+    roles = mixed_roles([0, 1, 2, 60] * 1000)
+    assert all(one[0] != "0" and "1" in one and "20" not in one for one in roles)
+    inner = np.array([len(blank) for one in roles[3::4] for blank in re.findall("1(0*)(?=[12])", one)])
+    assert np.mean((inner >= 1) & (inner <= 5)) > 0.85
+    assert np.mean(inner == 0) < 0.03 < np.mean(inner > 8)
+
+
+def test_a_short_prompt_does_not_hint_at_a_short_text():
+    roles = mixed_roles([10, 100] * 6000)
+    short, long = (sum(bool(re.fullmatch("2{1,8}10*", one)) for one in roles[start::2]) for start in (0, 1))
+    assert short == pytest.approx(long, rel=0.12) and long > 500
+
+
+def test_the_asked_share_of_blanks_is_told_and_often_all_of_a_text():
+    objective = objective_of(small_recipe({"objective.length_fraction": 0.3, "objective.pinned_fraction": 1}))
+    batch = Batch.after(256, [Body(np.zeros(23, int), 0)] * 3000)
+    corrupted = corrupt_for_training(objective, batch, np.random.default_rng(0))
+    clean = corrupted.clean
+    assert not corrupted.is_told[clean.roles != 1].any()
+    assert corrupted.is_told[clean.roles == 1].mean() == pytest.approx(0.3, abs=0.025)
+    told = np.add.reduceat(corrupted.is_told.astype(int), clean.offsets[:-1])[clean.blank_counts == 3]
+    assert np.mean(told == 3) > 0.1 and np.mean(told == 1) > 0.1
+
+
 def test_a_prompt_gets_no_further_spans():
     pairs = PinnedSequences.after_prompts(Sequences.of([[9, 1, 2, 3, 4]] * 50), 2)
-    spans = draw_spans(pairs.lengths, np.full(50, 2), 1, np.random.default_rng(0))
+    spans = SpanDrawer(1, False, 5).draw(pairs.lengths, np.full(50, 2), np.random.default_rng(0))
     assert pin_spans(pairs, spans).roles.tolist() == [2, 2, 1, 0, 0] * 50
 
 

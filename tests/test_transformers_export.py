@@ -23,6 +23,7 @@ UNIFORM = "examples.uniform_diffusion:UniformDiffusion"
 # Each has settings, whether its tokens are words, and options of the export.
 CASES = {
     "did": ({}, False, []),
+    "told": ({"objective.length_fraction": 0.5}, True, []),
     "did-fixed": ({"data.mode": "fixed", **QWEN}, True, ["--shard-gb", "3e-5"]),
     "masked": ({"objective.name": "masked", **GPT2}, True, ["--precision", "bf16"]),
     "ilm": ({"objective.name": "ilm", "model.dropout": 0.1}, False, []),
@@ -35,6 +36,7 @@ ASKED = {
     "noise": [0.2, 0.9, 0.5],
     "templates": ["The ___ is___", "___ a"],
     "options": {"seed": 3, "steps": 5, "top_p": 0.9, "natural_repeats": True},
+    "steered": ["A___ is ___", {"lengths": [3, (2, 8)], "ban": ["e", 3], "logit_bias": {5: 2.0}, "seed": 1}],
     "messages": [{"role": "user", "content": "Hi é"}],
 }
 
@@ -75,6 +77,9 @@ def test_a_padded_batch_has_our_outputs(opened, name):
         ours["rates"] = torch.cat([part.softmax(0) * (24 - len(part)) for part in parts])
     elif name in ("did", "released"):
         ours["rates"] = extra[:, 0].exp() * noise[packing.sequence]
+    elif name == "told":
+        extra = extra[:, :1]
+        ours["rates"] = extra[:, 0].exp() * noise[packing.sequence]
     for side in ("left", "right"):
         torch.testing.assert_close(theirs[side], ours | {"extra_logits": extra}, rtol=1e-5, atol=1e-5)
     assert theirs["ends"] == (tokenizer.info.bos, tokenizer.info.separator)
@@ -97,6 +102,9 @@ def test_it_writes_our_samples(opened, name):
     else:
         samples = model.infill(ASKED["templates"], **ASKED["options"])
         assert theirs["infilled"] == padded([[bos, *one.tokens] for one in samples])
+    if model._inference.objective.takes_lengths == "ranges":
+        template, options = ASKED["steered"]
+        assert theirs["steered"] == [[bos, *model.infill(template, **options)[0].tokens]]
 
 
 def test_an_outside_objective_says_what_sampling_needs(opened):

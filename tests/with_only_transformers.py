@@ -33,6 +33,8 @@ def results_of(folder, asked):
     found["generated"] = attempt(lambda: model.generate(**batch, **asked["options"])[:, batch.input_ids.shape[1] :])
     blanks = model.encode_templates(tokenizer, asked["templates"])
     found["infilled"] = attempt(lambda: model.infill(**blanks, **asked["options"]))
+    template, options = asked["steered"]
+    found["steered"] = attempt(lambda: model.infill(**model.encode_templates(tokenizer, template), **options))
     found["chat"] = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True)["input_ids"]
     found["ends"] = tokenizer.bos_token_id, tokenizer.eos_token_id
     if folder in asked["saved_again"]:

@@ -17,7 +17,8 @@ from did_megatron.tensor_shards import TensorShard, shards_of
 FOLDED_NOISE = 0.5  # the noise level at which a source's adaLN is fixed, for a network that has no time input
 # Stored tensors' names are part of the file format, so a conversion may go by them.
 _TABLES = ("embedding.weight", "token_head.weight")
-_OPTIONAL = ("pins.weight", "right_token.weight", "norm.bias")  # the last stands for every norm's bias
+_LENGTHS = ("length_embedding.weight", "length_head.weight", "length_head.bias")
+_OPTIONAL = (*_LENGTHS, "pins.weight", "right_token.weight", "norm.bias")  # the last stands for every norm's bias
 _FOLDED = re.compile(r"(.+\.)?((?:norm|branch\.out)\.(?:weight|bias))")
 
 
@@ -32,8 +33,9 @@ def load_shards(weights: Weights, network: Transformer, shards: list[TensorShard
     """Fills some shards of a network, and reads no more. `converts` says that the weights are another objective's."""
     if converts or isinstance(weights, PretrainedWeights):
         _convert(weights, network, shards, seed)
-    else:
-        _fill(weights, shards)
+    else:  # a model may start to learn lengths at any time, since their tensors start at zero
+        has_lengths = dict(weights.recipe.objective).get("length_fraction")
+        _fill(weights, [shard for shard in shards if has_lengths or shard.name not in _LENGTHS])
 
 
 def has_tensor(weights: Weights, name: str) -> bool:

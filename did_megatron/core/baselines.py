@@ -18,6 +18,8 @@ from .state import SamplerState
 class MaskedDiffusion(Diffusion, InPlaceProcess):
     """Replaces tokens with MASK and predicts them back, as RADD and SMDM do. The network does not see t."""
 
+    takes_lengths = "exact"
+
     def backbone(self) -> BackboneSpec:
         return BackboneSpec(extra_ids=1)
 
@@ -49,6 +51,16 @@ class MaskedDiffusion(Diffusion, InPlaceProcess):
         sequence = batch.target_sequences
         total, log_p = network.cross_entropy(outputs.hidden, batch.targets, batch.per_sequence["loss_weight"][sequence])
         return Loss(total, log_p.new_zeros(len(batch.noise)).index_add_(0, sequence, -batch.target_weights * log_p))
+
+    def settle_lengths(self, network: Transformer, state: SamplerState) -> None:
+        """Gives each blank of a known length its places. Padding is dropped from a sample, so it may not fill one."""
+        if not (is_exact := state.blanks.are_all_exact & (state.room > 0)).any():
+            return
+        state.fill_blanks(self.mask)
+        state.is_planned = is_exact
+        for index in np.flatnonzero(is_exact & (not self.fixed_length)):
+            biases = dict(state.settings[index].biases) | {self.separator: -np.inf}
+            state.settings[index] = replace(state.settings[index], biases=frozenset(biases.items()))
 
     def start_sampling(self, state: SamplerState) -> None:
         super().start_sampling(state)

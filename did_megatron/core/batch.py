@@ -2,18 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .config import UNLIMITED
+
 # A token's role. Noise never touches a pinned token, and nothing is inserted into a closed gap.
 FREE = 0  # may be corrupted; the gap after it is open
 OPEN = 1  # pinned, and the gap after it is open
 CLOSED = 2  # pinned, and the gap after it is closed
+UNTOLD = -1  # in place of the number of tokens that a blank lacks
 
 # Takes query, key and value, each [tokens, heads, head size]. Neighbouring query heads may share a key and a value.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -77,6 +80,11 @@ class PinnedSequences:
     def free_counts(self) -> np.ndarray:
         return self.lengths - np.diff(self.segment_offsets.searchsorted(self.offsets))
 
+    @property
+    def blank_counts(self) -> np.ndarray:
+        """How many blanks each sequence has. A blank is a segment whose first token is open."""
+        return np.diff(np.flatnonzero(self.roles == OPEN).searchsorted(self.offsets))
+
     def per_token(self, values: np.ndarray) -> np.ndarray:
         """Repeats each sequence's value over its tokens: [sequences] to [tokens]."""
         return np.repeat(values, self.lengths)
@@ -113,10 +121,97 @@ class NoisyBatch:
     noisy: PinnedSequences  # what the network reads
     t: np.ndarray  # [sequences]
     aux: np.ndarray | None = None  # [clean tokens]: anything else that the targets need to know of the corruption
+    is_told: np.ndarray | None = None  # [clean tokens]: true at the start of each blank that is told what it lacks
 
     def select(self, indices: Sequence[int]) -> "NoisyBatch":
-        aux = None if self.aux is None else self.aux[self.clean.token_indices(indices)]
-        return NoisyBatch(self.clean.select(indices), self.noisy.select(indices), self.t[list(indices)], aux)
+        chosen = self.clean.token_indices(indices)
+        aux, is_told = (None if values is None else values[chosen] for values in (self.aux, self.is_told))
+        return NoisyBatch(self.clean.select(indices), self.noisy.select(indices), self.t[list(indices)], aux, is_told)
+
+
+@dataclass(frozen=True)
+class Blanks:
+    """How many more tokens each blank of some samples needs, and how many it may take. All are on the host."""
+
+    counts: np.ndarray  # [sequences]: how many blanks each has
+    least: np.ndarray  # [blanks]
+    most: np.ndarray  # [blanks]; `UNLIMITED` if there is no limit
+    written: np.ndarray  # [blanks]: the tokens that it has so far
+
+    @classmethod
+    def of(cls, given: PinnedSequences, lengths: Sequence[tuple[int, int]] | None = None) -> "Blanks":
+        """The empty blanks of templates. `lengths` has the fewest and the most tokens of each."""
+        counts = given.blank_counts
+        least, most = np.array(lengths or [(0, UNLIMITED)] * counts.sum(), np.int64).reshape(-1, 2).T
+        return cls(counts, least, most, np.zeros_like(least))
+
+    def select(self, chosen: np.ndarray) -> "Blanks":
+        kept = self.per_blank(chosen)
+        return Blanks(self.counts[chosen], self.least[kept], self.most[kept], self.written[kept])
+
+    def joined(self, other: "Blanks") -> "Blanks":
+        return Blanks(*map(np.append, vars(self).values(), vars(other).values()))
+
+    def per_blank(self, values: np.ndarray) -> np.ndarray:
+        """Repeats each sequence's value over its blanks: [sequences] to [blanks]."""
+        return np.repeat(values, self.counts)
+
+    @property
+    def sequence(self) -> np.ndarray:
+        return self.per_blank(np.arange(len(self.counts)))
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        """Sums integers over each sequence: [blanks] to [sequences]."""
+        return np.diff(_offsets(values)[_offsets(self.counts)])
+
+    @property
+    def is_exact(self) -> np.ndarray:
+        return self.least == self.most
+
+    @property
+    def is_limited(self) -> np.ndarray:
+        return (self.least > 0) | (self.most < UNLIMITED)
+
+    @property
+    def owed(self) -> np.ndarray:
+        """How many tokens each sequence still needs: [sequences]."""
+        return self.sum(self.least)
+
+    @property
+    def are_all_exact(self) -> np.ndarray:
+        """Which sequences know the length of every blank: [sequences]."""
+        return self.sum(~self.is_exact) == 0
+
+    def narrowed(self, chosen: np.ndarray, least: np.ndarray, most: np.ndarray) -> "Blanks":
+        """Replaces the limits of the blanks at which `chosen` is true. All three are [blanks]."""
+        return replace(self, least=np.where(chosen, least, self.least), most=np.where(chosen, most, self.most))
+
+    def feasible(self, room: np.ndarray, must_fill: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each blank's limits, given that a sequence's blanks share its `room`, and perhaps `must_fill` all of it."""
+        most = np.minimum(self.most, self.least + self.per_blank(room - self.owed))
+        return np.maximum(self.least, most - self.per_blank(self.sum(most) - room)) if must_fill else self.least, most
+
+    def admitted(self, blank: np.ndarray, priority: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """Which new tokens fit, given the blank and the priority of each. Room is kept for what other blanks need."""
+        rank = _ranks(blank, priority)
+        is_needed = rank < self.least[blank]
+        is_optional = ~is_needed & (rank < self.most[blank])
+        sequence = self.sequence[blank]
+        has_room = _ranks(np.where(is_optional, sequence, -1), priority) < (room - self.owed)[sequence]
+        return is_needed | (is_optional & has_room)
+
+    def after(self, taken: np.ndarray) -> "Blanks":
+        """The blanks once each has taken so many more tokens."""
+        most = np.where(self.most < UNLIMITED, self.most - taken, UNLIMITED)
+        return Blanks(self.counts, np.maximum(self.least - taken, 0), most, self.written + taken)
+
+
+def _ranks(group: np.ndarray, priority: np.ndarray) -> np.ndarray:
+    """Each item's place within its group, from 0 for the highest priority."""
+    order = np.lexsort((-priority, group))
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - group[order].searchsorted(group[order])
+    return ranks
 
 
 @dataclass(frozen=True)
@@ -156,10 +251,15 @@ class Packing:
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Normalises logits [tokens] within each sequence."""
-        largest = logits.new_full((len(self.lengths),), -torch.inf)
-        largest.scatter_reduce_(0, self.sequence, logits.detach(), "amax")
-        shifted = logits - largest[self.sequence]
-        return shifted - self.sum(shifted.exp()).log().index_select(0, self.sequence)
+        return log_softmax_within(logits, self.sequence, len(self.lengths))
+
+
+def log_softmax_within(logits: Tensor, group: Tensor, groups: int) -> Tensor:
+    """Normalises logits within groups. `group` has each logit's group, from 0 to below `groups`."""
+    largest = logits.new_full((groups,), -torch.inf)
+    largest.scatter_reduce_(0, group, logits.detach(), "amax")
+    shifted = logits - largest[group]
+    return shifted - logits.new_zeros(groups).index_add(0, group, shifted.exp()).index_select(0, group).log()
 
 
 class AttentionPattern:
@@ -184,6 +284,15 @@ class ModelInput:
     segments: Packing | None = None  # by default, each sequence is one segment
     positions: Tensor | None = None  # [tokens]; by default, each token's index in its sequence
     attention: AttentionPattern = field(default_factory=AttentionPattern)
+    lacking: Tensor | None = None  # [tokens]: how many tokens each token's blank lacks; by default `UNTOLD`
+
+
+class LengthTargets(NamedTuple):
+    """The blanks that are not told their length. Each is [blanks]."""
+
+    rows: Tensor  # the blank's first token
+    kept: Tensor  # how many of its tokens the network reads
+    lengths: Tensor  # how many it had
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +304,7 @@ class MicroBatch(ModelInput):
     target_weights: Tensor  # [targets]
     targets: Any  # the same rows and tokens, laid out for `Transformer.cross_entropy`
     per_sequence: dict[str, Tensor]  # each [sequences], in float32, and 0 for the filler
+    length_targets: LengthTargets | None = None
 
     @property
     def head_rows(self) -> int:

@@ -4,13 +4,23 @@ This file imports neither torch nor NumPy, so the command line can use it and st
 """
 
 import math
-from dataclasses import dataclass
+import numbers
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 Grid = Literal["uniform", "cosine", "adaptive"]
 GRIDS = get_args(Grid)
 MAX_STEPS = 10**6
 TIME_FEATURES = 256
+LENGTH_FEATURES = 32
+LENGTH_BUCKETS = 104  # one for each length below 16, and then eight for each doubling, up to 32,768
+UNLIMITED = 2**40  # the upper end of a length that has none
+BANNING_BIAS = -100  # as in OpenAI's API
+
+Length = tuple[int, int]  # the fewest and the most tokens of a blank
+ANY_LENGTH = (0, UNLIMITED)
 
 
 class InputError(ValueError):
@@ -26,6 +36,7 @@ class BackboneSpec:
     extra_logits: int = 0  # outputs for each token, besides its distribution over the vocabulary
     causal: bool = False  # a token attends only to itself and the tokens before it
     right_token: bool = False  # the token head also sees the token after each row
+    told_lengths: bool = False  # it can be told how many tokens a blank lacks, and has a belief about the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +128,7 @@ class Architecture:
         rows = self.input_vocab_size + (self.learned_positions or 0) + 2  # the last two mark pinned tokens
         rows += self.vocab_size * (not self.tied_embeddings) + self.spec.extra_logits + self.spec.right_token * width
         others = rows * width + norm
+        others += self.spec.told_lengths * (LENGTH_FEATURES * width + LENGTH_BUCKETS * (width + 1))
         if self.spec.time_input:
             time = self.time_width
             layer += self.modulation_weights + 6 * width
@@ -139,6 +151,7 @@ class ProcessConfig:
     prior_length: int | None = None
     right_token: bool | None = None
     shift: bool | None = None
+    length_fraction: float | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +167,8 @@ class SamplerSettings:
     natural_repeats: bool = False  # temperature, top-k and top-p do not change the chance of a repeated token
     stop_tokens: tuple[int, ...] = ()  # these end a left-to-right text, as the separator does
     padding: int | None = None  # the id that fills up a text; set by an objective that pads
+    biases: frozenset[tuple[int, float]] = frozenset()  # each id with what is added to its logit; -inf bans it
+    processors: tuple[Callable[..., Any], ...] = field(default=(), hash=False)  # as transformers' logits processors
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
@@ -168,3 +183,85 @@ class SamplerSettings:
             raise InputError(f"top-k must be at least 1, not {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+
+
+def parse_lengths(lengths: Any, blanks: int) -> list[Length]:
+    """The length of each blank, from a list such as `[3, (2, 8), None]` or a text such as `3,2-8,any`."""
+    if lengths is None:
+        return [ANY_LENGTH] * blanks
+    items = lengths.split(",") if isinstance(lengths, str) else lengths
+    items = items if isinstance(items, Sequence) else [items]
+    if len(items) != blanks:
+        raise InputError(f"lengths needs one entry for each blank, which is {blanks:,}, and has {len(items):,}")
+    return list(map(_parse_length, items))
+
+
+def _parse_length(item: Any) -> Length:
+    ends = item
+    if isinstance(item, str) and (match := re.fullmatch(r"(\d{1,9})(?: *(-) *(\d{1,9})?)?|any", item.strip())):
+        least, dash, most = match.groups()
+        ends = (int(least), most and int(most)) if dash else least and int(least)
+    if ends is None:
+        return ANY_LENGTH
+    least, most = ends if isinstance(ends, list | tuple) and len(ends) == 2 else [ends] * 2
+    most = UNLIMITED if most is None else most
+    if not (_is_integer(least) and _is_integer(most) and 0 <= least <= most):
+        raise InputError(f"a length is a count such as 3, a rising range such as 2-8, or any; not {str(item)[:40]!r}")
+    return min(int(least), UNLIMITED), min(int(most), UNLIMITED)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def token_controls(options: Mapping[str, Any], vocab_size: int, texts: Callable[[], list[str]]) -> dict[str, Any]:
+    """Turns the options `ban`, `logit_bias` and `logits_processor` into settings, and passes the others on.
+
+    `texts` gives the text of each id, which is empty for a special token.
+    """
+    others = dict(options)
+    logit_bias = others.pop("logit_bias", None) or {}
+    bans = _as_items(others.pop("ban", None))
+    processors = _as_items(others.pop("logits_processor", None))
+    if not all(map(callable, processors)):
+        raise InputError("logits_processor must be a function of (input_ids, scores), or a list of those")
+    if not isinstance(logit_bias, Mapping):
+        raise InputError("logit_bias must map token ids to numbers")
+    biases = {}
+    for token, bias in logit_bias.items():
+        if not (isinstance(bias, int | float) and abs(bias) <= -BANNING_BIAS):
+            raise InputError(f"a logit_bias must be from {BANNING_BIAS} to {-BANNING_BIAS}, not {str(bias)[:40]}")
+        biases[_checked_id(token, vocab_size, "logit_bias")] = -math.inf if bias == BANNING_BIAS else float(bias)
+    banned = [_checked_id(ban, vocab_size, "ban") for ban in bans if not isinstance(ban, str)]
+    if words := [ban for ban in bans if isinstance(ban, str)]:
+        banned += _ids_spelled(words, texts())
+    biases |= dict.fromkeys(banned, -math.inf)
+    if -math.inf in biases.values() and all(biases.get(id) == -math.inf for id, text in enumerate(texts()) if text):
+        raise InputError("every token is banned, so no text can be written")
+    return others | {"biases": frozenset(pair for pair in biases.items() if pair[1]), "processors": tuple(processors)}
+
+
+def _as_items(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+
+
+def _checked_id(token: Any, vocab_size: int, option: str) -> int:
+    id = int(token) if isinstance(token, str) and re.fullmatch(r"\d{1,9}", token) else token  # JSON's keys are text
+    if not (_is_integer(id) and 0 <= id < vocab_size):
+        raise InputError(f"{option}: a token id must be from 0 to {vocab_size - 1:,}, not {str(token)[:40]!r}")
+    return int(id)
+
+
+def _ids_spelled(words: list[str], texts: list[str]) -> list[int]:
+    """The tokens that spell one of these words, with or without a space before it."""
+
+    def bare(text: str) -> str:
+        return text.removeprefix(" ") or text
+
+    wanted = set(map(bare, words))
+    found = {id: bare(text) for id, text in enumerate(texts) if text and bare(text) in wanted}
+    if missing := wanted - set(found.values()):
+        raise InputError(f"cannot ban {min(missing)[:40]!r}: a ban is of one token, and this model has no such token")
+    return list(found)

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batch import CLOSED, FREE, ModelInput
-from .config import TIME_FEATURES, Architecture
+from .batch import CLOSED, FREE, UNTOLD, ModelInput
+from .config import LENGTH_BUCKETS, LENGTH_FEATURES, TIME_FEATURES, Architecture
 from .layers import (
     ZERO_MATRIX,
     Component,
@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
     """The network's outputs for each token. An objective decides whether a row describes a token or a gap."""
 
     hidden: Tensor  # [tokens, width]; the token head is applied only to the rows that need it
-    logits: Tensor  # [tokens, extra logits]
+    logits: Tensor  # [tokens, extra logits]. With `told_lengths`, a logit for each bucket of lengths follows those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,20 @@ class TimeEmbedding(Component):
         return F.silu(self.second(F.silu(self.first(features))))
 
 
+class LengthEmbedding(Linear):
+    """Sinusoidal features of the log of what each token's blank lacks: [tokens] to [tokens, width]. Zero if untold."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(LENGTH_FEATURES, width, ZERO_MATRIX, bias=False)
+
+    def forward(self, lacking: Tensor) -> Tensor:
+        # The fastest wave tells 9 from 10, and the slowest turns less than halfway over all lengths.
+        speeds = 16 * _frequencies(LENGTH_FEATURES // 2, 128, lacking.device)
+        angles = lacking.clamp(min=0).log1p()[:, None] * speeds
+        features = torch.cat([angles.cos(), angles.sin()], -1) * (lacking != UNTOLD)[:, None] / len(speeds) ** 0.5
+        return super().forward(features.to(self.weight.dtype))
+
+
 class ExtraHead(Linear):
     """[tokens, width] to [tokens, extra logits]. It computes in float32, since a rate's logit is exponentiated."""
 
@@ -136,6 +150,7 @@ class Transformer(Component):
         table_rows = architecture.learned_positions
         self.positions = Embedding(table_rows, width, random_matrix(width)) if table_rows else None
         self.pins = Linear(2, width, ZERO_MATRIX, bias=False)  # stays zero in a run that pins nothing but BOS
+        self.length_embedding = LengthEmbedding(width) if spec.told_lengths else None
         self.time = TimeEmbedding(architecture.time_width) if spec.time_input else None
         layers = {
             str(index): TransformerBlock(architecture, activation_checkpointing) for index in range(architecture.layers)
@@ -145,6 +160,7 @@ class Transformer(Component):
         self.modulation = Modulation(architecture, gated=False) if spec.time_input else None
         extras = spec.extra_logits
         self.rate_head = ExtraHead(width, extras, random_matrix(width), bias=spec.time_input) if extras else None
+        self.length_head = Linear(width, LENGTH_BUCKETS, ZERO_MATRIX) if spec.told_lengths else None
         self.right_token = Linear(width, width, ZERO_MATRIX, bias=False) if spec.right_token else None
         head_role = random_matrix(width, split=0, real_rows=architecture.vocab_size)
         if architecture.tied_embeddings:
@@ -181,6 +197,9 @@ class Transformer(Component):
         if self.positions is not None:
             last = self.positions.num_embeddings - 1  # only a filler sequence is longer than the table
             places = places + self.positions(positions.clamp(max=last))
+        if self.length_embedding is not None:
+            lacking = torch.full_like(inputs.tokens, UNTOLD) if inputs.lacking is None else inputs.lacking
+            places = places + self.length_embedding(self.sharding.own_tokens(lacking))
         return x + places, None if self.time is None else self.time(inputs.noise)
 
     def read_out(self, inputs: ModelInput, x: Tensor, context: Context) -> Any:
@@ -191,6 +210,8 @@ class Transformer(Component):
         logits = x.new_empty(len(inputs.tokens), 0)
         if self.rate_head is not None:
             logits = self.sharding.all_tokens(self.rate_head(hidden))
+        if self.length_head is not None:
+            logits = torch.cat([logits, self.sharding.all_tokens(self.length_head(hidden))], 1)
         if self.right_token is not None:
             hidden = hidden + self.right_token(right)
         return Outputs(self.sharding.all_tokens(hidden), logits)

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ class Process(ABC):
 
     has_bound: ClassVar[bool] = True  # the mean of `Loss.nats` over uniform t is at least -log p
     can_infill: ClassVar[bool] = False  # it can fill a blank of unknown length in the middle of a text
+    takes_lengths: ClassVar[Literal["none", "exact", "ranges"]] = "none"  # what it can be asked of a blank
     writes_one_token_a_step: ClassVar[bool] = False
     is_autoregressive: ClassVar[bool] = False  # it writes from left to right, and `Loss.nats` is exactly -log p
     scores_ends = True  # false only in the copy that `for_prefixes` returns
@@ -122,6 +123,9 @@ class Process(ABC):
         """The settings for these options. With one token a step, the default has enough steps to fill a sequence."""
         steps = max(SamplerSettings.steps, (self.seq_len - 1) * self.writes_one_token_a_step)
         return SamplerSettings(**{"steps": steps, **options})  # type: ignore[arg-type]
+
+    def settle_lengths(self, network: Transformer, state: SamplerState) -> None:  # noqa: B027
+        """May narrow the limits of new samples' blanks. It runs before any sampler starts."""
 
     def start_sampling(self, state: SamplerState) -> None:  # noqa: B027
         """Turns sequences of pinned tokens into their state at t = 1."""

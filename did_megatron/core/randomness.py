@@ -1,5 +1,6 @@
 """Random draws that are a function of a seed and a key, so that no result depends on its batch or its layout."""
 
+import functools
 import hashlib
 import math
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .batch import upload
 from .config import SamplerSettings
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers. Products wrap around.
@@ -51,6 +53,17 @@ def draw_tokens(log_probs: Tensor, settings: SamplerSettings, uniform: Tensor) -
     block, uniform = _invert(blocks.sum(-1), 1 - uniform[:, None])
     within, _ = _invert(blocks[torch.arange(len(blocks), device=blocks.device), block], uniform)
     return block * blocks.shape[2] + within
+
+
+def biased(log_probs: Tensor, biases: frozenset[tuple[int, float]]) -> Tensor:
+    """Adds to some tokens' logits. What a token loses goes to the others, in proportion."""
+    return (log_probs + _bias_vector(biases, log_probs.shape[1], log_probs.device)).log_softmax(-1)
+
+
+@functools.lru_cache(maxsize=64)
+def _bias_vector(biases: frozenset[tuple[int, float]], size: int, device: torch.device) -> Tensor:
+    tokens, values = zip(*biases, strict=True)
+    return upload(torch.zeros(size).index_put((torch.tensor(tokens),), torch.tensor(values)), device)
 
 
 def repeats_or_others(log_probs: Tensor, is_repeat: Tensor, uniform: Tensor) -> Tensor:

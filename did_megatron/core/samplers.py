@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import OPEN, PinnedSequences
-from .config import InputError, SamplerSettings
+from .batch import OPEN, Blanks, PinnedSequences
+from .config import InputError, Length, SamplerSettings
 from .model import Transformer
 from .state import Rows, SamplerState
 
@@ -42,7 +42,10 @@ class Sampler:
 
 
 class TauLeaping(Sampler):
-    """DID's default. Each gap fires by itself, and only the gaps that fired are projected onto the vocabulary."""
+    """DID's default. Each gap fires by itself, and only the gaps that fired are projected onto the vocabulary.
+
+    A sequence that knows its blanks' lengths takes one token a step once it has enough steps left, which is exact.
+    """
 
     def step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         deleted = self.objective.noise_level(state.t)
@@ -54,6 +57,9 @@ class TauLeaping(Sampler):
             share = torch.where(state.upload(is_adaptive), self._unsaturated_share(state, rates).minimum(share), share)
         chance = rates * share[state.packing.sequence]
         uniform = state.uniform("gap")
+        steps_left = np.array([settings.steps for settings in state.settings]) - state.step + 1
+        if (is_exact := state.blanks.are_all_exact & (state.room <= steps_left)).any():
+            chance = torch.where(state.per_token(is_exact), self._one_gap_each(state, rates, uniform), chance)
         if state.is_greedy.any():
             gaps, taken = self._fire_some_greedily(state, uniform, chance, share)
         else:
@@ -75,6 +81,13 @@ class TauLeaping(Sampler):
             return fired
         again = uniform / chance.clamp(max=1)  # given that a gap fired, this is uniform again
         return state.best_of_each(fired, -again[fired.indices], state.room)[0]
+
+    @staticmethod
+    def _one_gap_each(state: SamplerState, rates: Tensor, uniform: Tensor) -> Tensor:
+        """1 at the gap of each sequence that would fire first, or at temperature 0 at the likeliest. Otherwise 0."""
+        speed = torch.where(state.per_token(state.is_greedy), rates, rates / -uniform.log())
+        best = speed.new_zeros(len(state)).scatter_reduce(0, state.packing.sequence, speed, "amax")
+        return ((speed > 0) & (speed == best[state.packing.sequence])).double()
 
     @staticmethod
     def _unsaturated_share(state: SamplerState, rates: Tensor) -> Tensor:
@@ -160,6 +173,7 @@ class Generated(NamedTuple):
     tokens: list[int]
     steps: list[int]  # for each token, the step that wrote it, or 0 if it was given
     network_calls: int
+    is_planned: bool = False  # whether it was written to known lengths, so that no cap has cut it
 
 
 def next_times(settings: SamplerSettings, t: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -170,12 +184,23 @@ def next_times(settings: SamplerSettings, t: np.ndarray, step: np.ndarray) -> np
     return np.sin(left * np.pi / 2) if settings.grid == "cosine" else left
 
 
-def check_blanks(objective: Any, given: PinnedSequences) -> None:
-    if not objective.can_infill and (np.delete(given.roles, given.offsets[1:] - 1) == OPEN).any():
+def check_blanks(objective: Any, given: PinnedSequences, blanks: Blanks, room: np.ndarray) -> None:
+    """Refuses blanks that the objective cannot fill, and lengths that need more than a sequence's `room`."""
+    name = f"the objective {objective.config.name}"
+    has_lengths = blanks.sum(blanks.is_limited) > 0
+    if has_lengths.any() and objective.takes_lengths == "none":
+        raise InputError(f"{name} cannot fill a blank to a given length; max-tokens caps its text")
+    is_last_open = given.roles[given.offsets[1:] - 1] == OPEN
+    is_beyond_it = (has_lengths | (blanks.counts > is_last_open)) & ~blanks.are_all_exact
+    if not objective.can_infill and is_beyond_it.any():
+        advice = ", or lengths must give each blank one exact length" if objective.takes_lengths == "exact" else ""
         raise InputError(
-            f"the objective {objective.config.name} cannot choose how long a blank is, "
-            "so its only blank must be at the end, as in a prompt"
+            f"{name} cannot choose how long a blank is, so its only blank must be at the end, as in a prompt{advice}"
         )
+    for needed, left in zip(blanks.owed.tolist(), room.tolist(), strict=True):
+        if needed > left:
+            limits = "max-tokens and the model's length leave"
+            raise InputError(f"the lengths need at least {needed:,} tokens, and {limits} room for {left:,}")
 
 
 class SampleBatch:
@@ -196,14 +221,22 @@ class SampleBatch:
 
     @torch.no_grad()
     def add(
-        self, given: PinnedSequences, max_lengths: np.ndarray, settings: SamplerSettings, seeds: Sequence[int]
+        self,
+        given: PinnedSequences,
+        max_lengths: np.ndarray,
+        settings: SamplerSettings,
+        seeds: Sequence[int],
+        lengths: Sequence[Length] | None = None,
     ) -> list[int]:
-        """Starts a sample from each sequence of pinned tokens, and returns their ids."""
-        check_blanks(self._sampler.objective, given)
+        """Starts a sample from each sequence of pinned tokens, and returns their ids. `lengths` covers all blanks."""
+        blanks = Blanks.of(given, lengths)
+        check_blanks(self._sampler.objective, given, blanks, max_lengths - given.lengths)
+        max_lengths = np.minimum(max_lengths, given.lengths + blanks.sum(blanks.most))
         ids = list(itertools.islice(self._ids, len(given)))
         if settings.temperature == 0:  # anything that a sampler still draws must not depend on the seed
             seeds = [0] * len(given)
-        state = SamplerState.of(self._network, ids, given, max_lengths, settings, seeds)
+        state = SamplerState.of(self._network, ids, given, max_lengths, settings, seeds, blanks)
+        self._sampler.objective.settle_lengths(self._network, state)
         self._sampler.start(state)
         self._state = self._state.joined(state) if self._state else state
         return ids
@@ -230,7 +263,7 @@ class SampleBatch:
             raise InputError("a sampler's step must return the time that each sequence reached, such as `next_t`")
         state.t = reached
         state.step = state.step + 1
-        finished = self._sampler.finished(state)
+        finished = self._sampler.finished(state) & (state.blanks.owed == 0)
         if finished.any():
             self._state = state.select(~finished)
         wanted = finished | np.isin(state.ids, list(watched))
@@ -249,9 +282,10 @@ class SampleBatch:
         counts, is_final, *values = state.read(state.packing.sum(final.long()), final, state.tokens, state.written_at)
         tokens, steps = (column[is_final > 0].tolist() for column in values)
         spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
+        details = zip(state.network_calls.tolist(), state.is_planned.tolist(), strict=True)
         return {
-            id: Generated(tokens[span], steps[span], calls)
-            for id, span, calls in zip(state.ids.tolist(), spans, state.network_calls.tolist(), strict=True)
+            id: Generated(tokens[span], steps[span], *more)
+            for id, span, more in zip(state.ids.tolist(), spans, details, strict=True)
         }
 
 
@@ -262,7 +296,8 @@ def sample(
     max_lengths: np.ndarray,
     settings: SamplerSettings,
     seeds: Sequence[int],
+    lengths: Sequence[Length] | None = None,
 ) -> list[Generated]:
     """Grows each sequence of pinned tokens into a whole text."""
     batch = SampleBatch(network, sampler)
-    return batch.finish(batch.add(given, max_lengths, settings, seeds))
+    return batch.finish(batch.add(given, max_lengths, settings, seeds, lengths))

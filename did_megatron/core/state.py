@@ -1,7 +1,8 @@
 """The state of the samples that are under way.
 
 Every field is per token or per sequence, so sequences can join and leave a batch at any step.
-The host waits for the device only in `read`. A built-in sampler calls that once a step.
+The host waits for the device only in `read`. A built-in sampler calls that once a step, and again if
+blanks have limits.
 """
 
 import zlib
@@ -15,10 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import CLOSED, FREE, Attend, AttentionPattern, ModelInput, Packing, PinnedSequences, upload
-from .config import InputError, SamplerSettings
+from .batch import (
+    CLOSED,
+    FREE,
+    OPEN,
+    UNTOLD,
+    Attend,
+    AttentionPattern,
+    Blanks,
+    ModelInput,
+    Packing,
+    PinnedSequences,
+    upload,
+)
+from .config import LENGTH_BUCKETS, InputError, SamplerSettings
 from .model import Outputs, Transformer, chunk_rows
-from .randomness import draw_tokens, hashed_uniform, repeats_or_others, split_key
+from .randomness import biased, draw_tokens, hashed_uniform, repeats_or_others, split_key
 
 _CACHE_GROWTH = 64  # a new key-value cache has room for at least this many more tokens
 
@@ -88,7 +101,7 @@ class CachedAttention(AttentionPattern):
 _PER_TOKEN = ("tokens", "roles", "written_at", "hidden", "logits")
 _PER_SEQUENCE = (
     *("ids", "lengths", "max_lengths", "t", "step", "seed", "settings", "cache"),
-    *("is_stale", "network_calls", "carry"),
+    *("is_stale", "network_calls", "carry", "is_planned"),
 )
 
 
@@ -115,6 +128,8 @@ class SamplerState:
     is_stale: np.ndarray  # whether the tokens have changed since the network last read them
     network_calls: np.ndarray  # made for the batch while this sequence was in it
     carry: np.ndarray  # at temperature 0: the probability that earlier steps have built up and not acted on
+    is_planned: np.ndarray  # whether the network was told every blank's length, so that no cap cuts the text
+    blanks: Blanks
 
     @staticmethod
     def of(
@@ -124,8 +139,10 @@ class SamplerState:
         max_lengths: np.ndarray,
         settings: SamplerSettings,
         seeds: Sequence[int],
+        blanks: Blanks | None = None,
     ) -> "SamplerState":
         weight = network.token_head.weight
+        spec = network.architecture.spec
         count = len(given)
         tokens = upload(given.tokens.copy(), weight.device)
         return SamplerState(
@@ -133,7 +150,7 @@ class SamplerState:
             roles=upload(given.roles.copy(), weight.device),
             written_at=torch.zeros_like(tokens),
             hidden=weight.new_zeros(len(tokens), weight.shape[1]),
-            logits=weight.new_zeros(len(tokens), network.architecture.spec.extra_logits, dtype=torch.float32),
+            logits=weight.new_zeros(len(tokens), spec.extra_logits + spec.told_lengths * LENGTH_BUCKETS).float(),
             is_finite=tokens.new_ones((), dtype=torch.bool),
             ids=np.array(ids, np.int64),
             lengths=given.lengths,
@@ -146,6 +163,8 @@ class SamplerState:
             is_stale=np.ones(count, bool),
             network_calls=np.zeros(count, np.int64),
             carry=np.zeros(count),
+            is_planned=np.zeros(count, bool),
+            blanks=blanks or Blanks.of(given),
         )
 
     def __len__(self) -> int:
@@ -156,12 +175,13 @@ class SamplerState:
         rows = self._rows_of(chosen)
         per_token = {name: getattr(self, name)[rows] for name in _PER_TOKEN}
         per_sequence = {name: getattr(self, name)[chosen] for name in _PER_SEQUENCE}
-        return SamplerState(**per_token, **per_sequence, is_finite=self.is_finite)
+        return SamplerState(**per_token, **per_sequence, is_finite=self.is_finite, blanks=self.blanks.select(chosen))
 
     def joined(self, other: "SamplerState") -> "SamplerState":
         per_token = {name: torch.cat([getattr(self, name), getattr(other, name)]) for name in _PER_TOKEN}
         per_sequence = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in _PER_SEQUENCE}
-        return SamplerState(**per_token, **per_sequence, is_finite=self.is_finite & other.is_finite)  # type: ignore[arg-type]
+        others = {"is_finite": self.is_finite & other.is_finite, "blanks": self.blanks.joined(other.blanks)}
+        return SamplerState(**per_token, **per_sequence, **others)  # type: ignore[arg-type]
 
     @cached_property
     def packing(self) -> Packing:
@@ -176,6 +196,16 @@ class SamplerState:
     def is_greedy(self) -> np.ndarray:
         """Which sequences have a temperature of 0."""
         return np.array([settings.temperature == 0 for settings in self.settings], bool)
+
+    @property
+    def blank(self) -> Tensor:
+        """The blank that each token's gap is in: [tokens]. A closed gap gets the index after the last blank."""
+        return torch.where(self.roles == CLOSED, len(self.blanks.least), (self.roles == OPEN).cumsum(0) - 1)
+
+    @property
+    def lacking(self) -> Tensor:
+        """How many tokens each token's blank lacks, or `UNTOLD` if that is not known: [tokens]."""
+        return self.upload(np.append(np.where(self.blanks.is_exact, self.blanks.least, UNTOLD), UNTOLD))[self.blank]
 
     def by_settings(self) -> dict[SamplerSettings, list[int]]:
         """The indices of the sequences that share each of the batch's settings."""
@@ -245,7 +275,8 @@ class SamplerState:
         if chosen.any():
             rows = slice(None) if chosen.all() else self._rows_of(chosen)
             level = self.upload(noise[chosen].astype(np.float32))
-            self._run(network, rows, self._packing_of(chosen), level)
+            lacking = self.lacking[rows] if network.architecture.spec.told_lengths else None
+            self._run(network, rows, self._packing_of(chosen), level, lacking=lacking)
             self.is_stale &= ~chosen
         return Outputs(self.hidden, self.logits)
 
@@ -285,8 +316,14 @@ class SamplerState:
 
     def uniform(self, purpose: str) -> Tensor:
         """A float64 in [0, 1) for each token, decided by its sequence's seed and step, its position and `purpose`."""
-        keys = split_key(torch.from_numpy(self.seed), torch.from_numpy(self.step << 32 | zlib.crc32(purpose.encode())))
-        return hashed_uniform(self.per_token(keys.numpy()), self.packing.position)
+        return hashed_uniform(self.per_token(self._keys(purpose).numpy()), self.packing.position)
+
+    def sequence_uniform(self, purpose: str) -> np.ndarray:
+        """As `uniform`, for each sequence and on the host."""
+        return hashed_uniform(self._keys(purpose), torch.tensor(0)).numpy()
+
+    def _keys(self, purpose: str) -> Tensor:
+        return split_key(torch.from_numpy(self.seed), torch.from_numpy(self.step << 32 | zlib.crc32(purpose.encode())))
 
     def draw_tokens(self, network: Transformer, rows: Tensor | Rows) -> Tensor:
         """Draws a token from the latest outputs at each of these rows, under its sequence's settings."""
@@ -296,11 +333,30 @@ class SamplerState:
         for settings, places in self._split_by_settings(rows, indices):
             for chunk in places.split(chunk_rows(network.token_head.weight)) if len(places) else ():
                 log_probs = network.token_log_probs(self.hidden[indices[chunk]])
+                if settings.processors:
+                    log_probs = self._processed(log_probs, indices[chunk], settings, network.architecture.vocab_size)
+                elif settings.biases:
+                    log_probs = biased(log_probs, settings.biases)
                 if settings.natural_repeats:
                     is_repeat = self._tokens_present(indices[chunk], log_probs.shape[1])
                     log_probs = repeats_or_others(log_probs, is_repeat, self.uniform("repeat")[indices[chunk]])
                 tokens[chunk] = draw_tokens(log_probs, settings, uniform[chunk])
         return tokens
+
+    def _processed(self, log_probs: Tensor, rows: Tensor, settings: SamplerSettings, vocab_size: int) -> Tensor:
+        """Calls the logits processors on each row, with the tokens up to it. Biases come last, so that bans hold."""
+        ends, positions = self.read(rows + 1, self.packing.position[rows])
+        for index, (end, position) in enumerate(zip(ends.tolist(), positions.tolist(), strict=True)):
+            scores = log_probs[index, None, :vocab_size]
+            for processor in settings.processors:
+                scores = processor(self.tokens[None, end - 1 - position : end].clone(), scores)
+                if not isinstance(scores, Tensor) or scores.shape != (1, vocab_size):
+                    raise InputError(f"a logits_processor must return scores of the shape [1, {vocab_size}]")
+            log_probs[index, :vocab_size] = scores[0]
+        log_probs = biased(log_probs, settings.biases) if settings.biases else log_probs.log_softmax(-1)
+        if log_probs.isnan().any():
+            raise InputError("a logits_processor left no token to draw, or gave a score that is NaN or +inf")
+        return log_probs
 
     def log_probs(self, network: Transformer, rows: Tensor | Rows, tokens: Tensor) -> Tensor:
         """The log-probability of each token at its row, by the latest outputs and at a temperature of 1: [rows]."""
@@ -344,8 +400,8 @@ class SamplerState:
     ) -> None:
         """Puts a free token after each of these rows.
 
-        A sequence takes no more tokens than its `room`, or than its entry in `limits`.
-        It then takes those with the highest `priority`, or a random subset if there is none.
+        A sequence takes no more tokens than its `room`, or than its entry in `limits`. A blank takes no more than its
+        length allows. Each then takes those with the highest `priority`, or a random subset if there is none.
         """
         if not isinstance(gaps, Rows):
             indices, order = self._indices(gaps).sort()
@@ -359,9 +415,32 @@ class SamplerState:
             priority = self.uniform("room")[gaps.indices] if priority is None else priority
             gaps, places = self.best_of_each(gaps, priority, most)
             tokens = tokens[places]
+            priority = priority[places]
+        if gaps.counts[self.blanks.sum(self.blanks.is_limited) > 0].any():
+            gaps, places = self._admit(gaps, self.uniform("room")[gaps.indices] if priority is None else priority)
+            tokens = tokens[places]
         if count := len(gaps.indices):
             self._grow(torch.zeros_like(self.tokens).index_fill_(0, gaps.indices, 1), gaps.counts)
             self._set_free(gaps.indices + torch.arange(1, count + 1, device=tokens.device), tokens)
+
+    def _admit(self, gaps: Rows, priority: Tensor) -> tuple[Rows, Tensor]:
+        """Counts new tokens against their blanks' limits. Returns the gaps that fit, and their places in `gaps`."""
+        blank, order = self.read(self.blank[gaps.indices], priority.double())
+        fits = self.blanks.admitted(blank, order, self.room)
+        taken = np.bincount(blank[fits], minlength=len(self.blanks.least))
+        self.blanks = self.blanks.after(taken)
+        places = self.upload(np.flatnonzero(fits))
+        return Rows(gaps.indices[places], self.blanks.sum(taken)), places
+
+    def fill_blanks(self, token: int) -> None:
+        """Puts as many free copies of `token` into each empty blank as it needs."""
+        needed = self.blanks.least
+        owed = self.blanks.owed
+        copies = self.upload(np.append(needed, 0))[self.blank]
+        starts = torch.arange(len(copies), device=copies.device) + copies.cumsum(0) - copies
+        self._grow(copies, owed)
+        self._set_free(self.find(torch.ones_like(self.tokens).index_fill_(0, starts, 0) > 0, owed).indices, token)
+        self.blanks = self.blanks.after(needed)
 
     def extend(self, lengths: np.ndarray, token: int) -> None:
         """Appends free copies of `token` to each sequence, up to these lengths."""

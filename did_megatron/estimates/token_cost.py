@@ -18,9 +18,9 @@ class TokenCost(NamedTuple):
     def of(cls, objective: Objective, lengths: np.ndarray, prompts: np.ndarray | int = 0) -> "TokenCost":
         """Averages over time and over pinned spans, for some typical lengths of clean sequences and their prompts."""
         t = (objective.min_t + (1 - objective.min_t) * (np.arange(200) + 0.5) / 200)[:, None]
-        # The share of a sequence that is pinned, and its probability. With spans, every share is equally likely.
+        # The share of a sequence that is pinned, and its probability.
         fraction = objective.settings.pinned_fraction
-        spans = [((tenth + 0.5) / 10, fraction / 10) for tenth in range(10) if fraction]
+        spans = [(share, fraction / 10) for share in objective.spans.pinned_shares(int(lengths.mean()) - 1) if fraction]
         totals = np.zeros(3)
         for pinned, probability in [(0.0, 1 - fraction), *spans]:
             kept, rows = objective.cost(lengths, 1 + np.where(prompts, prompts, (lengths - 1) * pinned), t)

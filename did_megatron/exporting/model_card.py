@@ -31,6 +31,7 @@ _CARD = """\
 | tokenizer | {tokenizer}, with {info.tokenizer.vocab_size:,} ids |
 | training, in its last run | {info.progress.step:,} steps, {info.progress.clean_tokens:,} tokens |
 | examples with pinned spans | {info.objective.pinned_fraction:.0%} |
+| blanks told their length | {told:.0%} |
 | weights | {info.weights}, in {precision} |
 
 ## Use
@@ -77,6 +78,7 @@ def write_card(weights: Weights, info: ExportInfo, objective: Objective, precisi
         length=f"{'exactly' if info.mode == 'fixed' else 'up to'} {info.seq_len - 1:,}",
         tokenizer=_escaped(info.tokenizer.name),
         precision=precision,
+        told=objective.config.length_fraction or 0,
         needs=f" and `{info.objective.name}`, which is not in this folder" if outside else "",
         trust=", trust=True" if outside else "",
         sampling="" if outside else _GENERATE + _INFILL * objective.can_infill,

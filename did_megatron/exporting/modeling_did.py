@@ -7,17 +7,18 @@ An export has this file beside the core's files, which the relative imports refe
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils import ModelOutput
 
 from .baselines import InsertionLM, MaskedDiffusion, NextTokenPrediction
 from .batch import FREE, OPEN, ModelInput, Packing, PinnedSequences
-from .config import Architecture, BackboneSpec, InputError, ProcessConfig
+from .config import Architecture, BackboneSpec, InputError, ProcessConfig, parse_lengths, token_controls
 from .did import DeletionInsertion
 from .layers import Embedding
 from .model import Transformer
@@ -102,12 +103,14 @@ class DidModel(PreTrainedModel):
             missing = (self.config.seq_len - packing.lengths).to(level)
             rates = padded(self._objective.log_rates(outputs, roles, packing, level, missing).exp())
         logits = self.network.token_logits(outputs.hidden)
-        return DidOutput(padded(outputs.hidden), padded(logits), rates, padded(outputs.logits))
+        extra_logits = outputs.logits[:, : self.network.architecture.spec.extra_logits]
+        return DidOutput(padded(outputs.hidden), padded(logits), rates, padded(extra_logits))
 
     def generate(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **options: Any) -> Tensor:
         """Returns each row of `input_ids`, followed by its new tokens and then by padding.
 
-        It takes `seed`, `steps`, `grid`, `temperature`, `top_k`, `top_p`, `natural_repeats` and `max_new_tokens`.
+        It takes `seed`, `steps`, `grid`, `temperature`, `top_k`, `top_p`, `natural_repeats`, `max_new_tokens`,
+        `lengths`, `ban`, `logit_bias` and `logits_processor`.
         """
         if input_ids is None:
             input_ids = torch.tensor([[self._bos]], device=self.device)
@@ -139,12 +142,16 @@ class DidModel(PreTrainedModel):
             before, together = map(encode, ("\n", "\n" + text))
             return together[len(before) :] if together[: len(before)] == before else encode(text)
 
+        is_by_pattern = type(tokenizer.backend_tokenizer.decoder).__name__ == "Fuse"  # from `did tokenizer --pattern`
         if not blank:
             raise InputError("the mark for a blank cannot be empty")
         rows = []
         for text in [templates] if isinstance(templates, str) else templates:
             pieces = re.split(re.escape(blank) + "+" * (len(set(blank)) == 1), text)
-            if self.config.tokenizer["file"]:  # in a vocabulary of words, a space belongs to the token after it
+            if is_by_pattern:
+                if tokenizer.backend_tokenizer.decode(encode("".join(pieces))) != "".join(pieces):
+                    raise InputError(f"the template {text[:80]!r} holds a token that the vocabulary lacks")
+            elif self.config.tokenizer["file"]:  # in a vocabulary of words, a space belongs to the token after it
                 pieces[:-1] = [piece.removesuffix(" ") for piece in pieces[:-1]]
             rows.append([[self._bos, *encode(pieces[0])], *map(encode_after_text, pieces[1:])])
         given = PinnedSequences.of_templates(rows)
@@ -167,6 +174,9 @@ class DidModel(PreTrainedModel):
             seed = int(torch.randint(2**62, ()))
         if "max_new_tokens" in options:
             options["max_tokens"] = options.pop("max_new_tokens")
+        asked = options.pop("lengths", None)
+        lengths = [length for pieces in templates for length in parse_lengths(asked, len(pieces) - 1)]
+        options = token_controls(options, self.network.architecture.vocab_size, lambda: self._token_texts)
         defaults = {"grid": self.config.sample_grid, "stop_tokens": tuple(self.config.tokenizer.get("stops", ()))}
         settings = self._objective.sampler_settings(**defaults | options)
         given = PinnedSequences.of_templates(templates)
@@ -175,8 +185,14 @@ class DidModel(PreTrainedModel):
             raise InputError(f"an input is too long: this model's sequences hold {self.config.seq_len - 1:,} tokens")
         new = np.minimum(room, settings.max_tokens or room) * [len(pieces) > 1 for pieces in templates]
         seeds = [derive_seed(seed, "samples", index) for index in range(len(templates))]
-        texts = sample(self.network, Sampler(self._objective), given, given.lengths + new, settings, seeds)
+        texts = sample(self.network, Sampler(self._objective), given, given.lengths + new, settings, seeds, lengths)
         return [text.tokens for text in texts]
+
+    @cached_property
+    def _token_texts(self) -> list[str]:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.name_or_path, revision=self.config._commit_hash)
+        ids = [[id] for id in range(self.network.architecture.vocab_size)]
+        return tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
 
     def _padded(self, rows: list[list[int]], filler: int) -> Tensor:
         longest = max(map(len, rows))

@@ -9,8 +9,8 @@ import torch
 
 from did_megatron.checkpoints.loading import load_weights
 from did_megatron.checkpoints.weights import Weights
-from did_megatron.core.batch import PinnedSequences
-from did_megatron.core.config import SamplerSettings
+from did_megatron.core.batch import Blanks, PinnedSequences
+from did_megatron.core.config import SamplerSettings, token_controls
 from did_megatron.core.model import Transformer
 from did_megatron.core.process import Process
 from did_megatron.core.randomness import derive_seed
@@ -45,7 +45,7 @@ class Sample:
     fills: list[str]  # what was written after the prompt, or in each blank
     steps: list[int]  # for each token, the step that inserted it; 0 if it was given
     network_calls: int  # made for the batch that this sample was in
-    met_cap: bool = False  # whether it has as many tokens as were allowed, and so may lack some
+    met_cap: bool = False  # whether a cap stopped it, so that it may lack tokens
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,23 @@ class InferenceModel:
         return self.network.architecture.seq_len - 1
 
     def sampler_settings(self, **options: Any) -> SamplerSettings:
+        options = token_controls(options, self.tokenizer.info.vocab_size, lambda: self.tokenizer.token_texts)
         return self.objective.sampler_settings(**{"grid": self.grid, **options})
 
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self.room:
             raise TooLongError(f"{what} has {tokens:,} tokens, and this model's sequences hold at most {self.room:,}")
 
-    def checked(self, template: Template, what: str) -> Template:
-        """Returns a template if it fits, and if the objective can fill its blanks."""
+    def checked(self, template: Template, what: str, settings: SamplerSettings, lengths: Any = None) -> Template:
+        """The template with these lengths, if it fits and if the objective can fill its blanks."""
         self.check_fits(len(template), what)
-        check_blanks(self.objective, self._pinned([template]))
+        given = self._pinned([template])
+        try:
+            template = template.with_lengths(lengths)
+            cap = np.array([self._cap(template, settings)])
+            check_blanks(self.objective, given, Blanks.of(given, template.gap_lengths), cap)
+        except InputError as error:
+            raise InputError(f"{what}: {error}") from None
         return template
 
     def bos_before(self, tokens: list[int], had_bos: bool | None = None) -> list[int]:
@@ -129,7 +136,8 @@ class InferenceModel:
         given = self._pinned(templates)
         max_lengths = given.lengths + [self._cap(template, settings) for template in templates]
         seeds = [derive_seed(seed, "samples", first + index) for index in range(len(templates))]
-        return batch.add(given, max_lengths, replace(settings, stop_tokens=tuple(self.tokenizer.info.stops)), seeds)
+        settings = replace(settings, stop_tokens=tuple(self.tokenizer.info.stops))
+        return batch.add(given, max_lengths, settings, seeds, [gap for one in templates for gap in one.gap_lengths])
 
     def sample_of(self, template: Template, text: Generated, settings: SamplerSettings) -> Sample:
         blanks, met_cap = self.blanks_of(template, text, settings)
@@ -141,7 +149,7 @@ class InferenceModel:
         """The tokens of each blank, and whether the text reached its cap. Characters that the cap cut are left out."""
         start = len(self._bos(template))
         blanks = [text.tokens[start:][place] for place in template.places(text.steps[start:])]
-        is_full = bool(blanks) and sum(map(len, blanks)) >= self._cap(template, settings)
+        is_full = bool(blanks) and not text.is_planned and sum(map(len, blanks)) >= self._cap(template, settings)
         met_cap = is_full or (self.objective.writes_one_token_a_step and settings.steps in text.steps)
         if met_cap and "\ufffd" in self.tokenizer.decode(text.tokens):
             has_holes = self.objective.can_infill and not self.objective.fixed_length

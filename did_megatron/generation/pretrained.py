@@ -35,13 +35,17 @@ class Model:
     def generate(self, n: int = 1, *, prompt: Texts = "", **options: Any) -> list[Sample]:
         """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device.
 
-        The options are seed, steps, grid, temperature, top_k, top_p, natural_repeats, max_tokens and sampler.
+        The options are seed, steps, grid, temperature, top_k, top_p, natural_repeats, max_tokens, lengths, ban,
+        logit_bias, logits_processor and sampler.
         """
         templates = [Template.of_prompt(text, self._inference.tokenizer) for text in _as_list(prompt, "prompt")]
         return self._fill(templates, "prompt", n, options)
 
     def infill(self, template: Texts, n: int = 1, *, blank: str = BLANK, **options: Any) -> list[Sample]:
-        """Fills each template's blanks `n` times, with the options of `generate`. The model chooses their lengths."""
+        """Fills each template's blanks `n` times, with the options of `generate`.
+
+        The model chooses how many tokens a blank gets, within `lengths` such as `[3, (2, 8), None]`.
+        """
         templates = [Template.parse(text, blank, self._inference.tokenizer) for text in _as_list(template, "template")]
         return self._fill(templates, "template", n, options)
 
@@ -69,11 +73,14 @@ class Model:
     def _fill(self, templates: list[Template], what: str, n: int, options: dict[str, Any]) -> list[Sample]:
         model = self._inference.with_sampler(options.pop("sampler", None))
         seed = options.pop("seed", None)
+        lengths = options.pop("lengths", None)
+        settings = model.sampler_settings(**options)
         check_sample_count(n * len(templates))
         repeated = []
         for number, template in enumerate(templates, 1):
-            repeated += [model.checked(template, f"{what} {number}" if len(templates) > 1 else f"the {what}")] * n
-        return model.fill(repeated, model.sampler_settings(**options), secrets.randbits(63) if seed is None else seed)
+            name = f"{what} {number}" if len(templates) > 1 else f"the {what}"
+            repeated += [model.checked(template, name, settings, lengths)] * n
+        return model.fill(repeated, settings, secrets.randbits(63) if seed is None else seed)
 
 
 def _as_list(given: Texts, what: str) -> list[str]:

@@ -3,8 +3,10 @@
 import codecs
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from did_megatron.core.config import ANY_LENGTH, UNLIMITED, Length, parse_lengths
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError
 
@@ -28,6 +30,7 @@ class Template:
     # For each blank, the white space before it that `tokens` leaves out, since the blank's first token includes it.
     spaces: list[str]
     had_bos: bool | None = None  # for a prompt of ids: whether they began with a BOS, which `tokens` leaves out
+    lengths: list[Length] | None = None  # of each blank
 
     @classmethod
     def of_prompt(cls, prompt: str, tokenizer: Tokenizer) -> "Template":
@@ -35,7 +38,7 @@ class Template:
         if not (tokenizer.info.joins_pairs and prompt[-1:].isspace()):
             return cls([prompt, ""], [tokens, []], [""])
         # In training a response followed the prompt, and that changes the tokens of its last white space.
-        _, (given,) = tokenizer.encode_pairs([(prompt, "a")])
+        _, (given,) = tokenizer.encode_pairs([(prompt, "a")], allows_unknown=True)
         return cls([prompt, ""], [tokens[:given], []], [tokenizer.decode_after(tokens[:given], tokens[given:])])
 
     @classmethod
@@ -54,7 +57,8 @@ class Template:
     @classmethod
     def of_pieces(cls, pieces: list[str], tokenizer: Tokenizer) -> "Template":
         # In a vocabulary of words, a space belongs to the token after it, which the model has to choose.
-        spaces = [" " if tokenizer.info.file and piece.endswith(" ") else "" for piece in pieces[:-1]]
+        has_words = tokenizer.info.file and not tokenizer.is_by_pattern
+        spaces = [" " if has_words and piece.endswith(" ") else "" for piece in pieces[:-1]]
         first, *others = [*map(str.removesuffix, pieces, spaces), pieces[-1]]
         tokens = [tokenizer.encode([first]).tokens.tolist(), *map(tokenizer.encode_after_text, others)]
         return cls(pieces, tokens, spaces)
@@ -62,14 +66,37 @@ class Template:
     def __len__(self) -> int:
         return sum(map(len, self.tokens))
 
+    def with_lengths(self, lengths: Any) -> "Template":
+        """The template with a length for each blank, as `parse_lengths` takes them."""
+        return self if lengths is None else replace(self, lengths=parse_lengths(lengths, len(self.spaces)))
+
+    @property
+    def gap_lengths(self) -> list[Length]:
+        """The length of each open gap. Blanks with no token between them share one."""
+        sums = (map(sum, zip(*lengths, strict=True)) for lengths in self._lengths_by_gap().values())
+        return [(least, min(most, UNLIMITED)) for least, most in sums]
+
+    def _lengths_by_gap(self) -> dict[int, list[Length]]:
+        """The blanks' lengths, by the number of given tokens before them."""
+        gaps: dict[int, list[Length]] = {}
+        given = itertools.accumulate(map(len, self.tokens[:-1]))
+        for gap, length in zip(given, self.lengths or itertools.repeat(ANY_LENGTH), strict=False):
+            gaps.setdefault(gap, []).append(length)
+        return gaps
+
     def places(self, steps: list[int]) -> list[slice]:
-        """Where each blank is in a sample, given `Sample.steps`. Of adjacent blanks, the first gets all the tokens."""
+        """Where each blank is in a sample, given `Sample.steps`. Of adjacent blanks, the first gets all that it may."""
         edges = [-1, *(place for place, step in enumerate(steps) if not step), len(steps)]
-        gaps = itertools.accumulate(map(len, self.tokens[:-1]), initial=0)
-        return [
-            slice(0, 0) if number and gap == previous else slice(edges[gap] + 1, edges[gap + 1])
-            for number, (previous, gap) in enumerate(itertools.pairwise(gaps))
-        ]
+        places = []
+        for gap, lengths in self._lengths_by_gap().items():
+            start = edges[gap] + 1
+            later = sum(least for least, _ in lengths)
+            for least, most in lengths:
+                later -= least
+                stop = max(start, min(start + most, edges[gap + 1] - later))
+                places.append(slice(start, stop))
+                start = stop
+        return places
 
     def fills(self, blanks: list[list[int]], tokenizer: Tokenizer) -> list[str]:
         """Decodes each blank's tokens, without repeating the white space that was typed before it."""

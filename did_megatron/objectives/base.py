@@ -5,6 +5,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from did_megatron.core.config import Architecture, ProcessConfig
 from did_megatron.core.process import Diffusion, InPlaceProcess, Process
+from did_megatron.errors import InputError
+from did_megatron.objectives.spans import SpanDrawer
 from did_megatron.recipes.plugins import OBJECTIVE, settings_for
 from did_megatron.recipes.schema import ObjectiveSettings, Recipe
 
@@ -33,12 +35,18 @@ class Objective(Process):
         super().__init__(ProcessConfig(**options))
         self.settings = settings
         self._model = recipe.model
+        is_mixed = settings.spans == "mixed" if settings.spans else bool(self.config.length_fraction)
+        self.spans = SpanDrawer(settings.pinned_fraction, is_mixed, self.seq_len)
 
     @classmethod
     def of(cls, recipe: Recipe, vocab_size: int, separator: int) -> Self:
         objective = cls(settings_for(cls, OBJECTIVE, dict(recipe.objective)), recipe, vocab_size, separator)
         if isinstance(objective, Diffusion):
             objective.check_schedule()
+        if objective.config.length_fraction and not objective.backbone().told_lengths:
+            raise InputError(
+                f"objective.length_fraction needs `told_lengths` in the backbone of {recipe.objective.name}"
+            )
         return objective
 
     @classmethod

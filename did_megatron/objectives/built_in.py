@@ -16,7 +16,7 @@ _PAPER = '["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et 
 class SharedSettings(ObjectiveSettings):
     """The built-in objectives share their keys, so that one recipe file serves for them all."""
 
-    own_keys: ClassVar[tuple[str, ...]] = ()  # which of the last three keys this objective uses
+    own_keys: ClassVar[tuple[str, ...]] = ()  # which of the last four keys this objective uses
 
     schedule: Literal["log-linear", "cosine"] = key(
         "log-linear", "A token survives to time t with probability `1 - t`, or `cos(t * pi / 2)`."
@@ -37,6 +37,13 @@ class SharedSettings(ObjectiveSettings):
         "For `did`: a gap's distribution over tokens also sees the token to its right, through one matrix. "
         "If null, only after a [conversion](converting.md).",
     )
+    length_fraction: float | None = key(
+        None,
+        "For `did`: the share of blanks that are [told their length](steering.md#teach-prompts-blanks-and-lengths) in "
+        "training. A text with nothing given is one blank. If null, that of `run.init_from`, or else 0.",
+        ge=0,
+        le=1,
+    )
     shift: bool | None = key(
         None,
         "For `masked`: a masked token is predicted from the row before it. If null, only after a "
@@ -45,14 +52,15 @@ class SharedSettings(ObjectiveSettings):
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
-        for leaf, owner in (("prior_length", "did"), ("right_token", "did"), ("shift", "masked")):
+        owners = {"prior_length": "did", "right_token": "did", "length_fraction": "did", "shift": "masked"}
+        for leaf, owner in owners.items():
             if getattr(self, leaf) and leaf not in self.own_keys:
                 raise InputError(f"objective.{leaf} is only for objective.name={owner}: set it to null")
         return self
 
 
 class DidSettings(SharedSettings):
-    own_keys = ("prior_length", "right_token")
+    own_keys = ("prior_length", "right_token", "length_fraction")
 
 
 class MaskedSettings(SharedSettings):
@@ -63,7 +71,7 @@ class DID(Objective, DeletionInsertion):
     """Deletion-Insertion Diffusion. A subclass that changes nothing is the same model."""
 
     Settings = DidSettings
-    weight_keys = DidSettings.own_keys
+    weight_keys = ("prior_length", "right_token")
     card = ModelCard(
         "A Deletion-Insertion Diffusion language model",
         f"It writes by inserting tokens, in many places at once. The method is from\n{_PAPER}.",

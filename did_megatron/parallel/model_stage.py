@@ -105,7 +105,7 @@ class ModelStage(Transformer):
         if self.stage.is_first:
             self.embedding = ParallelEmbedding(self.embedding, self.config, tp, rows, architecture.width)
         else:
-            del self.embedding, self.positions, self.pins, self.time
+            del self.embedding, self.positions, self.pins, self.length_embedding, self.time
         blocks: Any = self.block["layers"]
         for name, block in list(blocks.items()):
             if int(name) * self.stage.count // architecture.layers == self.stage.index:
@@ -116,7 +116,7 @@ class ModelStage(Transformer):
         if self.stage.is_last:
             self.token_head = ParallelTokenHead(self.token_head, self.config, tp, architecture.width, rows, bias=False)
         else:
-            del self.norm, self.modulation, self.rate_head, self.right_token, self.token_head
+            del self.norm, self.modulation, self.rate_head, self.length_head, self.right_token, self.token_head
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         """Takes the previous stage's message from Megatron's schedule."""

@@ -180,6 +180,11 @@ class ObjectiveSettings(PluginSection):
     pinned_fraction: float = key(
         0.0, "The share of examples in which random spans are given, to teach prompts and infilling.", ge=0, le=1
     )
+    spans: Literal["mixed", "even"] | None = key(
+        None,
+        "How those spans are [drawn](steering.md#teach-prompts-blanks-and-lengths). `mixed` makes most blanks short. "
+        "`even` draws the given share evenly. If null, `mixed` where `length_fraction` is set, and otherwise `even`.",
+    )
 
 
 class TrainSettings(Section):

@@ -22,9 +22,12 @@ class Reply(ABC):
     reads_each_step = True
 
     def __init__(self, service: Service, request: SamplingRequest, copies: int = 1) -> None:
-        prompts = request.templates(service)
+        model = service.model
+        self.settings = request.settings(model)
+        prompts = [
+            model.checked(one, "the input", self.settings, request.lengths) for one in request.templates(service)
+        ]
         self.templates = [prompt for prompt in prompts for _ in range(copies)]
-        self.settings = request.settings(service.model)
         self.seed = request.seed
         self._service = service
         self._prompt_tokens = sum(map(len, prompts))

@@ -91,8 +91,6 @@ class _Strict(BaseModel):
 def _is_neutral(key: str, value: Any, fields: dict[str, Any]) -> bool:
     if key == "logprobs" and value is False:  # 0 would ask for those of the chosen tokens
         return True
-    if key == "logit_bias" and isinstance(value, dict):
-        return all(bias == 0 for bias in value.values())
     neutral = (1, fields.get("n")) if key == "best_of" else _NEUTRAL.get(key, ())
     return value is None or key in _IGNORED or value in neutral
 
@@ -103,7 +101,7 @@ class _StreamOptions(_Strict):
 
 
 class SamplingRequest(_Strict):
-    """What every route takes. `steps`, `grid`, `top_k` and `natural_repeats` are not OpenAI's."""
+    """What every route takes. `steps`, `grid`, `top_k`, `natural_repeats`, `lengths` and `ban` are not OpenAI's."""
 
     steps: int | None = None
     grid: str | None = None
@@ -112,6 +110,9 @@ class SamplingRequest(_Strict):
     top_p: float | None = None
     natural_repeats: bool | None = None
     max_tokens: int | None = None
+    lengths: Any = None
+    ban: Any = None
+    logit_bias: Any = None
     seed: int = Field(default_factory=lambda: secrets.randbits(63))
 
     @classmethod
@@ -129,12 +130,12 @@ class SamplingRequest(_Strict):
     def settings(self, model: InferenceModel) -> SamplerSettings:
         if (self.steps or 0) > (limit := max(MAX_STEPS, model.room + 1)):
             raise ApiError(400, f"steps must be at most {limit:,}", "steps")
-        names = SamplingRequest.model_fields.keys() - {"seed"}
-        return model.sampler_settings(**self.model_dump(include=names, exclude_none=True))
+        names = SamplingRequest.model_fields.keys() - {"seed", "lengths"}
+        return model.sampler_settings(**{name: value for name, value in self if name in names and value is not None})
 
     @abstractmethod
     def templates(self, service: Service) -> list[Template]:
-        """The request's prompts, encoded and checked."""
+        """The request's prompts, encoded."""
 
 
 class _OpenAiRequest(SamplingRequest):
@@ -155,7 +156,7 @@ class CompletionRequest(_OpenAiRequest):
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         prompts: list[Any] = [self.prompt] if is_one else list(self.prompt)
         service.check_count(len(prompts) * self.n)
-        return [service.model.checked(self._template(prompt, service.model), "the input") for prompt in prompts]
+        return [self._template(prompt, service.model) for prompt in prompts]
 
     def _template(self, prompt: str | list[int], model: InferenceModel) -> Template:
         tokenizer = model.tokenizer
@@ -186,7 +187,7 @@ class ChatRequest(_OpenAiRequest):
             prompt = chat_prompt(service.model, service.chat, parse_messages(self.messages))
         except (BadRecord, InputError) as error:
             raise ApiError(400, str(error), "messages") from None
-        return [service.model.checked(prompt, "the input")]
+        return [prompt]
 
 
 class InsertionsRequest(SamplingRequest):
@@ -198,4 +199,4 @@ class InsertionsRequest(SamplingRequest):
             raise ApiError(400, f"the template has no blank: write {self.blank} where text should go", "template")
         if self.blank and self.template.count(self.blank) > MAX_BLANKS:
             raise ApiError(400, f"the template has more than the limit of {MAX_BLANKS:,} blanks", "template")
-        return [service.model.checked(Template.parse(self.template, self.blank, service.model.tokenizer), "the input")]
+        return [Template.parse(self.template, self.blank, service.model.tokenizer)]

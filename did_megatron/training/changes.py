@@ -48,7 +48,10 @@ def weight_problems(inputs: Inputs, source: Weights, converts: bool) -> Iterator
             yield f"their sliding_window={window} is shorter than data.seq_len={recipe.data.seq_len}, and we have none"
         return
     keys = [key for key in SHAPE_KEYS if not (converts and key in ("data.mode", "model.norm_bias"))]
-    yield from _model_problems(inputs, source.recipe, source.tokenizer, keys)
+    theirs = source.recipe
+    if "length_fraction" in dict(theirs.objective):  # a new run may add or drop the tensors for lengths
+        theirs = theirs.changed({"objective.length_fraction": inputs.objective.config.length_fraction})
+    yield from _model_problems(inputs, theirs, source.tokenizer, keys)
     is_kept_or_given_up = inputs.architecture.spec.right_token or recipe.flat().get("objective.right_token") is False
     if converts and not is_kept_or_given_up and has_tensor(source, "right_token.weight"):
         yield (

@@ -61,6 +61,8 @@ def opening_lines(inputs: Inputs, world: World, facts: dict[str, str]) -> Iterat
     yield f"training data: {inputs.train}"
     yield f"validation data: {inputs.valid or 'none; set data.valid to see the bound on held-out text'}"
     yield from (f"{name}: {value}" for name, value in facts.items())
+    if inputs.objective.config.length_fraction == 1:
+        yield "warning: with objective.length_fraction=1 it never learns to choose a length, so give each blank one"
     if recipe.parallel.reduce_precision == "bf16" and not recipe.parallel.overlaps:
         yield "gradients travel in fp32: parallel.reduce_precision is only for parallel.zero=1 with no offload"
     if world.device.type == "cpu" and recipe.train.precision == "bf16" and not cpu_has_bf16():

@@ -17,7 +17,7 @@ from did_megatron.objectives import BUILT_IN, family_of, objective_class, object
 from did_megatron.recipes.keys import as_text, from_text, was_and_is
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
 from did_megatron.recipes.places import check_local
-from did_megatron.recipes.schema import KEYS, ORIGIN_KEYS, Recipe, section_keys
+from did_megatron.recipes.schema import KEYS, NULLS, ORIGIN_KEYS, Recipe, section_keys
 from did_megatron.training.run_folder import home_of
 
 T = TypeVar("T")
@@ -81,6 +81,9 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         cls = objective_class(renamed)
         keys = section_keys("objective", cls.Settings)
         inherited |= {f"objective.{leaf}": keys[f"objective.{leaf}"] for leaf in cls.weight_keys}
+        fraction = dict(info.recipe.objective).get("length_fraction")
+        if fraction and text.values.get("objective.length_fraction", "").lower() in NULLS:
+            text.values["objective.length_fraction"] = as_text(fraction)  # or fine-tuning would forget lengths
     elif source.may_convert:
         if "data.mode" in text.user_keys:
             inherited.pop("data.mode", None)

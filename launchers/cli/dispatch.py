@@ -14,7 +14,7 @@ from did_megatron.versions import versions
 # Each command is a module with `add_arguments` and `run`. Only `run` imports torch, so that help is quick.
 COMMANDS = {
     "prepare": "Turn text into token shards. Run the same command again to resume.",
-    "tokenizer": "Fit a byte-level BPE tokenizer to some text.",
+    "tokenizer": "Fit a tokenizer to some text: a byte-level BPE, or the matches of a pattern.",
     "inspect": "Show what prepared data holds, and check it.",
     "train": "Train a model. Run the same command again to resume.",
     "plan": "Estimate a run's size, memory and time. It needs no GPU and no data.",

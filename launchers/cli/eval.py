@@ -46,7 +46,7 @@ def add_eval_options(command: ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for the results (default: evaluations, in the run folder or here)")
     add("--json", action="store_true", help="print the results as JSON")
     options.add_processes(command)
-    options.add_sampling(command)
+    options.add_sampling(command, has_bans=False)
 
 
 def request_of(arguments: Namespace) -> "EvalRequest":

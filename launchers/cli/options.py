@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 MAX_PROCESSES = 64
 PROFILES = yaml_choices("clusters")
-_SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "natural_repeats", "max_tokens")
+_SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "natural_repeats", "max_tokens", "ban")
 
 
 def add_recipe(command: ArgumentParser, example: str = "data.train=DIR") -> None:
@@ -60,7 +60,7 @@ def check_processes(arguments: Namespace) -> None:
         raise InputError("with --processes, --device must be auto, cpu or cuda")
 
 
-def add_sampling(command: ArgumentParser) -> None:
+def add_sampling(command: ArgumentParser, has_bans: bool = True) -> None:
     add_inference(command)
     add = command.add_argument_group("sampling").add_argument
     add("--steps", type=int, metavar="K", help="(default: 128; for ILM, at least its length)")
@@ -70,8 +70,10 @@ def add_sampling(command: ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together have probability P")
     add("--natural-repeats", action="store_const", const=True, help="keep those three from favouring repeated tokens")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
+    if has_bans:
+        add("--ban", action="append", metavar="TEXT", help="never write this token; give it again for more")
 
 
 def sampling_of(arguments: Namespace) -> dict[str, Any]:
     """The sampling options that were given."""
-    return {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in _SAMPLING if (value := vars(arguments).get(name)) is not None}

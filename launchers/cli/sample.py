@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from did_megatron.console import printable, say
+from did_megatron.core.config import SamplerSettings
 from did_megatron.data_pipeline.rows import Row, read_rows
 from did_megatron.errors import InputError
 from did_megatron.generation.templates import BLANK, Template
@@ -29,10 +30,13 @@ class _Input(NamedTuple):
     def name(self) -> str:
         return f"{self.row.place}: the {self.kind}" if self.row else f"the {self.kind}"
 
-    def template(self, model: "InferenceModel", blank: str) -> Template:
+    def template(self, model: "InferenceModel", settings: SamplerSettings, arguments: Namespace) -> Template:
         if self.kind == "prompt":
-            return model.checked(Template.of_prompt(self.text, model.tokenizer), self.name)
-        return model.checked(Template.parse(self.text, blank, model.tokenizer), self.name)
+            template = Template.of_prompt(self.text, model.tokenizer)
+        else:
+            template = Template.parse(self.text, arguments.blank, model.tokenizer)
+        own = self.row.fields.get(self.row.name_of("lengths") or "lengths") if self.row else None
+        return model.checked(template, self.name, settings, arguments.lengths if own in (None, "") else own)
 
     def record(self, sample: "Sample") -> dict[str, Any]:
         results: dict[str, Any] = {"text": sample.text, "tokens": sample.tokens}
@@ -52,6 +56,7 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--infill", metavar="TEMPLATE", help="text with blanks to fill, as in 'Once ___ a cat ___'")
     add = command.add_argument
     add("--blank", default=BLANK, metavar="MARK", help=f"what marks a blank (default: {BLANK})")
+    add("--lengths", metavar="3,2-8,any", help="the number of tokens in each blank, or after the prompt")
     add("--seed", type=int, default=secrets.randbits(63), metavar="S", help="makes the samples repeatable")
     add("--json", action="store_true", help="print JSON Lines: text, tokens, a template's fills and a record's fields")
     add("--watch", action="store_true", help="show each sample growing, step by step")
@@ -81,7 +86,7 @@ def _sample(worker: "Worker", inputs: list[_Input], arguments: Namespace) -> Non
     settings = model.sampler_settings(**sampling_of(arguments))
     count = arguments.n if arguments.n is not None else 1 if arguments.prompts or arguments.watch else 4
     check_sample_count(count * len(inputs))
-    templates = [template for one in inputs for template in [one.template(model, arguments.blank)] * count]
+    templates = [template for one in inputs for template in [one.template(model, settings, arguments)] * count]
     seed = world.share(arguments.seed)[0] if world else arguments.seed  # each rank has drawn its own default
     samples = model.fill(templates, settings, seed, worker.map)
     if not worker.is_main:
@@ -100,6 +105,9 @@ def _sample(worker: "Worker", inputs: list[_Input], arguments: Namespace) -> Non
     say(f"network calls per batch: up to {max(sample.network_calls for sample in samples)}")
     if any(one.kind == "template" for one in inputs) and not weights.recipe.objective.pinned_fraction:
         say("warning: this model's run had no objective.pinned_fraction, so it follows a template only loosely")
+    has_learned_lengths = model.network.architecture.spec.told_lengths or not model.objective.can_infill
+    if any(template.lengths for template in templates) and not has_learned_lengths:
+        say("warning: this model's run had no objective.length_fraction, so it obeys lengths but cannot plan for them")
     if model.objective.is_autoregressive and (arguments.steps or arguments.grid):
         say("warning: this model writes from left to right, so --steps and --grid do not apply; --max-tokens does")
     cap = settings.steps
