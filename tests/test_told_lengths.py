@@ -129,6 +129,7 @@ def test_the_bound_equals_minus_log_p_given_the_told_lengths(mode, template, tol
         ("_", [(3, None)], {}),
         ("_", None, {"cap": 2}),
         ("_b_", [1, None], {}),
+        ("_a_b", None, {}),
         ("_b_", [(0, 2), (0, 1)], {}),  # the second range makes an empty first blank impossible
         ("_a_", None, {"cap": 2}),
         ("_a_", [(0, 1), (2, 3)], {"mode": "fixed"}),

@@ -137,17 +137,19 @@ class Blanks:
     least: np.ndarray  # [blanks]
     most: np.ndarray  # [blanks]; `UNLIMITED` if there is no limit
     written: np.ndarray  # [blanks]: the tokens that it has so far
+    is_inner: np.ndarray  # [blanks]: whether given text follows it
 
     @classmethod
     def of(cls, given: PinnedSequences, lengths: Sequence[tuple[int, int]] | None = None) -> "Blanks":
         """The empty blanks of templates. `lengths` has the fewest and the most tokens of each."""
         counts = given.blank_counts
         least, most = np.array(lengths or [(0, UNLIMITED)] * counts.sum(), np.int64).reshape(-1, 2).T
-        return cls(counts, least, most, np.zeros_like(least))
+        is_inner = ~np.isin(np.flatnonzero(given.roles == OPEN) + 1, given.offsets)
+        return cls(counts, least, most, np.zeros_like(least), is_inner)
 
     def select(self, chosen: np.ndarray) -> "Blanks":
         kept = self.per_blank(chosen)
-        return Blanks(self.counts[chosen], self.least[kept], self.most[kept], self.written[kept])
+        return Blanks(self.counts[chosen], self.least[kept], self.most[kept], self.written[kept], self.is_inner[kept])
 
     def joined(self, other: "Blanks") -> "Blanks":
         return Blanks(*map(np.append, vars(self).values(), vars(other).values()))
@@ -203,7 +205,7 @@ class Blanks:
     def after(self, taken: np.ndarray) -> "Blanks":
         """The blanks once each has taken so many more tokens."""
         most = np.where(self.most < UNLIMITED, self.most - taken, UNLIMITED)
-        return Blanks(self.counts, np.maximum(self.least - taken, 0), most, self.written + taken)
+        return replace(self, least=np.maximum(self.least - taken, 0), most=most, written=self.written + taken)
 
 
 def _ranks(group: np.ndarray, priority: np.ndarray) -> np.ndarray:

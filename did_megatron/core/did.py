@@ -30,6 +30,7 @@ from .state import SamplerState
 MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to square
 _TINY = 1e-200  # stands for a rate or a chance of 0 that may have to be scaled up
 _RARELY = 0.02  # limits that a free sample would break at most this often do not change how it is drawn
+_SHORT = 16  # below this the belief knows each length, and judges a blank better than the rates do
 _ATTEMPTS = 16  # the most proposals for the lengths of a sample's blanks
 _ATTEMPT_CALLS = 64  # a sample with many blanks gets fewer, so that they take about this many network calls
 
@@ -191,6 +192,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         is_capped &= has_belief or not self.fixed_length  # at fixed length, rates already sum to the room
         blanks = state.blanks
         chosen = blanks.is_limited | blanks.per_blank(is_capped)
+        chosen |= blanks.is_inner & (has_belief and not self.fixed_length)  # its range is all that fits
         state.blanks = blanks.narrowed(chosen, *blanks.feasible(state.room, self.fixed_length))
         if has_belief:
             state.blanks = LengthChooser(network, state, self.fixed_length).choose()
@@ -252,7 +254,7 @@ class LengthChooser:
         if not ranges.any():
             return asked
         first_belief = self._belief(asked, ranges > 0)
-        is_pending = (ranges > 0) & (self._must_fill | (self._chance_to_break(first_belief) > _RARELY))
+        is_pending = (ranges > 0) & (self._must_fill | (self._need_to_draw(first_belief) > _RARELY))
         attempts = np.where(state.is_greedy, 1, np.clip(_ATTEMPT_CALLS // np.maximum(ranges, 1), 1, _ATTEMPTS))
         total_odds = np.zeros(len(state))
         for attempt in range(_ATTEMPTS):
@@ -301,13 +303,12 @@ class LengthChooser:
         edges = self._edges.clip(least[:, None], most[:, None] + 1)
         return edges, belief * np.diff(edges) / np.maximum(np.diff(self._edges), 1)
 
-    def _chance_to_break(self, belief: np.ndarray) -> np.ndarray:
-        """An upper bound on the chance that a free sample breaks a limit: [sequences]."""
+    def _need_to_draw(self, belief: np.ndarray) -> np.ndarray:
+        """An upper bound on the chance that a free sample breaks a limit, or has a short inner blank: [sequences]."""
         blanks = self._asked
-        even_share = (self._state.room - blanks.owed) // np.maximum(blanks.counts, 1)
-        _, masses = self._overlaps(
-            belief, blanks.least, blanks.most.clip(0, blanks.least + blanks.per_blank(even_share))
-        )
+        even_share = blanks.per_blank((self._state.room - blanks.owed) // np.maximum(blanks.counts, 1))
+        least = np.maximum(blanks.least, _SHORT * blanks.is_inner)
+        _, masses = self._overlaps(belief, least, np.minimum(blanks.most, blanks.least + even_share))
         return np.bincount(blanks.sequence, (1 - masses.sum(1)) * self._is_range, len(blanks.counts))
 
     def _draw(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import OPEN, Blanks, PinnedSequences
+from .batch import Blanks, PinnedSequences
 from .config import InputError, Length, SamplerSettings
 from .model import Transformer
 from .state import Rows, SamplerState
@@ -184,14 +184,12 @@ def next_times(settings: SamplerSettings, t: np.ndarray, step: np.ndarray) -> np
     return np.sin(left * np.pi / 2) if settings.grid == "cosine" else left
 
 
-def check_blanks(objective: Any, given: PinnedSequences, blanks: Blanks, room: np.ndarray) -> None:
+def check_blanks(objective: Any, blanks: Blanks, room: np.ndarray) -> None:
     """Refuses blanks that the objective cannot fill, and lengths that need more than a sequence's `room`."""
     name = f"the objective {objective.config.name}"
-    has_lengths = blanks.sum(blanks.is_limited) > 0
-    if has_lengths.any() and objective.takes_lengths == "none":
+    if blanks.is_limited.any() and objective.takes_lengths == "none":
         raise InputError(f"{name} cannot fill a blank to a given length; max-tokens caps its text")
-    is_last_open = given.roles[given.offsets[1:] - 1] == OPEN
-    is_beyond_it = (has_lengths | (blanks.counts > is_last_open)) & ~blanks.are_all_exact
+    is_beyond_it = (blanks.sum(blanks.is_limited | blanks.is_inner) > 0) & ~blanks.are_all_exact
     if not objective.can_infill and is_beyond_it.any():
         advice = ", or lengths must give each blank one exact length" if objective.takes_lengths == "exact" else ""
         raise InputError(
@@ -230,7 +228,7 @@ class SampleBatch:
     ) -> list[int]:
         """Starts a sample from each sequence of pinned tokens, and returns their ids. `lengths` covers all blanks."""
         blanks = Blanks.of(given, lengths)
-        check_blanks(self._sampler.objective, given, blanks, max_lengths - given.lengths)
+        check_blanks(self._sampler.objective, blanks, max_lengths - given.lengths)
         max_lengths = np.minimum(max_lengths, given.lengths + blanks.sum(blanks.most))
         ids = list(itertools.islice(self._ids, len(given)))
         if settings.temperature == 0:  # anything that a sampler still draws must not depend on the seed

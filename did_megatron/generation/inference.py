@@ -91,11 +91,10 @@ class InferenceModel:
     def checked(self, template: Template, what: str, settings: SamplerSettings, lengths: Any = None) -> Template:
         """The template with these lengths, if it fits and if the objective can fill its blanks."""
         self.check_fits(len(template), what)
-        given = self._pinned([template])
         try:
             template = template.with_lengths(lengths)
             cap = np.array([self._cap(template, settings)])
-            check_blanks(self.objective, given, Blanks.of(given, template.gap_lengths), cap)
+            check_blanks(self.objective, Blanks.of(self._pinned([template]), template.gap_lengths), cap)
         except InputError as error:
             raise InputError(f"{what}: {error}") from None
         return template
