@@ -1,14 +1,15 @@
-# Molecules as SMILES, with a token for each atom. docs/molecules.md works through it.
+# Molecules as SMILES, with a token for each atom: 20 minutes on one core. docs/molecules.md works through it.
 extends: tiny-infill
 data:
-  seq_len: 96
-  assumed_vocab_size: 64
-model:
-  width: 128
+  seq_len: 48
+  assumed_vocab_size: 344
 objective:
-  prior_length: 38
-  right_token: true
+  pinned_fraction: 0.3
+  length_fraction: 0.7
 train:
-  steps: 6000
-  batch_size: 64
+  steps: 5200
+  batch_size: 128
   ema_decay: 0.995
+optimizer:
+  lr: 8e-3
+  weight_decay: 0.05

@@ -140,6 +140,14 @@ def test_samples_follow_the_true_conditional(template, lengths, options):
     assert distance(told_model(options.get("mode", "variable")), template, lengths, **options) < 0.04
 
 
+def test_a_low_temperature_also_prefers_the_likeliest_gap():
+    def first_inserted(temperature):
+        samples = told_model("variable").infill("_b_", 1500, blank="_", lengths=[2, 1], temperature=temperature, seed=0)
+        return np.mean([one.steps[-1] == 1 for one in samples])  # "aa" and "b" are missing, so the rates are 2 and 1
+
+    assert [first_inserted(1), first_inserted(0.5)] == pytest.approx([1 / 3, 1 / 5], abs=0.035)
+
+
 def test_known_lengths_take_one_network_call_for_each_token():
     assert {one.network_calls for one in told_model("variable").generate(20, lengths=[4], seed=0)} == {4}
 

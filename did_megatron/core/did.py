@@ -195,7 +195,8 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         chosen |= blanks.is_inner & (has_belief and not self.fixed_length)  # its range is all that fits
         state.blanks = blanks.narrowed(chosen, *blanks.feasible(state.room, self.fixed_length))
         if has_belief:
-            state.blanks = LengthChooser(network, state, self.fixed_length).choose()
+            must_draw = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) | self.fixed_length
+            state.blanks = LengthChooser(network, state, self.fixed_length).choose(must_draw)
             state.max_lengths = np.minimum(state.max_lengths, state.lengths + state.blanks.sum(state.blanks.most))
             state.is_planned = state.blanks.are_all_exact
             state.is_stale[:] = True
@@ -247,14 +248,15 @@ class LengthChooser:
         self._is_range = state.blanks.is_limited & ~state.blanks.is_exact
         self._edges = bucket_edges(network.architecture.seq_len, torch.device("cpu")).numpy()
 
-    def choose(self) -> Blanks:
+    def choose(self, must_draw: np.ndarray) -> Blanks:
+        """The blanks with exact lengths. A sequence that need not draw stays free if its limits hardly matter."""
         state = self._state
         chosen = asked = self._asked
         ranges = asked.sum(self._is_range)
         if not ranges.any():
             return asked
         first_belief = self._belief(asked, ranges > 0)
-        is_pending = (ranges > 0) & (self._must_fill | (self._need_to_draw(first_belief) > _RARELY))
+        is_pending = (ranges > 0) & (must_draw | (self._need_to_draw(first_belief) > _RARELY))
         attempts = np.where(state.is_greedy, 1, np.clip(_ATTEMPT_CALLS // np.maximum(ranges, 1), 1, _ATTEMPTS))
         total_odds = np.zeros(len(state))
         for attempt in range(_ATTEMPTS):

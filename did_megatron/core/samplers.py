@@ -84,10 +84,11 @@ class TauLeaping(Sampler):
 
     @staticmethod
     def _one_gap_each(state: SamplerState, rates: Tensor, uniform: Tensor) -> Tensor:
-        """1 at the gap of each sequence that would fire first, or at temperature 0 at the likeliest. Otherwise 0."""
-        speed = torch.where(state.per_token(state.is_greedy), rates, rates / -uniform.log())
-        best = speed.new_zeros(len(state)).scatter_reduce(0, state.packing.sequence, speed, "amax")
-        return ((speed > 0) & (speed == best[state.packing.sequence])).double()
+        """1 at one gap of each sequence, and 0 elsewhere. The temperature sharpens this choice, as it does a token's."""
+        temperature = state.per_token(np.array([float(settings.temperature) for settings in state.settings]))
+        speed = rates.log() - temperature * (-uniform.clamp(min=1e-300).log()).log()  # the Gumbel-max trick
+        best = speed.new_full((len(state),), -torch.inf).scatter_reduce(0, state.packing.sequence, speed, "amax")
+        return ((rates > 0) & (speed == best[state.packing.sequence])).double()
 
     @staticmethod
     def _unsaturated_share(state: SamplerState, rates: Tensor) -> Tensor:

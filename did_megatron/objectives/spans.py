@@ -12,7 +12,7 @@ ANOTHER_BLANK = 0.7  # the chance that a template has one more blank
 # The rest are for `objective.spans=mixed`.
 MIXED_PROMPT_SHARE = 0.25
 OPEN_END = 0.2  # the share of templates whose text goes on after them
-SHORT_BLANKS = (0.01, 0.46, 0.22, 0.11, 0.05, 0.03)  # the chance of each length from 0. The others are longer
+SHORT_BLANKS = (0.01, 0.52, 0.23, 0.12, 0.04, 0.025)  # the chance of each length from 0. The others are longer
 _SHORT_EDGES = np.cumsum(SHORT_BLANKS)
 
 # How many tokens after BOS are given, how many are then free, how many are given, and so on. The last are given.
