@@ -27,11 +27,10 @@ _LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 def _values(field: FieldInfo) -> str:
-    if get_origin(field.annotation) is Literal:
-        return ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
     if collection := _COLLECTIONS.get(get_origin(field.annotation)):
         return collection
-    first, *others = (_TYPES[kind] for kind in get_args(field.annotation) or [field.annotation])
+    kinds = [field.annotation] if get_origin(field.annotation) in (Literal, None) else get_args(field.annotation)
+    first, *others = (_TYPES.get(kind) or ", ".join(f"`{choice}`" for choice in get_args(kind)) for kind in kinds)
     rules = {name: value for rule in field.metadata for name, value in asdict(rule).items()}
     limits = " and ".join(f"{sign} {rules[name]}" for name, sign in _LIMITS.items() if name in rules)
     return ", ".join([f"{first} {limits}".strip(), *others])

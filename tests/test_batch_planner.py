@@ -63,9 +63,10 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
 
 
 @pytest.mark.parametrize("pinned", [0, 0.5])
-@pytest.mark.parametrize("name", ["did", "masked", "ilm", "causal"])
-def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, pinned):
-    objective = objective_of(small_recipe({"objective.name": name, "objective.pinned_fraction": pinned}))
+@pytest.mark.parametrize(("name", "told"), [("did", 0), ("did", 0.5), ("masked", 0), ("ilm", 0), ("causal", 0)])
+def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, told, pinned):
+    keys = {"objective.name": name, "objective.pinned_fraction": pinned, "objective.length_fraction": told}
+    objective = objective_of(small_recipe(keys))
     for seed in range(20):
         rng = np.random.default_rng(seed)
         lengths = rng.integers(0, 24, rng.integers(1, 30))

@@ -93,9 +93,9 @@ def test_a_fixed_length_sequence_that_lost_nothing_has_no_loss():
 
 
 @both_modes
-@pytest.mark.parametrize("name", ["did", "masked", "ilm"])
-def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mode, name):
-    recipe = small_recipe({"data.mode": mode, "objective.name": name})
+@pytest.mark.parametrize(("name", "told"), [("did", 0), ("did", 0.5), ("masked", 0), ("ilm", 0)])
+def test_a_micro_batch_of_filler_alone_gives_every_parameter_a_zero_gradient(mode, name, told):
+    recipe = small_recipe({"data.mode": mode, "objective.name": name, "objective.length_fraction": told})
     nothing = random_corrupted(recipe, VOCAB).select([])
     loss, gradients = loss_and_gradients(random_network(recipe, VOCAB), recipe, nothing, filler=1)
     assert loss.total == 0

@@ -43,6 +43,15 @@ def test_it_fills_blanks_and_keeps_markup_as_text(page):
     assert not problems and all(url.startswith(server.url) for url in fetched)
 
 
+def test_it_takes_lengths_and_bans(page):
+    model = model_of()
+    with served(model) as server:
+        page.goto(server.url)
+        shown = fill(page, "seed 2$", template="a___b___", seed=2, steps=3, lengths="3,1-4", ban="e t")
+        fill(page, "one entry for each blank", lengths="3")
+    assert shown == Model(model).infill("a___b___", seed=2, steps=3, top_p=0.9, lengths="3,1-4", ban=["e", "t"])[0].text
+
+
 @pytest.mark.slow
 def test_the_seed_that_it_shows_gives_the_text_that_it_shows(page):
     model = model_of(kind="uncased")

@@ -16,6 +16,7 @@ from did_megatron.core.config import SamplerSettings
 from did_megatron.core.model import TimeEmbedding
 from did_megatron.core.samplers import SampleBatch, Sampler
 from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.generation.pretrained import Model
 from did_megatron.parallel import buckets
 from did_megatron.training import batch_planner, loop
 from helpers import (
@@ -33,6 +34,7 @@ from helpers import (
 )
 from simulated_gpu.device import GPU
 from simulated_gpu.machine import Machine
+from small_servers import model_of
 
 ON_GPU = {"run.device": "cuda", "kernels.compile": False, "train.micro_batch_tokens": 40}
 
@@ -75,6 +77,7 @@ def _findings(log):
             pytest.param(*case, marks=pytest.mark.rehearsal)
             for case in [
                 (1, {"data.mode": "fixed"}),
+                (1, {"objective.length_fraction": 0.5, "train.precision": "bf16"}),
                 (1, {"objective.name": "masked"}),
                 (1, {"objective.name": "ilm"}),
                 (1, GPT2 | {"objective.name": "causal", "train.precision": "bf16"}),
@@ -217,6 +220,28 @@ def test_a_sampling_step_waits_once_and_once_more_to_hand_over_texts(kinds):
     steps = {tuple(step) for waits in said("waits", result.stderr) for step in waits}
     assert steps == {(1, False), (2, True)}
     assert _findings(result.stderr) == set()
+
+
+def _steer_on_both():
+    def texts(model):
+        options = {"seed": 0, "steps": 4, "ban": "e", "logit_bias": {1: 3}}
+        samples = Model(model).infill("a___b___", 3, lengths=[2, 3], **options)
+        if model.objective.can_infill:
+            samples += Model(model).infill("a___b___", 3, lengths=[(1, 4), None], max_tokens=9, **options)
+        return samples + Model(model).generate(logits_processor=lambda _, scores: scores * 2, **options)
+
+    models = [model_of(length=16, keys=keys) for keys in ({}, {"objective.length_fraction": 0.5})]
+    models.append(model_of("masked", length=16))
+    expected = list(map(texts, models))
+    Machine()
+    for model, on_the_cpu in zip(models, expected, strict=True):
+        model.network.to(GPU)
+        assert texts(model) == on_the_cpu
+
+
+def test_lengths_and_bans_give_the_cpus_samples():
+    result = forked(_steer_on_both)
+    assert result.statuses == [0], result.stderr
 
 
 def _copy_plainly_and_allow_cudnn():

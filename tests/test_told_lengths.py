@@ -176,7 +176,9 @@ def test_a_model_that_was_never_told_lengths_is_rescaled_and_not_cut_off():
     network = Counting("variable")  # it would write 1,000 tokens, and so have 100 after a tenth of the steps
     network.architecture = replace(network.architecture, seq_len=2000)
     model = Model(InferenceModel(network, objective_of(small_recipe({"data.seq_len": 2000})), LETTERS))
-    steps = [step for one in model.generate(8, max_tokens=100, steps=50, seed=0) for step in one.steps]
+    samples = model.generate(8, max_tokens=100, steps=50, seed=0)
+    assert all(one.met_cap for one in samples) and min(len(one.tokens) for one in samples) < 100
+    steps = [step for one in samples for step in one.steps]
     assert 760 < len(steps) <= 800 and np.median(steps) == pytest.approx(26, abs=4)
 
 

@@ -6,7 +6,7 @@ This file imports neither torch nor NumPy, so the command line can use it and st
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -189,8 +189,7 @@ def parse_lengths(lengths: Any, blanks: int) -> list[Length]:
     """The length of each blank, from a list such as `[3, (2, 8), None]` or a text such as `3,2-8,any`."""
     if lengths is None:
         return [ANY_LENGTH] * blanks
-    items = lengths.split(",") if isinstance(lengths, str) else lengths
-    items = items if isinstance(items, Sequence) else [items]
+    items = lengths.split(",") if isinstance(lengths, str) else _as_items(lengths)
     if len(items) != blanks:
         raise InputError(f"lengths needs one entry for each blank, which is {blanks:,}, and has {len(items):,}")
     return list(map(_parse_length, items))
@@ -229,7 +228,7 @@ def token_controls(options: Mapping[str, Any], vocab_size: int, texts: Callable[
         raise InputError("logit_bias must map token ids to numbers")
     biases = {}
     for token, bias in logit_bias.items():
-        if not (isinstance(bias, int | float) and abs(bias) <= -BANNING_BIAS):
+        if not (isinstance(bias, numbers.Real) and BANNING_BIAS <= bias <= -BANNING_BIAS):
             raise InputError(f"a logit_bias must be from {BANNING_BIAS} to {-BANNING_BIAS}, not {str(bias)[:40]}")
         biases[_checked_id(token, vocab_size, "logit_bias")] = -math.inf if bias == BANNING_BIAS else float(bias)
     banned = [_checked_id(ban, vocab_size, "ban") for ban in bans if not isinstance(ban, str)]
@@ -244,7 +243,7 @@ def token_controls(options: Mapping[str, Any], vocab_size: int, texts: Callable[
 def _as_items(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
 
 
 def _checked_id(token: Any, vocab_size: int, option: str) -> int:

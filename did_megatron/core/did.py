@@ -180,7 +180,10 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         least, most, sequence = map(state.upload, (blanks.least, blanks.most, blanks.sequence))
         expected = rates.new_zeros(len(least) + 1).index_add(0, blank, rates)[:-1]  # [blanks]
         optional = expected.minimum(most).maximum(least) - least
-        wanted = rates.new_zeros(len(state)).index_add(0, sequence, optional)  # [sequences]
+        wanted, unlimited = (rates.new_zeros(len(state)).index_add(0, sequence, part) for part in (optional, expected))
+        has_range = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) & (not self.fixed_length)
+        if has_range.any():
+            state.is_squeezed = np.where(has_range, state.read(unlimited)[0] > state.room, state.is_squeezed)
         scale = state.upload(state.room - blanks.owed) / wanted.clamp(min=_TINY)
         totals = least + optional * (scale if self.fixed_length else scale.clamp(max=1))[sequence]
         return rates * torch.cat([totals / expected, totals.new_zeros(1)])[blank]
@@ -283,10 +286,12 @@ class LengthChooser:
             is_drawn = self._is_range & (turn_of == turn) & blanks.per_blank(is_pending)
             belief = self._belief(blanks, is_pending & (ranges > turn)) if turn else belief
             uniform = np.where(state.is_greedy, 0.5, state.sequence_uniform(f"length {attempt} {turn}"))
-            limits = blanks.feasible(state.room, self._must_fill)
-            lengths, inside = self._draw(belief, *limits, blanks.per_blank(uniform))
+            least, most = blanks.feasible(state.room, self._must_fill)
+            owners = blanks.sequence[is_drawn]
+            lengths = np.zeros_like(least)
+            lengths[is_drawn], inside = self._draw(belief[is_drawn], least[is_drawn], most[is_drawn], uniform[owners])
             blanks = blanks.narrowed(is_drawn, lengths, lengths)
-            chance[blanks.sequence[is_drawn]] *= inside[is_drawn] if turn else 1
+            chance[owners] *= inside if turn else 1
         return blanks, chance
 
     def _belief(self, blanks: Blanks, needed: np.ndarray) -> np.ndarray:

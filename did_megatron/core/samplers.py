@@ -84,7 +84,7 @@ class TauLeaping(Sampler):
 
     @staticmethod
     def _one_gap_each(state: SamplerState, rates: Tensor, uniform: Tensor) -> Tensor:
-        """1 at one gap of each sequence, and 0 elsewhere. The temperature sharpens this choice, as it does a token's."""
+        """1 at one gap of each sequence, and 0 elsewhere. A low temperature sharpens this choice too."""
         temperature = state.per_token(np.array([float(settings.temperature) for settings in state.settings]))
         speed = rates.log() - temperature * (-uniform.clamp(min=1e-300).log()).log()  # the Gumbel-max trick
         best = speed.new_full((len(state),), -torch.inf).scatter_reduce(0, state.packing.sequence, speed, "amax")
@@ -175,6 +175,7 @@ class Generated(NamedTuple):
     steps: list[int]  # for each token, the step that wrote it, or 0 if it was given
     network_calls: int
     is_planned: bool = False  # whether it was written to known lengths, so that no cap has cut it
+    is_squeezed: bool = False  # whether the network last wanted more tokens than there was room for
 
 
 def next_times(settings: SamplerSettings, t: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -281,7 +282,7 @@ class SampleBatch:
         counts, is_final, *values = state.read(state.packing.sum(final.long()), final, state.tokens, state.written_at)
         tokens, steps = (column[is_final > 0].tolist() for column in values)
         spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
-        details = zip(state.network_calls.tolist(), state.is_planned.tolist(), strict=True)
+        details = zip(state.network_calls.tolist(), state.is_planned.tolist(), state.is_squeezed.tolist(), strict=True)
         return {
             id: Generated(tokens[span], steps[span], *more)
             for id, span, more in zip(state.ids.tolist(), spans, details, strict=True)

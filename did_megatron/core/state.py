@@ -1,8 +1,8 @@
 """The state of the samples that are under way.
 
 Every field is per token or per sequence, so sequences can join and leave a batch at any step.
-The host waits for the device only in `read`. A built-in sampler calls that once a step, and again if
-blanks have limits.
+The host waits for the device only in `read`. A built-in sampler calls that once a step, or up to three
+times if blanks have limits.
 """
 
 import zlib
@@ -101,7 +101,7 @@ class CachedAttention(AttentionPattern):
 _PER_TOKEN = ("tokens", "roles", "written_at", "hidden", "logits")
 _PER_SEQUENCE = (
     *("ids", "lengths", "max_lengths", "t", "step", "seed", "settings", "cache"),
-    *("is_stale", "network_calls", "carry", "is_planned"),
+    *("is_stale", "network_calls", "carry", "is_planned", "is_squeezed"),
 )
 
 
@@ -129,6 +129,7 @@ class SamplerState:
     network_calls: np.ndarray  # made for the batch while this sequence was in it
     carry: np.ndarray  # at temperature 0: the probability that earlier steps have built up and not acted on
     is_planned: np.ndarray  # whether the network was told every blank's length, so that no cap cuts the text
+    is_squeezed: np.ndarray  # whether its rates were last scaled down, to fit its room
     blanks: Blanks
 
     @staticmethod
@@ -164,6 +165,7 @@ class SamplerState:
             network_calls=np.zeros(count, np.int64),
             carry=np.zeros(count),
             is_planned=np.zeros(count, bool),
+            is_squeezed=np.zeros(count, bool),
             blanks=blanks or Blanks.of(given),
         )
 

@@ -190,7 +190,8 @@ class DidModel(PreTrainedModel):
 
     @cached_property
     def _token_texts(self) -> list[str]:
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.name_or_path, revision=self.config._commit_hash)
+        revision = getattr(self.config, "_commit_hash", None)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.name_or_path, revision=revision)
         ids = [[id] for id in range(self.network.architecture.vocab_size)]
         return tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=True)
 

@@ -149,6 +149,7 @@ class InferenceModel:
         start = len(self._bos(template))
         blanks = [text.tokens[start:][place] for place in template.places(text.steps[start:])]
         is_full = bool(blanks) and not text.is_planned and sum(map(len, blanks)) >= self._cap(template, settings)
+        is_full |= text.is_squeezed and settings.max_tokens is not None  # such a text may end just short of its cap
         met_cap = is_full or (self.objective.writes_one_token_a_step and settings.steps in text.steps)
         if met_cap and "\ufffd" in self.tokenizer.decode(text.tokens):
             has_holes = self.objective.can_infill and not self.objective.fixed_length
