@@ -140,6 +140,7 @@ def test_a_processor_sees_the_text_before_its_gap_and_cannot_lift_a_ban():
         ([np.int64(3), [2, 8], None], [(3, 3), (2, 8), (0, UNLIMITED)]),
         ("0,0-0,4-", [(0, 0), (0, 0), (4, UNLIMITED)]),
         (5, [(5, 5)]),
+        (["3.0", 3.0, "Any"], [(3, 3), (3, 3), (0, UNLIMITED)]),
         ([(1, 10**30)], [(1, UNLIMITED)]),
     ],
 )
@@ -151,8 +152,8 @@ def test_the_ways_to_write_lengths(given, expected):
     ("options", "message"),
     [
         *(({"lengths": [bad, 1]}, "a length is a count") for bad in (-1, 1.5, True, (3, 2), (1, 2, 3), "x", "", {})),
-        ({"lengths": [3]}, "one entry for each blank, which is 2, and has 1"),
-        ({"lengths": "1,2,"}, "and has 3"),
+        ({"lengths": [3]}, "one entry for each blank.*: 2, not 1"),
+        ({"lengths": "1,2,"}, "2, not 3"),
         ({"lengths": [40, (30, 50)]}, "need at least 70 tokens.*room for 61"),
         ({"lengths": [10**30, 1]}, "need at least"),
         ({"lengths": [3, (2, 8)], "max_tokens": 4}, "need at least 5 tokens.*room for 4"),

@@ -21,6 +21,7 @@ BANNING_BIAS = -100  # as in OpenAI's API
 
 Length = tuple[int, int]  # the fewest and the most tokens of a blank
 ANY_LENGTH = (0, UNLIMITED)
+_LENGTH = r"(\d{1,9})(?:\.0| *(-) *(\d{1,9})?)?|any"  # a table's column with gaps is often saved as 3.0
 
 
 class InputError(ValueError):
@@ -191,13 +192,13 @@ def parse_lengths(lengths: Any, blanks: int) -> list[Length]:
         return [ANY_LENGTH] * blanks
     items = lengths.split(",") if isinstance(lengths, str) else _as_items(lengths)
     if len(items) != blanks:
-        raise InputError(f"lengths needs one entry for each blank, which is {blanks:,}, and has {len(items):,}")
+        raise InputError(f"lengths needs one entry for each blank, as in 3,2-8,any: {blanks:,}, not {len(items):,}")
     return list(map(_parse_length, items))
 
 
 def _parse_length(item: Any) -> Length:
     ends = item
-    if isinstance(item, str) and (match := re.fullmatch(r"(\d{1,9})(?: *(-) *(\d{1,9})?)?|any", item.strip())):
+    if isinstance(item, str) and (match := re.fullmatch(_LENGTH, item.strip().lower())):
         least, dash, most = match.groups()
         ends = (int(least), most and int(most)) if dash else least and int(least)
     if ends is None:
@@ -210,7 +211,8 @@ def _parse_length(item: Any) -> Length:
 
 
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    is_whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    return is_whole and not isinstance(value, bool)
 
 
 def token_controls(options: Mapping[str, Any], vocab_size: int, texts: Callable[[], list[str]]) -> dict[str, Any]:
@@ -228,7 +230,8 @@ def token_controls(options: Mapping[str, Any], vocab_size: int, texts: Callable[
         raise InputError("logit_bias must map token ids to numbers")
     biases = {}
     for token, bias in logit_bias.items():
-        if not (isinstance(bias, numbers.Real) and BANNING_BIAS <= bias <= -BANNING_BIAS):
+        is_number: bool = isinstance(bias, numbers.Real)
+        if not (is_number and BANNING_BIAS <= bias <= -BANNING_BIAS):
             raise InputError(f"a logit_bias must be from {BANNING_BIAS} to {-BANNING_BIAS}, not {str(bias)[:40]}")
         biases[_checked_id(token, vocab_size, "logit_bias")] = -math.inf if bias == BANNING_BIAS else float(bias)
     banned = [_checked_id(ban, vocab_size, "ban") for ban in bans if not isinstance(ban, str)]
