@@ -18,6 +18,7 @@ from did_megatron.core.model import Outputs
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
+from did_megatron.generation.templates import Template
 from exact import chance_of, corruptions, segments, true_score
 from helpers import CPU, objective_of, prepared, small_recipe, train
 from test_true_score import LANGUAGES, LETTERS, Counting, Oracle, filled, fillings, loaded, marked
@@ -127,7 +128,7 @@ def test_the_bound_equals_minus_log_p_given_the_told_lengths(mode, template, tol
         ("_", [3], {"steps": 3}),  # one token a step is exact
         ("_", [(1, 3)], {"steps": 4}),
         ("_", [(3, None)], {}),
-        ("_", None, {"cap": 2}),
+        ("_", None, {"cap": 3, "count": 1500}),
         ("_b_", [1, None], {}),
         ("_a_b", None, {}),
         ("_b_", [(0, 2), (0, 1)], {}),  # the second range makes an empty first blank impossible
@@ -167,9 +168,29 @@ def test_a_cap_that_does_not_bind_changes_no_sample(model):
 
 
 def test_a_capped_sample_is_whole_and_says_so():
-    samples = told_model("variable").generate(300, max_tokens=2, seed=0)
-    assert {one.text for one in samples} == {"", "a", "ab"}
-    assert not any(one.met_cap for one in samples)
+    samples = told_model("variable").generate(100, max_tokens=2, steps=32, seed=0)
+    assert np.mean([one.text in ("", "a", "ab") for one in samples]) > 0.85  # so few steps make some errors
+    assert max(len(one.text) for one in samples) == 2 and not any(one.met_cap for one in samples)
+
+
+def test_a_free_sample_that_fits_is_kept_and_after_the_last_draft_a_length_is_drawn(monkeypatch):
+    monkeypatch.setattr("did_megatron.core.did._DRAFTS", 1)
+    model = told_model("variable")
+    pairs = zip(*(model.generate(200, max_tokens=cap, steps=16, seed=0) for cap in (None, 2)), strict=True)
+    kept = []
+    drawn = []
+    for free, capped in pairs:
+        kept += [capped.text == free.text] * (len(free.text) <= 2)
+        drawn += [capped.text] * (len(free.text) > 2)
+    assert np.mean(kept) > 0.95 and set(drawn) == {"", "a", "ab"}
+
+
+def test_a_draft_shows_no_token_that_it_may_take_back():
+    model = told_model("variable")._inference
+    batch = model.new_batch()
+    ids = model.start(batch, [Template.of_prompt("", LETTERS)] * 20, model.sampler_settings(max_tokens=2, steps=8), 0)
+    while batch:
+        assert all(len(text.tokens) == 1 for id, text in batch.step(ids).items() if id in batch)
 
 
 def test_a_model_that_was_never_told_lengths_is_rescaled_and_not_cut_off():

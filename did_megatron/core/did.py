@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to 
 _TINY = 1e-200  # stands for a rate or a chance of 0 that may have to be scaled up
 _RARELY = 0.02  # limits that a free sample would break at most this often do not change how it is drawn
 _SHORT = 16  # below this the belief knows each length, and judges a blank better than the rates do
+_DRAFTS = 48  # the most free samples that may be tried under a cap
+_DRAFT_CHANCE = 1 / 24  # none is tried if fewer than this share of them would fit
 _ATTEMPTS = 16  # the most proposals for the lengths of a sample's blanks
 _ATTEMPT_CALLS = 64  # a sample with many blanks gets fewer, so that they take about this many network calls
 
@@ -197,12 +200,22 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         chosen = blanks.is_limited | blanks.per_blank(is_capped)
         chosen |= blanks.is_inner & (has_belief and not self.fixed_length)  # its range is all that fits
         state.blanks = blanks.narrowed(chosen, *blanks.feasible(state.room, self.fixed_length))
-        if has_belief:
-            must_draw = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) | self.fixed_length
-            state.blanks = LengthChooser(network, state, self.fixed_length).choose(must_draw)
-            state.max_lengths = np.minimum(state.max_lengths, state.lengths + state.blanks.sum(state.blanks.most))
-            state.is_planned = state.blanks.are_all_exact
-            state.is_stale[:] = True
+        if not has_belief:
+            return
+        chooser = LengthChooser(network, state, self.fixed_length)
+        must_draw = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) | self.fixed_length
+        is_free = ~must_draw & (chooser.need_to_draw <= _RARELY)
+        # A small model ends a text better by itself than at a told length. So a lone blank tries for one that fits.
+        is_lone = is_capped & (blanks.counts == 1) & (blanks.sum(blanks.is_limited | blanks.is_inner) == 0)
+        has_tries = state.failed_drafts < np.where(state.is_greedy, 1, _DRAFTS)
+        state.is_draft = is_lone & ~must_draw & ~is_free & has_tries & (chooser.need_to_draw < 1 - _DRAFT_CHANCE)
+        drawn = chooser.choose(~is_free & ~state.is_draft)
+        state.blanks = drawn.narrowed(blanks.per_blank(state.is_draft), blanks.least, blanks.most)
+        state.max_lengths = np.minimum(
+            state.max_lengths + state.is_draft, state.lengths + blanks.sum(state.blanks.most)
+        )
+        state.is_planned = state.blanks.are_all_exact | state.is_draft
+        state.is_stale[:] = True
 
     def sample_step(self, network: Transformer, state: SamplerState, next_t: np.ndarray) -> np.ndarray:
         return TauLeaping(self).step(network, state, next_t)
@@ -250,16 +263,28 @@ class LengthChooser:
         self._asked = state.blanks
         self._is_range = state.blanks.is_limited & ~state.blanks.is_exact
         self._edges = bucket_edges(network.architecture.seq_len, torch.device("cpu")).numpy()
+        self._ranges = state.blanks.sum(self._is_range)  # [sequences]
+        self._first_belief = self._belief(self._asked, self._ranges > 0) if self._ranges.any() else None
 
-    def choose(self, must_draw: np.ndarray) -> Blanks:
-        """The blanks with exact lengths. A sequence that need not draw stays free if its limits hardly matter."""
+    @cached_property
+    def need_to_draw(self) -> np.ndarray:
+        """An upper bound on the chance that a free sample breaks a limit, or has a short inner blank: [sequences]."""
+        blanks = self._asked
+        if self._first_belief is None:
+            return np.zeros(len(blanks.counts))
+        even_share = blanks.per_blank((self._state.room - blanks.owed) // np.maximum(blanks.counts, 1))
+        least = np.maximum(blanks.least, _SHORT * blanks.is_inner)
+        _, masses = self._overlaps(self._first_belief, least, np.minimum(blanks.most, blanks.least + even_share))
+        return np.bincount(blanks.sequence, (1 - masses.sum(1)) * self._is_range, len(blanks.counts))
+
+    def choose(self, is_wanted: np.ndarray) -> Blanks:
+        """The blanks, with an exact length for each range of the wanted sequences."""
         state = self._state
         chosen = asked = self._asked
-        ranges = asked.sum(self._is_range)
-        if not ranges.any():
+        ranges = self._ranges
+        if (first_belief := self._first_belief) is None:
             return asked
-        first_belief = self._belief(asked, ranges > 0)
-        is_pending = (ranges > 0) & (must_draw | (self._need_to_draw(first_belief) > _RARELY))
+        is_pending = is_wanted & (ranges > 0)
         attempts = np.where(state.is_greedy, 1, np.clip(_ATTEMPT_CALLS // np.maximum(ranges, 1), 1, _ATTEMPTS))
         total_odds = np.zeros(len(state))
         for attempt in range(_ATTEMPTS):
@@ -279,7 +304,7 @@ class LengthChooser:
         """Exact lengths for the pending sequences' ranges, and each sequence's chance of acceptance."""
         state = self._state
         blanks = self._asked
-        ranges = blanks.sum(self._is_range)
+        ranges = self._ranges
         turn_of = self._is_range.cumsum() - 1 - blanks.per_blank(ranges.cumsum() - ranges)  # [blanks]
         chance = np.ones(len(state))
         for turn in range(ranges[is_pending].max()):
@@ -309,14 +334,6 @@ class LengthChooser:
         """The buckets' edges within each blank's limits, and the belief between them. It is even within a bucket."""
         edges = self._edges.clip(least[:, None], most[:, None] + 1)
         return edges, belief * np.diff(edges) / np.maximum(np.diff(self._edges), 1)
-
-    def _need_to_draw(self, belief: np.ndarray) -> np.ndarray:
-        """An upper bound on the chance that a free sample breaks a limit, or has a short inner blank: [sequences]."""
-        blanks = self._asked
-        even_share = blanks.per_blank((self._state.room - blanks.owed) // np.maximum(blanks.counts, 1))
-        least = np.maximum(blanks.least, _SHORT * blanks.is_inner)
-        _, masses = self._overlaps(belief, least, np.minimum(blanks.most, blanks.least + even_share))
-        return np.bincount(blanks.sequence, (1 - masses.sum(1)) * self._is_range, len(blanks.counts))
 
     def _draw(
         self, belief: np.ndarray, least: np.ndarray, most: np.ndarray, uniform: np.ndarray

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Blanks, PinnedSequences
+from .batch import FREE, Blanks, PinnedSequences
 from .config import InputError, Length, SamplerSettings
 from .model import Transformer
 from .state import Rows, SamplerState
 
 # An adaptive step is so short that the average new token comes from a gap with this chance to fire.
 TYPICAL_CHANCE = 0.5
+_DEVIATIONS = 3  # a draft is given up when it is this many standard deviations ahead of a text that fits
 
 
 class Sampler:
@@ -174,7 +175,7 @@ class Generated(NamedTuple):
     tokens: list[int]
     steps: list[int]  # for each token, the step that wrote it, or 0 if it was given
     network_calls: int
-    is_planned: bool = False  # whether it was written to known lengths, so that no cap has cut it
+    is_planned: bool = False  # whether it was made to fit its limits, so that no cap has cut it
     is_squeezed: bool = False  # whether the network last wanted more tokens than there was room for
 
 
@@ -236,10 +237,13 @@ class SampleBatch:
         if settings.temperature == 0:  # anything that a sampler still draws must not depend on the seed
             seeds = [0] * len(given)
         state = SamplerState.of(self._network, ids, given, max_lengths, settings, seeds, blanks)
+        self._start(state)
+        return ids
+
+    def _start(self, state: SamplerState) -> None:
         self._sampler.objective.settle_lengths(self._network, state)
         self._sampler.start(state)
         self._state = self._state.joined(state) if self._state else state
-        return ids
 
     def remove(self, ids: Collection[int]) -> None:
         if self._state and ids:
@@ -263,11 +267,23 @@ class SampleBatch:
             raise InputError("a sampler's step must return the time that each sequence reached, such as `next_t`")
         state.t = reached
         state.step = state.step + 1
-        finished = self._sampler.finished(state) & (state.blanks.owed == 0)
-        if finished.any():
-            self._state = state.select(~finished)
+        is_too_long = self._outgrow_their_caps(state)
+        finished = self._sampler.finished(state) & (state.blanks.owed == 0) & ~is_too_long
+        if (finished | is_too_long).any():
+            self._state = state.select(~(finished | is_too_long))
+        if is_too_long.any():
+            self._start(state.select(is_too_long).restarted())
         wanted = finished | np.isin(state.ids, list(watched))
         return self._texts(state.select(wanted), finished[wanted]) if wanted.any() else {}
+
+    def _outgrow_their_caps(self, state: SamplerState) -> np.ndarray:
+        """Which drafts are over their cap, or have far more tokens by now than a text within it would."""
+        if not state.is_draft.any():
+            return state.is_draft
+        cap = (state.max_lengths - 1 - state.given_lengths) * state.is_draft
+        noise = self._sampler.objective.noise_level(state.t)
+        most = cap * (1 - noise) + _DEVIATIONS * np.sqrt(cap * noise * (1 - noise)) + 1
+        return state.is_draft & (state.lengths - state.given_lengths > np.minimum(most, cap))
 
     def finish(self, ids: Sequence[int]) -> list[Generated]:
         """Steps until no sample is left, and returns these."""
@@ -279,6 +295,8 @@ class SampleBatch:
     def _texts(self, state: SamplerState, finished: np.ndarray) -> dict[int, Generated]:
         state.t = np.where(finished, 0, state.t)  # a sampler may finish before its grid does
         final = self._sampler.objective.final_tokens(state)
+        if (may_restart := state.is_draft & ~finished).any():
+            final = final & ((state.roles != FREE) | ~state.per_token(may_restart))
         counts, is_final, *values = state.read(state.packing.sum(final.long()), final, state.tokens, state.written_at)
         tokens, steps = (column[is_final > 0].tolist() for column in values)
         spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))

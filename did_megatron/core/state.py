@@ -8,7 +8,7 @@ times if blanks have limits.
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -102,6 +102,7 @@ _PER_TOKEN = ("tokens", "roles", "written_at", "hidden", "logits")
 _PER_SEQUENCE = (
     *("ids", "lengths", "max_lengths", "t", "step", "seed", "settings", "cache"),
     *("is_stale", "network_calls", "carry", "is_planned", "is_squeezed"),
+    *("given_lengths", "is_draft", "failed_drafts"),
 )
 
 
@@ -128,8 +129,11 @@ class SamplerState:
     is_stale: np.ndarray  # whether the tokens have changed since the network last read them
     network_calls: np.ndarray  # made for the batch while this sequence was in it
     carry: np.ndarray  # at temperature 0: the probability that earlier steps have built up and not acted on
-    is_planned: np.ndarray  # whether the network was told every blank's length, so that no cap cuts the text
+    is_planned: np.ndarray  # whether it is a draft or knows every blank's length, so that no cap cuts the text
     is_squeezed: np.ndarray  # whether its rates were last scaled down, to fit its room
+    given_lengths: np.ndarray
+    is_draft: np.ndarray  # it has room for one token more than its cap, and starts again if it would need that
+    failed_drafts: np.ndarray
     blanks: Blanks
 
     @staticmethod
@@ -166,6 +170,9 @@ class SamplerState:
             carry=np.zeros(count),
             is_planned=np.zeros(count, bool),
             is_squeezed=np.zeros(count, bool),
+            given_lengths=given.lengths,
+            is_draft=np.zeros(count, bool),
+            failed_drafts=np.zeros(count, np.int64),
             blanks=blanks or Blanks.of(given),
         )
 
@@ -184,6 +191,22 @@ class SamplerState:
         per_sequence = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in _PER_SEQUENCE}
         others = {"is_finite": self.is_finite & other.is_finite, "blanks": self.blanks.joined(other.blanks)}
         return SamplerState(**per_token, **per_sequence, **others)  # type: ignore[arg-type]
+
+    def restarted(self) -> "SamplerState":
+        """These drafts as they were before their first step, with new random numbers."""
+        rows = self.find(self.roles != FREE, self.given_lengths).indices
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in _PER_TOKEN},
+            lengths=self.given_lengths,
+            max_lengths=self.max_lengths - 1,
+            t=np.ones(len(self)),
+            step=np.ones(len(self), np.int64),
+            seed=self._keys("next draft").numpy(),
+            cache=np.full(len(self), None, object),
+            carry=np.zeros(len(self)),
+            failed_drafts=self.failed_drafts + 1,
+        )
 
     @cached_property
     def packing(self) -> Packing:
