@@ -24,8 +24,8 @@ from did_megatron.generation.inference import Sample
 from did_megatron.generation.pretrained import Model
 
 BLANKS = 1000
-FREE = 5000  # only the short ones are finished and judged
-LIMITED = 400
+FREE = 10_000  # only the short ones are finished and judged
+LIMITED = 800
 STEPS = 32
 
 
@@ -108,4 +108,4 @@ if __name__ == "__main__":
             seconds = (time.process_time() - start) / LIMITED
             size = np.mean([len(sample.tokens) for sample in samples])
             quality = compared(log_perplexities(samples, judge, cap), free)
-            print(f"{name}, {limit}: mean length {size:.1f}, {seconds:.2f} s a sample, {quality}", flush=True)
+            print(f"{name}, {limit}: mean length {size:.1f}, {seconds * 1000:.0f} ms a sample, {quality}", flush=True)

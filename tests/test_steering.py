@@ -256,6 +256,15 @@ def test_a_trained_model_can_learn_lengths_and_fine_tuning_keeps_them(finished_r
         start_of(tmp_path / "masked", data, {"objective.name": "masked", **TOLD})
 
 
+@pytest.mark.parametrize(("keys", "noise"), [({}, [2 / 10, 1 / 10]), (TOLD, [1, 1 / 2])])
+def test_with_exact_lengths_the_noise_level_is_the_share_that_is_missing(keys, noise):
+    model = model_of(keys=keys)
+    seen = []
+    model.network.time.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].item()))
+    Model(model).infill("abcd___efgh", lengths=[2], seed=0)
+    assert seen == pytest.approx(noise)
+
+
 def test_blanks_that_touch_share_their_tokens_within_their_lengths():
     template = Template([""] * 4, [[1], [], [], [2]], [""] * 3).with_lengths([(1, 2), None, 1])
     assert template.gap_lengths == [(2, UNLIMITED)]

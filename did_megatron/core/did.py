@@ -163,7 +163,9 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         """
         blanks = state.blanks
         # Given every blank's length, the true score does not depend on t. The share that is lost takes its place.
-        lost_share = state.room / np.maximum(state.room + blanks.sum(blanks.written), 1)
+        # A network that is not told would take a high share for a long blank, so its share counts the given text too.
+        present = blanks.sum(blanks.written) if network.architecture.spec.told_lengths else state.lengths - 1
+        lost_share = state.room / np.maximum(state.room + present, 1)
         noise = np.where(blanks.are_all_exact, lost_share, self.noise_level(state.t))
         outputs = state.run_network(network, noise, (state.room > 0) & (state.is_stale | ~blanks.are_all_exact))
         level = state.upload(np.maximum(noise, 1e-30)).to(outputs.logits.dtype)  # a blank may still be short at t = 0
