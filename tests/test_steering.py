@@ -40,6 +40,8 @@ def random_request(model, rng):
     blanks = int(rng.integers(1, 4))
     tokens = [rng.integers(0, size, rng.integers(0, 3)).tolist() for _ in range(blanks + 1)]
     least = rng.integers(0, 3, blanks).tolist()
+    if sum(map(len, tokens)) + sum(least) > model.room:
+        return random_request(model, rng)
     kinds = rng.integers(0, 1 if model.objective.takes_lengths == "exact" else 4, blanks)
     lengths = [(low, (low, low + 3), (low, None), None)[kind] for low, kind in zip(least, kinds, strict=True)]
     options = {
