@@ -1,4 +1,4 @@
-# Molecules as SMILES, with about a token for each atom: 20 minutes on one core. docs/molecules.md works through it.
+# Molecules as SMILES, with about a token for each atom: 25 minutes on one core. docs/molecules.md works through it.
 extends: tiny-infill
 data:
   seq_len: 48
