@@ -7,6 +7,8 @@ objective:
   pinned_fraction: 0.5
   spans: mixed
   length_fraction: 0.5
+train:
+  micro_batch_tokens: 49152  # given tokens are never deleted, so a step reads more
 optimizer:
   name: muon
   schedule: wsd

@@ -141,7 +141,7 @@ def test_a_plugins_keys_are_typed_and_survive_a_file(tmp_path):
         NEXT_TOKEN | {"objective.pinned_fraction": UNSET, "objective.sizes": "3, 3", "objective.dense": "no"}
     )
     expected = {"pinned_fraction": 0.25, "dense": False, "unused_ids": 0, "sizes": [3, 3], "label": None}
-    assert dict(recipe.objective) == {"name": "outside:NextToken", "min_t": 0.001} | expected
+    assert dict(recipe.objective) == {"name": "outside:NextToken", "min_t": 0.001, "spans": None} | expected
     (tmp_path / "frozen.yaml").write_text(recipe.to_yaml())
     assert load_recipe(str(tmp_path / "frozen.yaml"), trust=True) == recipe
 

@@ -90,7 +90,7 @@ def test_a_field_that_asks_for_nothing_changes_nothing(server, fields):
 
 
 def test_a_field_that_asks_for_something_is_refused_by_name(server):
-    asking = {"top_logprobs": 1, "tool_choice": "required", "modalities": ["text", "audio"], "logit_bias": {"5": 1}}
+    asking = {"top_logprobs": 1, "tool_choice": "required", "modalities": ["text", "audio"], "min_p": 0.1}
     asking |= {"tools": [{"type": "function"}], "reasoning_effort": "high", "web_search_options": {}, "best_of": 2}
     for name, value in asking.items():
         status, reply = server.ask("/v1/chat/completions", CHAT | {name: value})
