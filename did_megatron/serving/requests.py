@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -135,7 +134,7 @@ class SamplingRequest(_Strict):
         return model.sampler_settings(**{name: value for name, value in self if name in names and value is not None})
 
     @abstractmethod
-    def templates(self, service: Service) -> Iterable[Template]:
+    def templates(self, service: Service) -> list[Template]:
         """The request's prompts, encoded."""
 
 
@@ -151,13 +150,17 @@ class CompletionRequest(_OpenAiRequest):
     suffix: str = ""
     echo: bool = False
 
-    def templates(self, service: Service) -> Iterable[Template]:
+    def templates(self, service: Service) -> list[Template]:
         if self.prompt == []:
             raise ApiError(400, "there is no prompt in the list", "prompt")
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         prompts: list[Any] = [self.prompt] if is_one else list(self.prompt)
         service.check_count(len(prompts) * self.n)
-        return (self._template(prompt, service.model) for prompt in prompts)  # so a bad one stops the encoding
+        templates = []
+        for prompt in prompts:
+            templates.append(self._template(prompt, service.model))
+            service.model.check_fits(len(templates[-1]), "the input")  # before any more are encoded
+        return templates
 
     def _template(self, prompt: str | list[int], model: InferenceModel) -> Template:
         tokenizer = model.tokenizer
@@ -180,7 +183,7 @@ class ChatRequest(_OpenAiRequest):
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
 
-    def templates(self, service: Service) -> Iterable[Template]:
+    def templates(self, service: Service) -> list[Template]:
         service.check_count(self.n)
         if self.reasoning_effort and re.search("think|reasoning", service.model.tokenizer.info.chat_template or ""):
             raise ApiError(400, "reasoning_effort: this server cannot turn a model's reasoning off", "reasoning_effort")
@@ -195,7 +198,7 @@ class InsertionsRequest(SamplingRequest):
     template: str = BLANK
     blank: str = Field(default=BLANK, max_length=256)
 
-    def templates(self, service: Service) -> Iterable[Template]:
+    def templates(self, service: Service) -> list[Template]:
         if self.blank not in self.template:
             raise ApiError(400, f"the template has no blank: write {self.blank} where text should go", "template")
         if self.blank and self.template.count(self.blank) > MAX_BLANKS:
