@@ -16,6 +16,8 @@ from did_megatron.core.config import SamplerSettings
 from did_megatron.core.model import TimeEmbedding
 from did_megatron.core.samplers import SampleBatch, Sampler
 from did_megatron.data_pipeline.sequences import Sequences
+from did_megatron.data_pipeline.tokenizer import Tokenizer
+from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
 from did_megatron.parallel import buckets
 from did_megatron.training import batch_planner, loop
@@ -34,7 +36,6 @@ from helpers import (
 )
 from simulated_gpu.device import GPU
 from simulated_gpu.machine import Machine
-from small_servers import model_of
 
 ON_GPU = {"run.device": "cuda", "kernels.compile": False, "train.micro_batch_tokens": 40}
 
@@ -228,10 +229,12 @@ def _steer_on_both():
         samples = Model(model).infill("a___b___", 3, lengths=[2, 3], **options)
         if model.objective.can_infill:
             samples += Model(model).infill("a___b___", 3, lengths=[(1, 4), None], max_tokens=9, **options)
+            samples += Model(model).generate(3, max_tokens=4, **options)
         return samples + Model(model).generate(logits_processor=lambda _, scores: scores * 2, **options)
 
-    models = [model_of(length=16, keys=keys) for keys in ({}, {"objective.length_fraction": 0.5})]
-    models.append(model_of("masked", length=16))
+    recipes = map(small_recipe, ({}, {"objective.length_fraction": 0.5}, {"objective.name": "masked"}))
+    tokenizer = Tokenizer.named("bytes")
+    models = [InferenceModel(random_network(one, 257).eval(), objective_of(one), tokenizer) for one in recipes]
     expected = list(map(texts, models))
     Machine()
     for model, on_the_cpu in zip(models, expected, strict=True):
