@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .config import UNLIMITED
+from .config import ANY_LENGTH, UNLIMITED
 
 # A token's role. Noise never touches a pinned token, and nothing is inserted into a closed gap.
 FREE = 0  # may be corrupted; the gap after it is open
@@ -124,8 +124,8 @@ class NoisyBatch:
     is_told: np.ndarray | None = None  # [clean tokens]: true at the start of each blank that is told what it lacks
 
     def select(self, indices: Sequence[int]) -> "NoisyBatch":
-        chosen = self.clean.token_indices(indices)
-        aux, is_told = (None if values is None else values[chosen] for values in (self.aux, self.is_told))
+        per_token = self.aux, self.is_told
+        aux, is_told = (None if values is None else values[self.clean.token_indices(indices)] for values in per_token)
         return NoisyBatch(self.clean.select(indices), self.noisy.select(indices), self.t[list(indices)], aux, is_told)
 
 
@@ -136,20 +136,19 @@ class Blanks:
     counts: np.ndarray  # [sequences]: how many blanks each has
     least: np.ndarray  # [blanks]
     most: np.ndarray  # [blanks]; `UNLIMITED` if there is no limit
-    written: np.ndarray  # [blanks]: the tokens that it has so far
     is_inner: np.ndarray  # [blanks]: whether given text follows it
 
     @classmethod
     def of(cls, given: PinnedSequences, lengths: Sequence[tuple[int, int]] | None = None) -> "Blanks":
         """The empty blanks of templates. `lengths` has the fewest and the most tokens of each."""
         counts = given.blank_counts
-        least, most = np.array(lengths or [(0, UNLIMITED)] * counts.sum(), np.int64).reshape(-1, 2).T
+        least, most = np.array(lengths or [ANY_LENGTH] * counts.sum(), np.int64).reshape(-1, 2).T
         is_inner = ~np.isin(np.flatnonzero(given.roles == OPEN) + 1, given.offsets)
-        return cls(counts, least, most, np.zeros_like(least), is_inner)
+        return cls(counts, least, most, is_inner)
 
     def select(self, chosen: np.ndarray) -> "Blanks":
         kept = self.per_blank(chosen)
-        return Blanks(self.counts[chosen], self.least[kept], self.most[kept], self.written[kept], self.is_inner[kept])
+        return Blanks(self.counts[chosen], self.least[kept], self.most[kept], self.is_inner[kept])
 
     def joined(self, other: "Blanks") -> "Blanks":
         return Blanks(*map(np.append, vars(self).values(), vars(other).values()))
@@ -175,6 +174,14 @@ class Blanks:
         return (self.least > 0) | (self.most < UNLIMITED)
 
     @property
+    def is_range(self) -> np.ndarray:
+        return self.is_limited & ~self.is_exact
+
+    def any(self, flags: np.ndarray) -> np.ndarray:
+        """Which sequences have a flagged blank: [blanks] to [sequences]."""
+        return self.sum(flags) > 0
+
+    @property
     def owed(self) -> np.ndarray:
         """How many tokens each sequence still needs: [sequences]."""
         return self.sum(self.least)
@@ -182,7 +189,7 @@ class Blanks:
     @property
     def are_all_exact(self) -> np.ndarray:
         """Which sequences know the length of every blank: [sequences]."""
-        return self.sum(~self.is_exact) == 0
+        return ~self.any(~self.is_exact)
 
     def narrowed(self, chosen: np.ndarray, least: np.ndarray, most: np.ndarray) -> "Blanks":
         """Replaces the limits of the blanks at which `chosen` is true. All three are [blanks]."""
@@ -205,7 +212,7 @@ class Blanks:
     def after(self, taken: np.ndarray) -> "Blanks":
         """The blanks once each has taken so many more tokens."""
         most = np.where(self.most < UNLIMITED, self.most - taken, UNLIMITED)
-        return replace(self, least=np.maximum(self.least - taken, 0), most=most, written=self.written + taken)
+        return replace(self, least=np.maximum(self.least - taken, 0), most=most)
 
 
 def _ranks(group: np.ndarray, priority: np.ndarray) -> np.ndarray:

@@ -71,10 +71,12 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         pack = super().micro_batch(network, batch, filler, device)
         if batch.is_told is None:
             return pack
-        starts = batch.noisy.segment_offsets[:-1]  # this and the next four are [segments]
-        kept = np.diff(batch.noisy.segment_offsets) - 1
-        lengths = np.diff(batch.clean.segment_offsets) - 1
-        is_told = batch.is_told[batch.clean.segment_offsets[:-1]]
+        noisy_offsets = batch.noisy.segment_offsets
+        clean_offsets = batch.clean.segment_offsets
+        starts = noisy_offsets[:-1]  # this and the next four are [segments]
+        kept = np.diff(noisy_offsets) - 1
+        lengths = np.diff(clean_offsets) - 1
+        is_told = batch.is_told[clean_offsets[:-1]]
         is_untold = ~is_told & (batch.noisy.roles[starts] == OPEN)
         lacking = np.where(is_told, lengths - kept, UNTOLD).repeat(kept + 1)
         untold_blanks = np.diff(starts[is_untold].searchsorted(batch.noisy.offsets))
@@ -164,7 +166,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         blanks = state.blanks
         # Given every blank's length, the true score does not depend on t. The share that is lost takes its place.
         # A network that is not told would take a high share for a long blank, so its share counts the given text too.
-        present = blanks.sum(blanks.written) if network.architecture.spec.told_lengths else state.lengths - 1
+        present = state.lengths - (state.given_lengths if network.architecture.spec.told_lengths else 1)
         lost_share = state.room / np.maximum(state.room + present, 1)
         noise = np.where(blanks.are_all_exact, lost_share, self.noise_level(state.t))
         outputs = state.run_network(network, noise, (state.room > 0) & (state.is_stale | ~blanks.are_all_exact))
@@ -172,7 +174,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         room = state.upload(state.room).to(outputs.logits.dtype)
         log_rate = self.log_rates(outputs, state.roles, state.packing, level, room)
         rates = torch.where(state.per_token(state.room > 0), log_rate.double().clamp(max=MAX_LOG_RATE).exp(), 0)
-        has_limits = blanks.sum(blanks.is_limited) > 0
+        has_limits = blanks.any(blanks.is_limited)
         if not has_limits.any():
             return rates
         return torch.where(state.per_token(has_limits), self._within_limits(rates, state), rates)
@@ -186,7 +188,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         expected = rates.new_zeros(len(least) + 1).index_add(0, blank, rates)[:-1]  # [blanks]
         optional = expected.minimum(most).maximum(least) - least
         wanted, unlimited = (rates.new_zeros(len(state)).index_add(0, sequence, part) for part in (optional, expected))
-        has_range = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) & (not self.fixed_length)
+        has_range = blanks.any(blanks.is_range) & (not self.fixed_length)
         if has_range.any():
             state.is_squeezed = np.where(has_range, state.read(unlimited)[0] > state.room, state.is_squeezed)
         scale = state.upload(state.room - blanks.owed) / wanted.clamp(min=_TINY)
@@ -205,10 +207,10 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         if not has_belief:
             return
         chooser = LengthChooser(network, state, self.fixed_length)
-        must_draw = (blanks.sum(blanks.is_limited & ~blanks.is_exact) > 0) | self.fixed_length
+        must_draw = blanks.any(blanks.is_range) | self.fixed_length
         is_free = ~must_draw & (chooser.need_to_draw <= _RARELY)
         # A small model ends a text better by itself than at a told length. So a lone blank tries for one that fits.
-        is_lone = is_capped & (blanks.counts == 1) & (blanks.sum(blanks.is_limited | blanks.is_inner) == 0)
+        is_lone = is_capped & (blanks.counts == 1) & ~blanks.any(blanks.is_limited | blanks.is_inner)
         has_tries = state.failed_drafts < np.where(state.is_greedy, 1, _DRAFTS)
         state.is_draft = is_lone & ~must_draw & ~is_free & has_tries & (chooser.need_to_draw < 1 - _DRAFT_CHANCE)
         drawn = chooser.choose(~is_free & ~state.is_draft)
@@ -263,7 +265,7 @@ class LengthChooser:
         self._state = state
         self._must_fill = must_fill
         self._asked = state.blanks
-        self._is_range = state.blanks.is_limited & ~state.blanks.is_exact
+        self._is_range = state.blanks.is_range
         self._edges = bucket_edges(network.architecture.seq_len, torch.device("cpu")).numpy()
         self._ranges = state.blanks.sum(self._is_range)  # [sequences]
         self._first_belief = self._belief(self._asked, self._ranges > 0) if self._ranges.any() else None

@@ -192,7 +192,7 @@ def check_blanks(objective: Any, blanks: Blanks, room: np.ndarray) -> None:
     name = f"the objective {objective.config.name}"
     if blanks.is_limited.any() and objective.takes_lengths == "none":
         raise InputError(f"{name} cannot fill a blank to a given length; max-tokens caps its text")
-    is_beyond_it = (blanks.sum(blanks.is_limited | blanks.is_inner) > 0) & ~blanks.are_all_exact
+    is_beyond_it = blanks.any(blanks.is_limited | blanks.is_inner) & ~blanks.are_all_exact
     if not objective.can_infill and is_beyond_it.any():
         advice = ", or lengths must give each blank one exact length" if objective.takes_lengths == "exact" else ""
         raise InputError(

@@ -441,7 +441,7 @@ class SamplerState:
             gaps, places = self.best_of_each(gaps, priority, most)
             tokens = tokens[places]
             priority = priority[places]
-        if gaps.counts[self.blanks.sum(self.blanks.is_limited) > 0].any():
+        if gaps.counts[self.blanks.any(self.blanks.is_limited)].any():
             gaps, places = self._admit(gaps, self.uniform("room")[gaps.indices] if priority is None else priority)
             tokens = tokens[places]
         if count := len(gaps.indices):

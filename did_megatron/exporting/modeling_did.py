@@ -142,14 +142,15 @@ class DidModel(PreTrainedModel):
             before, together = map(encode, ("\n", "\n" + text))
             return together[len(before) :] if together[: len(before)] == before else encode(text)
 
-        is_by_pattern = type(tokenizer.backend_tokenizer.decoder).__name__ == "Fuse"  # from `did tokenizer --pattern`
+        backend = tokenizer.backend_tokenizer
+        is_by_pattern = type(backend.model).__name__ == "WordLevel" and type(backend.decoder).__name__ == "Fuse"
         if not blank:
             raise InputError("the mark for a blank cannot be empty")
         rows = []
         for text in [templates] if isinstance(templates, str) else templates:
             pieces = re.split(re.escape(blank) + "+" * (len(set(blank)) == 1), text)
             if is_by_pattern:
-                if tokenizer.backend_tokenizer.decode(encode("".join(pieces))) != "".join(pieces):
+                if backend.decode(encode("".join(pieces))) != "".join(pieces):
                     raise InputError(f"the template {text[:80]!r} holds a token that the vocabulary lacks")
             elif self.config.tokenizer["file"]:  # in a vocabulary of words, a space belongs to the token after it
                 pieces[:-1] = [piece.removesuffix(" ") for piece in pieces[:-1]]
