@@ -23,11 +23,11 @@ REHEARSED := compiled_layouts full_size fake_gpu simulated_gpu fp8 flash_attn pr
 .PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs
 .NOTPARALLEL:
 
-# The manual's examples also use the same text as bytes.
-demo: data/demo/train data/demo/valid data/demo/train-words data/demo/valid-words
-	$(BIN)/did train words data.train=data/demo/train-words data.valid=data/demo/valid-words
-	$(BIN)/did sample runs/words -n 6 --top-p 0.8 --seed 0
-	$(BIN)/did sample runs/words -n 3 --top-p 0.8 --seed 0 --infill 'If the ___ is not ___, an exception is raised.'
+# The manual's examples also use data/demo: a smaller text, as bytes and as words.
+demo: data/docstrings/train data/docstrings/valid data/demo/train data/demo/valid data/demo/train-words data/demo/valid-words
+	$(BIN)/did train docstrings data.train=data/docstrings/train data.valid=data/docstrings/valid
+	$(BIN)/did sample runs/docstrings -n 6 --top-p 0.8 --seed 0
+	$(BIN)/did sample runs/docstrings -n 3 --top-p 0.8 --seed 0 --infill 'If the ___ is not ___, an exception is raised.'
 
 install: .venv/.installed
 
@@ -70,6 +70,13 @@ data/demo/tokenizer: | data/demo/train
 
 data/demo/%-words: | data/demo/tokenizer
 	$(BIN)/did prepare data/demo/$*.jsonl --out $@ --tokenizer data/demo/tokenizer
+
+data/docstrings/tokenizer: | .venv/.installed
+	$(BIN)/python -m did_megatron.launchers.demo_text $(@D) docstrings
+	$(BIN)/did tokenizer $(@D)/train.jsonl --vocab-size 4096 --out $@
+
+data/docstrings/train data/docstrings/valid: | data/docstrings/tokenizer
+	$(BIN)/did prepare $@.jsonl --out $@ --tokenizer $(@D)/tokenizer
 
 $(LINKS):
 	ln -s ../$(@F) $@

@@ -1,4 +1,4 @@
-# What `make demo` trains: words from 43k tokens of text, in minutes on two cores.
+# Short texts in a small vocabulary of words, in minutes on two cores.
 extends: tiny
 data:
   seq_len: 32

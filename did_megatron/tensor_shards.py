@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from did_megatron.core.layers import ParameterRole
-from did_megatron.core.model import Transformer
+from did_megatron.core.model import ParameterRole, Transformer
 
 
 class TensorShard(NamedTuple):

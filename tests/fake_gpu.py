@@ -66,6 +66,21 @@ def generate_code_for_an_h100(load=None):
     return generated
 
 
+def trace_flex_attention_as_on_a_gpu():
+    """On a CPU it refuses gradients, and leaves out the log-sum-exp that the backward pass needs."""
+    from torch.nn.attention import flex_attention
+
+    for_its_device = flex_attention._apply_kernel_options
+
+    def for_a_gpu(*arguments):
+        options = for_its_device(*arguments)
+        options["OUTPUT_LOGSUMEXP"] = torch.is_grad_enabled()
+        return options
+
+    flex_attention._validate_device = lambda *_: None
+    flex_attention._apply_kernel_options = for_a_gpu
+
+
 def _cuda_code(traced, inputs, is_backward, is_inference):
     mode = torch._guards.detect_fake_mode(inputs)
     moved = torch.fx.GraphModule(traced, copy.deepcopy(traced.graph))

@@ -57,15 +57,22 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
         rng = np.random.default_rng(seed)
         kept = corrupt_for_training(objective_of(recipe), clean, rng).noisy.lengths
         costs = objective_of(recipe, 257).architecture.layer_flops(kept)
-        mean = count * length * (1 if recipe.objective.name == "masked" else 0.5)
+        mean = count * length * objective_of(recipe).read_share(length)
         for ranks in (8, 16, 64):
             assert len(balance(kept, costs, ranks, budget)[0]) == np.ceil(mean / ranks / budget), ranks
 
 
 @pytest.mark.parametrize("pinned", [0, 0.5])
-@pytest.mark.parametrize(("name", "told"), [("did", 0), ("did", 0.5), ("masked", 0), ("ilm", 0), ("causal", 0)])
-def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(name, told, pinned):
-    keys = {"objective.name": name, "objective.pinned_fraction": pinned, "objective.length_fraction": told}
+@pytest.mark.parametrize(
+    "objective",
+    [
+        *({"name": name} for name in ("did", "masked", "ilm", "causal")),
+        {"length_fraction": 0.5},
+        {"block": 5, "lean": 0.2, "block_draws": 2},
+    ],
+)
+def test_in_a_groups_share_each_sequence_has_the_noise_that_it_has_in_the_whole(objective, pinned):
+    keys = {f"objective.{leaf}": value for leaf, value in (objective | {"pinned_fraction": pinned}).items()}
     objective = objective_of(small_recipe(keys))
     for seed in range(20):
         rng = np.random.default_rng(seed)

@@ -38,6 +38,8 @@ REFUSED = {
     "objective.prior_length": 9,
     "objective.right_token": True,
     "objective.length_fraction": 0.5,
+    "objective.neighbour_gates": True,
+    "objective.block": 4,
     "objective.name": "masked",
     "optimizer.name": "examples.lion:Lion",
 }
@@ -133,8 +135,9 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    # test_converting.py and test_fp8.py change these in runs that can have them.
+    # test_converting.py, test_fp8.py and test_blocks.py change these in runs that can have them.
     others = ["objective.shift", "model.norm_bias", "kernels.fp8"]
+    others += ["objective.lean", "objective.block_draws", "objective.next_token_weight"]
     assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START, *others]) == sorted(default_keys())
 
 

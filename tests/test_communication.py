@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from did_megatron.core.layers import TransformerBlock
+from did_megatron.core.model import TransformerBlock
 from did_megatron.estimates.scaling import bytes_a_weight
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import buckets, load_balancing

@@ -25,15 +25,17 @@ CASES = [
     ("pp2-interleaved", "variable", {"train.activation_checkpointing": True}),
     ("zero2-offload", "masked", {"train.precision": "bf16"}),
     ("zero3", "variable", {"train.precision": "bf16"}),
+    ("tp2", "blocks", {}),
 ]
 # Inductor's decompositions and its choice of what to save, without the minute that its C++ takes to build.
 WITHOUT_CODE = "aot_eager_decomp_partition"
 
 
 def _compile_around_flash_attention(backend):
+    """In blocks it takes SDPA, since FlexAttention has no backward pass on a CPU."""
     compile_once(backend)
     run._library = give_flash_attention_a_cpu_kernel()
-    run.choose_kernels = lambda *_: Kernels("torch-flash", compile=True, products="fused")
+    run.choose_kernels = lambda *given: Kernels("sdpa" if given[-1] else "torch-flash", compile=True, products="fused")
 
 
 @pytest.mark.parametrize(

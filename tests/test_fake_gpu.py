@@ -126,3 +126,46 @@ def _compile_for_an_h100(name, sequence_parallel, fp8):
 def test_a_shipped_recipe_compiles_once_for_an_h100_with_no_atomics(name, sequence_parallel, fp8):
     result = forked(_compile_for_an_h100, name, sequence_parallel, fp8)
     assert result.statuses == [0], result.stderr
+
+
+def _compile_blocks_for_an_h100():
+    from fake_gpu import (
+        H100,
+        compiled_kernels,
+        generate_code_for_an_h100,
+        replace_tensors,
+        trace_flex_attention_as_on_a_gpu,
+    )
+
+    trace_flex_attention_as_on_a_gpu()
+    generated = generate_code_for_an_h100()
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    compile_once()
+    CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
+    recipe = load_recipe(
+        "small-variable", ["data.train=unused", "model.layers=2", "model.kv_heads=4", "objective.block=16"]
+    )
+    objective = objective_of(recipe, recipe.data.assumed_vocab_size)
+    network = ModelStage(
+        objective.architecture, Kernels("flex", compile=True, products="fused"), StageSpec()
+    ).bfloat16()
+    replace_tensors(network, lambda tensor: _faked(tensor, mode))
+    for pack in _packs(recipe, network):
+        pack = _faked(pack, mode)
+        with mode:
+            objective.forward(network, pack).total.backward()
+
+    assert len(generated) == 5
+    assert (
+        sum("def triton_tem_" in code for code in generated) == 2
+    )  # FlexAttention's two passes, in the layer's graphs
+    for code in generated:
+        assert not re.search(r"tl\.atomic_|empty_strided_cuda\(\([\w, ]*s\d+, s\d+", code)
+        for kernel in compiled_kernels(code):
+            assert kernel.asm["cubin"]
+            assert kernel.metadata.shared <= H100.shared_memory_per_block_optin
+
+
+def test_blocks_compile_once_for_an_h100_with_no_table_of_all_scores():
+    result = forked(_compile_blocks_for_an_h100)
+    assert result.statuses == [0], result.stderr

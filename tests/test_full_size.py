@@ -11,7 +11,9 @@ import torch
 from did_megatron.bench.setting import _prepare_text
 from did_megatron.core.model import Transformer
 from did_megatron.data_pipeline.sequences import Batch, Body
+from did_megatron.diagnostics import kernels as diagnostics
 from did_megatron.objectives.base import Objective
+from did_megatron.ops import flex
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.pointwise import without_dropout
 from did_megatron.parallel.buckets import BucketedZero
@@ -214,3 +216,23 @@ def _sum_past_a_rows_end(code):
 
 def test_a_wrong_kernel_is_noticed():
     assert _error_of_the_kernels("small-fixed", 1000, "off", _sum_past_a_rows_end) > 0.1
+
+
+def _compare_flex_attention(break_it):
+    """Prints the error of the H100's kernels for attention in blocks, as `did doctor --full` measures it."""
+    from fake_gpu import trace_flex_attention_as_on_a_gpu
+    from simulated_gpu.generated_code import run_generated_code
+
+    trace_flex_attention_as_on_a_gpu()
+    run_generated_code(Machine())
+    diagnostics._LENGTHS = torch.tensor([1, 150, 17])
+    if break_it:
+        flex.sees = lambda ranges, row, other: other <= row
+    print(diagnostics.block_attention_error(Kernels("flex"), GPU, torch.bfloat16), flush=True)
+
+
+@pytest.mark.parametrize("break_it", [False, slow(True)])
+def test_flex_attentions_kernels_give_plain_torchs_results_and_gradients(break_it):
+    result = forked(_compare_flex_attention, break_it)
+    assert result.statuses == [0], result.stderr
+    assert (float(result.stdout) > 0.02) == break_it

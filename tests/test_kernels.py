@@ -10,8 +10,7 @@ import torch.nn.functional as F
 
 from did_megatron.core.batch import Packing, PinnedSequences
 from did_megatron.core.config import SamplerSettings
-from did_megatron.core.layers import Dropout
-from did_megatron.core.model import CHUNK_LOGITS
+from did_megatron.core.model import CHUNK_LOGITS, Dropout
 from did_megatron.core.samplers import Sampler, sample
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.errors import InputError
@@ -219,13 +218,18 @@ def test_one_graph_serves_with_dropout_and_without():
 
 
 @needs_gpu
-@pytest.mark.parametrize("settings", [{"data.mode": "fixed"}, {"model.style": "llama"}], ids=["gpt", "llama"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"data.mode": "fixed"}, {"model.style": "llama"}, {"objective.block": 4}],
+    ids=["gpt", "llama", "blocks"],
+)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("norm", ["torch", pytest.param("apex", marks=needs("apex"))])
 def test_the_gpu_path_stays_near_the_cpu(settings, compiled, norm):
     torch.compiler.reset()
     recipe = small_recipe(settings | {"data.seq_len": 200})
-    kernels = choose_kernels(KernelSettings(compile=compiled, norm=norm), GPU, "bf16", recipe.model.head_size)
+    wanted = KernelSettings(compile=compiled, norm=norm)
+    kernels = choose_kernels(wanted, GPU, "bf16", recipe.model.head_size, "objective.block" in settings)
     fast, plain = random_network(recipe, 7, kernels), random_network(recipe, 7).bfloat16().float()
     corrupted = random_corrupted(recipe, 7)
     gradients = loss_and_gradients(fast.to(GPU, torch.bfloat16), recipe, corrupted)[1]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import did_megatron
-from did_megatron.core.layers import TransformerBlock
+from did_megatron.core.model import TransformerBlock
 from helpers import GPT2, QWEN, assert_near, compile_once, curve, metrics, prepared_pairs, saved, slow, train
 
 # A large epsilon, or Adam would blow rounding errors in tiny gradients up to whole steps. The width of the MLP
@@ -33,6 +33,8 @@ MODELS |= {"qwen": QWEN, "gpt2": GPT2 | {"objective.name": "causal"}}
 MODELS["variable"] |= {"objective.length_fraction": 0.5}
 MODELS |= {"told-fixed": {"data.mode": "fixed", "objective.length_fraction": 0.5}}
 MODELS |= {"muon": QWEN | {"optimizer.name": "muon"}}
+MODELS |= {"blocks": QWEN | {"objective.block": 4, "objective.lean": 0.3, "objective.block_draws": 2}}
+MODELS |= {"masked-blocks": GPT2 | {"objective.name": "masked", "objective.block": 5, "data.mode": "fixed"}}
 BASELINES = ("masked", "ilm")
 
 
@@ -102,6 +104,7 @@ QUICK = [
     ("zero3", "variable"),
     ("pp2", "told-fixed"),
     ("zero2-offload", "muon"),
+    ("tp2-sequence", "blocks"),
 ]
 CASES = [(name, mode) for name in ALL for mode in MODELS if mode != "fixed" or name in LAYOUTS]
 

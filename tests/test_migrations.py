@@ -40,6 +40,11 @@ ADDED = {
     "objective.shift": None,
     "objective.length_fraction": None,
     "objective.spans": None,
+    "objective.neighbour_gates": None,
+    "objective.block": None,
+    "objective.lean": None,
+    "objective.block_draws": 1,
+    "objective.next_token_weight": 0.5,
     "eval.sample_grid": "uniform",
 }
 

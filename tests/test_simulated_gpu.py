@@ -81,6 +81,7 @@ def _findings(log):
                 (1, {"objective.length_fraction": 0.5, "train.precision": "bf16"}),
                 (1, {"objective.name": "masked"}),
                 (1, {"objective.name": "ilm"}),
+                (1, {"objective.block": 4, "objective.lean": 0.5}),
                 (1, GPT2 | {"objective.name": "causal", "train.precision": "bf16"}),
                 (2, QWEN | {"optimizer.name": "muon", "train.precision": "bf16"}),
                 (2, {"model.style": "llama", "parallel.tp": 2, "parallel.sequence": True}),
@@ -220,6 +221,16 @@ def test_a_sampling_step_waits_once_and_once_more_to_hand_over_texts(kinds):
     assert result.statuses == [0], result.stderr
     steps = {tuple(step) for waits in said("waits", result.stderr) for step in waits}
     assert steps == {(1, False), (2, True)}
+    assert _findings(result.stderr) == set()
+
+
+@pytest.mark.rehearsal
+def test_a_step_in_blocks_waits_only_to_close_a_block_or_to_hand_over_texts():
+    kinds = [QWEN | {"objective.block": 4}, {"objective.block": 3, "objective.name": "masked"}]
+    result = forked(_sample_on_both, [(settings, False) for settings in kinds])
+    assert result.statuses == [0], result.stderr
+    steps = {tuple(step) for waits in said("waits", result.stderr) for step in waits}
+    assert (0, False) in steps and all(count <= 1 + has_news for count, has_news in steps)
     assert _findings(result.stderr) == set()
 
 

@@ -12,7 +12,7 @@ import torch
 
 import did_megatron
 from did_megatron.checkpoints.weights import find_weights
-from did_megatron.core.batch import ModelInput, Packing, PinnedSequences
+from did_megatron.core.batch import CLOSED, ModelInput, Packing, PinnedSequences, Sight
 from did_megatron.data_pipeline.chat import ChatFormat, parse_messages
 from did_megatron.data_pipeline.sequences import Sequences
 from did_megatron.generation.inference import InferenceModel
@@ -28,6 +28,7 @@ CASES = {
     "masked": ({"objective.name": "masked", **GPT2}, True, ["--precision", "bf16"]),
     "ilm": ({"objective.name": "ilm", "model.dropout": 0.1}, False, []),
     "causal": ({"objective.name": "causal"}, True, []),
+    "blocks": ({"objective.block": 3, "objective.lean": 0.3, **QWEN}, True, []),
     "outside": ({"objective.name": UNIFORM}, False, ["--trust"]),
 }
 NAMES = [*CASES, "released"]
@@ -69,8 +70,12 @@ def test_a_padded_batch_has_our_outputs(opened, name):
         *map(torch.tensor, (given.tokens, given.roles)),
         Packing.of(torch.tensor(given.lengths), CPU),
     )
+    inputs = ModelInput(tokens, roles, packing, noise)
+    if name == "blocks":
+        sight = Sight.of(given.offsets, roles.fill_(CLOSED).numpy(), packing.position.numpy())
+        inputs = ModelInput(tokens, roles, packing, noise, attention=sight)
     with torch.no_grad():
-        hidden, extra = model.network(ModelInput(tokens, roles, packing, noise))
+        hidden, extra = model.network(inputs)
         ours = {"ids": tokens, "last_hidden_state": hidden, "logits": model.network.token_logits(hidden)}
     if name == "did-fixed":
         parts = extra[:, 0].split(given.lengths.tolist())
@@ -99,6 +104,8 @@ def test_it_writes_our_samples(opened, name):
     assert any(written) and theirs["generated"] == padded(written)
     if name in ("masked", "causal"):
         assert "cannot choose how long a blank is" in theirs["infilled"]
+    elif name == "blocks":
+        assert "writes only after a prompt" in theirs["infilled"]
     else:
         samples = model.infill(ASKED["templates"], **ASKED["options"])
         assert theirs["infilled"] == padded([[bos, *one.tokens] for one in samples])

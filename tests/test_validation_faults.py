@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from did_megatron.checkpoints.saver import Saver
-from did_megatron.core.layers import TransformerBlock
+from did_megatron.core.model import TransformerBlock
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.training import meter, validation
 from helpers import curve, metrics, saved_steps, slow, train

@@ -16,6 +16,7 @@ from did_megatron.bench.setting import bench_recipe
 from did_megatron.bench.sides import NRatio, PlainTraining, SamplingSide, Training, Turn, Work
 from did_megatron.console import say
 from did_megatron.errors import InputError
+from did_megatron.objectives import in_blocks
 from did_megatron.parallel.world import Rendezvous, joined_world
 from did_megatron.profiler import profiling, silence_profiler, wait_for
 from did_megatron.recipes.kernels import choose_kernels
@@ -46,8 +47,11 @@ def run_benchmark(
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="did-bench-")))
         recipe, device = bench_recipe(what, recipe_name, overrides, folder)
+        for leaf in ("block", "neighbour_gates") if "baseline" in names or what == "n-ratio" else ():
+            if dict(recipe.objective).get(leaf):
+                raise InputError(f"the paper has no objective.{leaf}: time `train` or `sample`, with --no-baseline")
         precision = recipe.train.precision
-        kernels = choose_kernels(recipe.kernels, device, precision, recipe.model.head_size)
+        kernels = choose_kernels(recipe.kernels, device, precision, recipe.model.head_size, in_blocks(recipe))
         inputs = Inputs.open(recipe)
         if any(dataset.manifest.has_prompts for dataset in inputs.train.datasets):
             raise InputError("data.train holds prompts and responses, and `did bench` needs plain text")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from did_megatron.core.batch import PinnedSequences
 from did_megatron.core.model import Transformer
-from did_megatron.core.plain_kernels import Vocabulary, full_table_n_ratios
+from did_megatron.core.plain_kernels import Shifts, Vocabulary, full_table_n_ratios
 from did_megatron.core.randomness import draw_tokens
 from did_megatron.core.samplers import TauLeaping
 from did_megatron.core.state import Rows, SamplerState
@@ -39,8 +39,15 @@ class PaperKernels(Kernels):
         return full_table_n_ratios(clean, kept, device, torch.float32, threshold=1e-6)  # as the authors have it
 
     def cross_entropy(
-        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: Any, mass: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        vocabulary: Vocabulary,
+        targets: Any,
+        mass: Tensor,
+        shifts: Shifts | None = None,
     ) -> tuple[Tensor, Tensor]:
+        assert not shifts, "the paper has no gates"
         log_p = _all_log_probs(hidden, weight, vocabulary)[targets.rows[targets.row_of_entry], targets.own_token]
         return -(mass * log_p).sum(), log_p.detach()
 

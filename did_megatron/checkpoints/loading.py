@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from did_megatron.checkpoints.tensors import fill_shards, pretrained_shards, stored_shards
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.core.config import Architecture
-from did_megatron.core.layers import Modulation
-from did_megatron.core.model import TimeEmbedding, Transformer
+from did_megatron.core.model import Modulation, TimeEmbedding, Transformer
 from did_megatron.initialization import initialize_weights
+from did_megatron.objectives import in_blocks
 from did_megatron.tensor_shards import TensorShard, shards_of
 
 FOLDED_NOISE = 0.5  # the noise level at which a source's adaLN is fixed, for a network that has no time input
 # Stored tensors' names are part of the file format, so a conversion may go by them.
 _TABLES = ("embedding.weight", "token_head.weight")
 _LENGTHS = ("length_embedding.weight", "length_head.weight", "length_head.bias")
-_OPTIONAL = (*_LENGTHS, "pins.weight", "right_token.weight", "norm.bias")  # the last stands for every norm's bias
+_SIDES = ("right_token.weight", "neighbour_gates.weight", "neighbour_gates.bias")
+_OPTIONAL = (*_LENGTHS, *_SIDES, "pins.weight", "norm.bias")  # the last stands for every norm's bias
 _FOLDED = re.compile(r"(.+\.)?((?:norm|branch\.out)\.(?:weight|bias))")
 
 
@@ -34,7 +35,7 @@ def load_shards(weights: Weights, network: Transformer, shards: list[TensorShard
     if converts or isinstance(weights, PretrainedWeights):
         _convert(weights, network, shards, seed)
     else:  # a model may start to learn lengths at any time, since their tensors start at zero
-        has_lengths = dict(weights.recipe.objective).get("length_fraction")
+        has_lengths = dict(weights.recipe.objective).get("length_fraction") or in_blocks(weights.recipe)
         _fill(weights, [shard for shard in shards if has_lengths or shard.name not in _LENGTHS])
 
 

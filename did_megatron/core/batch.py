@@ -32,6 +32,11 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def places_within(counts: np.ndarray) -> np.ndarray:
+    """Each item's place in its group, for groups of these sizes that lie end to end."""
+    return np.arange(counts.sum()) - _offsets(counts)[:-1].repeat(counts)
+
+
 @dataclass(frozen=True)
 class PinnedSequences:
     """Sequences on the host, with a role for each token."""
@@ -92,7 +97,7 @@ class PinnedSequences:
     def token_indices(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """The indices of all tokens of those sequences."""
         lengths = self.lengths[indices]
-        return np.arange(lengths.sum()) + np.repeat(self.offsets[indices] - _offsets(lengths)[:-1], lengths)
+        return self.offsets[indices].repeat(lengths) + places_within(lengths)
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "PinnedSequences":
         chosen = self.token_indices(indices)
@@ -280,6 +285,38 @@ class AttentionPattern:
         """The attention of each layer in turn."""
         causal = network.architecture.spec.causal
         return itertools.repeat(network.kernels.packed_attention(packing, network.max_seqlen, causal))
+
+
+@dataclass(frozen=True)
+class Sight(AttentionPattern):
+    """The pattern of blocks: closed rows are causal, and a block sees itself and the closed rows before its start."""
+
+    ranges: np.ndarray  # [tokens, 4]: the first and the end of the earlier rows that a row sees, and of those around it
+
+    @classmethod
+    def of(cls, offsets: np.ndarray, roles: np.ndarray, positions: np.ndarray) -> "Sight":
+        """`offsets` are the sequences'. In each, the closed rows come first, and then the blocks."""
+        row = np.arange(len(roles))
+        text_start = offsets[:-1].repeat(np.diff(offsets))
+        edges = np.append(np.flatnonzero((roles == OPEN) | (row == text_start)), len(roles))
+        start, end = (edge.repeat(np.diff(edges)) for edge in (edges[:-1], edges[1:]))
+        ranges = [text_start, text_start + positions[start], start, np.where(roles == CLOSED, row + 1, end)]
+        return cls(np.stack(ranges, 1).astype(np.int32))
+
+    def tiles(self, size: int) -> np.ndarray:
+        """Cuts the rows into tiles. Each has its own range, and two that hold all that it sees: [tiles, 6]."""
+        starts = np.arange(0, len(self.ranges), size)
+        first, end, near_first, near_end = self.ranges.T
+        near = near_first[starts]
+        # The earlier rows of a tile's later sequences lie among its near ones.
+        far_end = np.maximum.reduceat(np.where(first < near.repeat(size)[: len(first)], end, 0), starts)
+        far = [first[starts], far_end.clip(first[starts], near)]
+        return np.stack(
+            [starts, np.append(starts[1:], len(first)), *far, near, np.maximum.reduceat(near_end, starts)], 1
+        )
+
+    def for_layers(self, network: Any, packing: Packing) -> Iterable[Attend]:
+        return itertools.repeat(network.kernels.block_attention(self, packing.sequence.device))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 Grid = Literal["uniform", "cosine", "adaptive"]
 GRIDS = get_args(Grid)
 MAX_STEPS = 10**6
+MAX_SLIDING_TOKENS = 2**16  # of a sample that outgrows its model's length
 TIME_FEATURES = 256
 LENGTH_FEATURES = 32
 LENGTH_BUCKETS = 104  # one for each length below 16, and then eight for each doubling, up to 32,768
@@ -38,6 +39,9 @@ class BackboneSpec:
     causal: bool = False  # a token attends only to itself and the tokens before it
     right_token: bool = False  # the token head also sees the token after each row
     told_lengths: bool = False  # it can be told how many tokens a blank lacks, and has a belief about the others
+    length_input: bool = False  # it is told what blanks lack, and has no such belief
+    neighbour_gates: bool = False  # a row can raise or lower the logits of its own token and of the next
+    in_blocks: bool = False  # closed rows are causal text. Each open row starts a block, which its free rows continue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,7 @@ class Architecture:
     rope_scaling: tuple[float, ...] = ()
     learned_positions: int | None = None
     short_conv: bool = False
+    clean_share: float | None = None  # in blocks: the mean share of the rows that are clean. Only FLOPs depend on it
 
     def __post_init__(self) -> None:
         if self.short_conv and self.spec.causal:
@@ -78,6 +83,15 @@ class Architecture:
     def padded_vocab_size(self, tp: int) -> int:
         """Rounds the vocabulary up, since tensor cores are several times slower on a size such as 50,257."""
         return math.ceil(self.input_vocab_size / (64 * tp)) * 64 * tp
+
+    @property
+    def hidden_width(self) -> int:
+        """The size of what the token head reads. Gates add two shifts, and three bytes of each one's token."""
+        return self.width + 8 * self.spec.neighbour_gates
+
+    @property
+    def has_length_input(self) -> bool:
+        return self.spec.told_lengths or self.spec.length_input
 
     @property
     def has_norm_bias(self) -> bool:
@@ -111,6 +125,8 @@ class Architecture:
         """The layers' FLOPs, forward and backward, for each sequence in a NumPy array of lengths."""
         n = lengths.astype(float)
         pairs = n * (n + 1) / 2 if self.spec.causal else n**2
+        if self.clean_share:  # on average, a row sees half of the clean ones
+            pairs = pairs * self.clean_share / 2
         products = self.matrix_weights * n + 2 * self.attention_width * pairs + self.modulation_weights
         return 6 * self.layers * products + 4 * self.spec.right_token * self.width**2 * n
 
@@ -129,7 +145,8 @@ class Architecture:
         rows = self.input_vocab_size + (self.learned_positions or 0) + 2  # the last two mark pinned tokens
         rows += self.vocab_size * (not self.tied_embeddings) + self.spec.extra_logits + self.spec.right_token * width
         others = rows * width + norm
-        others += self.spec.told_lengths * (LENGTH_FEATURES * width + LENGTH_BUCKETS * (width + 1))
+        others += self.has_length_input * LENGTH_FEATURES * width
+        others += (self.spec.told_lengths * LENGTH_BUCKETS + self.spec.neighbour_gates * 7) * (width + 1)
         if self.spec.time_input:
             time = self.time_width
             layer += self.modulation_weights + 6 * width
@@ -153,6 +170,11 @@ class ProcessConfig:
     right_token: bool | None = None
     shift: bool | None = None
     length_fraction: float | None = None
+    neighbour_gates: bool | None = None
+    block: int | None = None
+    lean: float | None = None
+    block_draws: int = 1
+    next_token_weight: float = 0.5
 
 
 @dataclass(frozen=True)
@@ -166,6 +188,8 @@ class SamplerSettings:
     top_p: float = 1.0
     max_tokens: int | None = None  # new tokens; a fixed-length model writes exactly this many, if they fit
     natural_repeats: bool = False  # temperature, top-k and top-p do not change the chance of a repeated token
+    confidence: float | None = None  # in blocks: a call also writes wherever the model is at least this sure
+    left_to_right: bool = False  # in blocks: the clean rows write the text, as a causal model would
     stop_tokens: tuple[int, ...] = ()  # these end a left-to-right text, as the separator does
     padding: int | None = None  # the id that fills up a text; set by an objective that pads
     biases: frozenset[tuple[int, float]] = frozenset()  # each id with what is added to its logit; -inf bans it
@@ -184,6 +208,10 @@ class SamplerSettings:
             raise InputError(f"top-k must be at least 1, not {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+        if self.confidence is not None and not 0 < self.confidence <= 1:
+            raise InputError(f"confidence must be above 0 and at most 1, not {self.confidence}")
+        if self.confidence and self.left_to_right:
+            raise InputError("left-to-right writes one token a call, so it takes no confidence")
 
 
 def parse_lengths(lengths: Any, blanks: int) -> list[Length]:

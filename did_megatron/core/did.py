@@ -52,6 +52,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
             extra_logits=1,  # each gap's rate
             right_token=bool(self.config.right_token),
             told_lengths=bool(self.config.length_fraction),
+            neighbour_gates=bool(self.config.neighbour_gates),
         )
 
     def corrupt_tokens(self, clean: PinnedSequences, t: np.ndarray, uniform: np.ndarray) -> NoisyBatch:

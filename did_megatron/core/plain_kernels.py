@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .batch import Attend, Packing, PinnedSequences
+from .batch import Attend, Packing, PinnedSequences, Sight, upload
+
+TILE_ROWS = {"cpu": 192, "cuda": 1024}  # a GPU wants fewer calls, and a CPU fewer scores that the mask throws away
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,16 @@ class Vocabulary:
     first: int
     rows: int
     group: Any = None  # the process group that holds the other rows, under tensor parallelism
+
+
+class Shifts(NamedTuple):
+    """What is added to the logits of a few tokens in each row."""
+
+    tokens: Tensor  # [rows, shifts]
+    values: Tensor
+
+    def added_to(self, logits: Tensor) -> Tensor:
+        return logits.scatter_add(1, self.tokens, self.values.to(logits.dtype))
 
 
 class _PlainSegments(NamedTuple):
@@ -105,6 +117,23 @@ class PlainKernels:
         output = self.sdpa(padded(query), padded(key), padded(value), None if causal else is_real, causal)
         return output.transpose(1, 2)[places]
 
+    def block_attention(self, sight: Sight, device: torch.device) -> Attend:
+        """Attention from each row to its two ranges of rows, a tile of rows at a time."""
+        ranges = upload(sight.ranges, device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            outputs = []
+            for rows, seen, mask in tiles_of(sight.tiles(TILE_ROWS[device.type]).tolist(), ranges):
+                outputs.append(self.masked_attention(query[rows], key[seen], value[seen], mask))
+            return torch.cat(outputs)
+
+        return attend
+
+    def masked_attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Attention on [rows, heads, head size], under a mask [queries, keys]."""
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+        return self.sdpa(query, key, value, mask)[0].transpose(0, 1)
+
     def token_rows(self, tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
         """Each token's row of the output matrix, with no gradient: [tokens, width]."""
         return F.embedding(tokens, weight.detach())
@@ -121,15 +150,38 @@ class PlainKernels:
         return _PlainTargets(distinct, row_of_entry, tokens)
 
     def cross_entropy(
-        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: Any, mass: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        vocabulary: Vocabulary,
+        targets: Any,
+        mass: Tensor,
+        shifts: Shifts | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns `-sum(mass * log p)` over the targets, and each target's `log p` with no gradient."""
-        log_p = self.token_log_probs(hidden[targets.rows], weight, vocabulary)[targets.row_of_entry, targets.tokens]
+        log_probs = self.token_log_probs(hidden[targets.rows], weight, vocabulary)
+        if shifts:
+            log_probs = Shifts(*(part[targets.rows] for part in shifts)).added_to(log_probs).log_softmax(-1)
+        log_p = log_probs[targets.row_of_entry, targets.tokens]
         return -(mass * log_p).sum(), log_p.detach()
 
     def n_ratios(self, clean: PinnedSequences, kept: PinnedSequences, device: torch.device) -> tuple[Tensor, ...]:
         """The gap, the token and the value of each nonzero N-ratio, in order of gap: each [targets]."""
         return full_table_n_ratios(clean, kept, device, torch.float64, 0)
+
+
+def sees(columns: Sequence[Tensor], row: Tensor, other: Tensor) -> Tensor:
+    """Whether rows see others, given the four columns of `Sight.ranges`."""
+    first, end, near_first, near_end = (column[row] for column in columns)
+    return ((first <= other) & (other < end)) | ((near_first <= other) & (other < near_end))
+
+
+def tiles_of(tiles: list[list[int]], ranges: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each of `Sight.tiles`: its rows, the rows that any of those sees, and the mask between the two."""
+    index = torch.arange(len(ranges), device=ranges.device)
+    for start, stop, *ends in tiles:
+        seen = torch.cat([index[ends[0] : ends[1]], index[ends[2] : ends[3]]])
+        yield slice(start, stop), seen, sees(ranges.unbind(1), index[start:stop, None], seen)
 
 
 def full_table_n_ratios(

@@ -34,6 +34,7 @@ class Process(ABC):
     takes_lengths: ClassVar[Literal["none", "exact", "ranges"]] = "none"  # what it can be asked of a blank
     writes_one_token_a_step: ClassVar[bool] = False
     is_autoregressive: ClassVar[bool] = False  # it writes from left to right, and `Loss.nats` is exactly -log p
+    in_blocks: ClassVar[bool] = False  # it writes block after block, and a text may outgrow `seq_len`
     scores_ends = True  # false only in the copy that `for_prefixes` returns
 
     def __init__(self, config: ProcessConfig) -> None:
@@ -51,6 +52,11 @@ class Process(ABC):
     def predicts_next(self) -> bool:
         """Whether row i of the outputs describes what follows token i, and not token i itself."""
         return False
+
+    @property
+    def writes_in_order(self) -> bool:
+        """Whether an unfinished sample's text is a prefix of the finished one, so that it can be streamed or cut."""
+        return self.is_autoregressive or self.in_blocks
 
     @property
     def min_t(self) -> float:
@@ -122,7 +128,14 @@ class Process(ABC):
     def sampler_settings(self, **options: object) -> SamplerSettings:
         """The settings for these options. With one token a step, the default has enough steps to fill a sequence."""
         steps = max(SamplerSettings.steps, (self.seq_len - 1) * self.writes_one_token_a_step)
-        return SamplerSettings(**{"steps": steps, **options})  # type: ignore[arg-type]
+        settings = SamplerSettings(**{"steps": steps, **options})  # type: ignore[arg-type]
+        if settings.confidence or (settings.left_to_right and not self.is_autoregressive):
+            raise InputError("confidence and left-to-right are for a model that was trained with objective.block")
+        return settings
+
+    def most_new_tokens(self, room: int, settings: SamplerSettings) -> int:
+        """How many tokens a sample may get, if its sequence has room for so many."""
+        return min(settings.max_tokens or room, room)
 
     def settle_lengths(self, network: Transformer, state: SamplerState) -> None:  # noqa: B027
         """May narrow the limits of new samples' blanks. It runs before any sampler starts."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .batch import FREE, Blanks, PinnedSequences
-from .config import InputError, Length, SamplerSettings
+from .config import MAX_SLIDING_TOKENS, InputError, Length, SamplerSettings
 from .model import Transformer
 from .state import Rows, SamplerState
 
@@ -40,6 +40,12 @@ class Sampler:
     def finished(self, state: SamplerState) -> np.ndarray:
         """Which sequences need no more steps: [sequences]."""
         return self.objective.finished(state)
+
+
+def gumbel_noise(state: SamplerState, uniform: Tensor) -> Tensor:
+    """With this added, the highest of a sequence's log-probabilities is a draw at its temperature: [tokens]."""
+    temperature = state.per_token(np.array([float(settings.temperature) for settings in state.settings]))
+    return -temperature * (-uniform.clamp(min=1e-300).log()).log()
 
 
 class TauLeaping(Sampler):
@@ -86,8 +92,7 @@ class TauLeaping(Sampler):
     @staticmethod
     def _one_gap_each(state: SamplerState, rates: Tensor, uniform: Tensor) -> Tensor:
         """1 at one gap of each sequence, and 0 elsewhere. A low temperature sharpens this choice too."""
-        temperature = state.per_token(np.array([float(settings.temperature) for settings in state.settings]))
-        speed = rates.log() - temperature * (-uniform.clamp(min=1e-300).log()).log()  # the Gumbel-max trick
+        speed = rates.log() + gumbel_noise(state, uniform)
         best = speed.new_full((len(state),), -torch.inf).scatter_reduce(0, state.packing.sequence, speed, "amax")
         return ((rates > 0) & (speed == best[state.packing.sequence])).double()
 
@@ -190,6 +195,8 @@ def next_times(settings: SamplerSettings, t: np.ndarray, step: np.ndarray) -> np
 def check_blanks(objective: Any, blanks: Blanks, room: np.ndarray) -> None:
     """Refuses blanks that the objective cannot fill, and lengths that need more than a sequence's `room`."""
     name = f"the objective {objective.config.name}"
+    if objective.in_blocks and blanks.is_inner.any():
+        raise InputError("a model with objective.block writes only after a prompt, so a blank must be at the end")
     if blanks.is_limited.any() and objective.takes_lengths == "none":
         raise InputError(f"{name} cannot fill a blank to a given length; max-tokens caps its text")
     is_beyond_it = blanks.any(blanks.is_limited | blanks.is_inner) & ~blanks.are_all_exact
@@ -260,7 +267,8 @@ class SampleBatch:
         next_t = np.empty(len(state))
         for settings, members in state.by_settings().items():
             next_t[members] = next_times(settings, state.t[members], state.step[members])
-            if state.step[members].max() > 10 * (settings.steps + self._network.architecture.seq_len) + 100:
+            longest = max(self._network.architecture.seq_len, min(settings.max_tokens or 0, MAX_SLIDING_TOKENS))
+            if state.step[members].max() > 10 * (settings.steps + longest) + 100:
                 raise InputError(f"a sample is unfinished after {state.step.max() - 1:,} steps: its sampler is stuck")
         reached = self._sampler.step(self._network, state, next_t)
         if np.shape(reached) != next_t.shape:
@@ -298,12 +306,14 @@ class SampleBatch:
         if (may_restart := state.is_draft & ~finished).any():
             final = final & ((state.roles != FREE) | ~state.per_token(may_restart))
         counts, is_final, *values = state.read(state.packing.sum(final.long()), final, state.tokens, state.written_at)
-        tokens, steps = (column[is_final > 0].tolist() for column in values)
-        spans = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
+        texts = np.split(np.stack(values)[:, is_final > 0], counts.cumsum()[:-1], 1)  # each has its tokens and steps
+        for index, past in enumerate(state.past):
+            if past is not None:
+                texts[index] = np.concatenate([texts[index][:, :1], past, texts[index][:, 1:]], 1)
         details = zip(state.network_calls.tolist(), state.is_planned.tolist(), state.is_squeezed.tolist(), strict=True)
         return {
-            id: Generated(tokens[span], steps[span], *more)
-            for id, span, more in zip(state.ids.tolist(), spans, details, strict=True)
+            id: Generated(text[0].tolist(), text[1].tolist(), *more)
+            for id, text, more in zip(state.ids.tolist(), texts, details, strict=True)
         }
 
 

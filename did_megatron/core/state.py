@@ -27,6 +27,7 @@ from .batch import (
     ModelInput,
     Packing,
     PinnedSequences,
+    places_within,
     upload,
 )
 from .config import LENGTH_BUCKETS, InputError, SamplerSettings
@@ -44,15 +45,15 @@ class Rows(NamedTuple):
 
 
 class KvCache:
-    """The keys and values of a batch of sequences, for a causal network."""
+    """The keys and values of a batch's causal rows."""
 
     def __init__(self, network: Transformer, sequences: int, capacity: int) -> None:
         model = network.architecture
         shape = model.layers, 2, sequences, model.query_groups, capacity, model.head_size
         self.stored = network.token_head.weight.new_zeros(shape)
         self.capacity = capacity
+        self.lengths = np.zeros(sequences, np.int64)  # the places after these hold rows that will change
         self.slots = [(self, index) for index in range(sequences)]
-        self.one_token_each = Packing.of(torch.ones(sequences, dtype=torch.int64), network.device)
 
     @staticmethod
     def holding(network: Transformer, slots: list["tuple[KvCache, int] | None"], length: int) -> "KvCache":
@@ -65,35 +66,41 @@ class KvCache:
             if slot:
                 old = slot[0].stored[:, :, slot[1], :, :capacity]
                 cache.stored[:, :, index, :, : old.shape[3]] = old
+                cache.lengths[index] = slot[0].lengths[slot[1]]
         return cache
 
 
 @dataclass
 class CachedAttention(AttentionPattern):
-    """Causal attention that stores each token's key and value in a cache."""
+    """Attention that stores each token's key and value in a cache."""
 
     cache: KvCache
     slots: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    # If set, the pack has one new token for each slot, and it attends to up to this many stored tokens.
-    # Otherwise the pack holds whole sequences.
-    longest: int | None = None
+    # If set, the pack has a few new tokens for each slot. This is how many stored ones each sees: [slots, new tokens].
+    # Otherwise the pack holds the starts of sequences, and is causal.
+    seen: np.ndarray | None = None
     is_compilable = False
 
     def for_layers(self, network: Transformer, packing: Packing) -> Iterator[Attend]:
-        if self.longest is None:
+        if self.seen is None:
             within = network.kernels.packed_attention(packing, network.max_seqlen, causal=True)
         else:
-            is_seen = torch.arange(self.longest, device=self.slots.device) <= self.positions[:, None, None, None]
+            sharing = network.architecture.heads // network.architecture.query_groups
+            seen = upload(self.seen.repeat(sharing, 1), self.slots.device)[:, None, :, None]
+            is_seen = torch.arange(self.seen.max(), device=seen.device) < seen
 
         def attend(stored: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             stored[0, self.slots, :, self.positions] = key
             stored[1, self.slots, :, self.positions] = value
-            if self.longest is None:
+            if self.seen is None:
                 return within(query, key, value)
-            keys, values = stored[:, :, :, : self.longest]  # each [sequences, groups, longest, head size]
-            # A group's query heads stand where a sequence's tokens would, so that no key is repeated.
-            return network.kernels.sdpa(query.unflatten(1, (keys.shape[1], -1)), keys, values, is_seen).flatten(1, 2)
+            keys, values = stored[:, :, :, : is_seen.shape[3]]  # each [slots, groups, longest, head size]
+            # A group's query heads stand where further tokens would, so that no key is repeated.
+            queries = query.new_zeros(*keys.shape[:2], self.seen.shape[1], sharing, query.shape[2])
+            queries[self.slots, :, packing.position] = query.unflatten(1, (-1, sharing))
+            output = network.kernels.sdpa(queries.flatten(2, 3), keys, values, is_seen)
+            return output.unflatten(2, (-1, sharing))[self.slots, :, packing.position].flatten(1, 2)
 
         return (partial(attend, stored) for stored in self.cache.stored)
 
@@ -102,7 +109,7 @@ _PER_TOKEN = ("tokens", "roles", "written_at", "hidden", "logits")
 _PER_SEQUENCE = (
     *("ids", "lengths", "max_lengths", "t", "step", "seed", "settings", "cache"),
     *("is_stale", "network_calls", "carry", "is_planned", "is_squeezed"),
-    *("given_lengths", "is_draft", "failed_drafts"),
+    *("given_lengths", "is_draft", "failed_drafts", "pending", "past"),
 )
 
 
@@ -131,9 +138,11 @@ class SamplerState:
     carry: np.ndarray  # at temperature 0: the probability that earlier steps have built up and not acted on
     is_planned: np.ndarray  # whether it is a draft or knows every blank's length, so that no cap cuts the text
     is_squeezed: np.ndarray  # whether its rates were last scaled down, to fit its room
-    given_lengths: np.ndarray
+    given_lengths: np.ndarray  # how many tokens are pinned. Finished blocks are
     is_draft: np.ndarray  # it has room for one token more than its cap, and starts again if it would need that
     failed_drafts: np.ndarray
+    pending: np.ndarray  # how many tokens its open block lacks
+    past: np.ndarray  # None, or the tokens after the first that have left its window, and their steps: [2, tokens]
     blanks: Blanks
 
     @staticmethod
@@ -154,7 +163,7 @@ class SamplerState:
             tokens=tokens,
             roles=upload(given.roles.copy(), weight.device),
             written_at=torch.zeros_like(tokens),
-            hidden=weight.new_zeros(len(tokens), weight.shape[1]),
+            hidden=weight.new_zeros(len(tokens), network.architecture.hidden_width),
             logits=weight.new_zeros(len(tokens), spec.extra_logits + spec.told_lengths * LENGTH_BUCKETS).float(),
             is_finite=tokens.new_ones((), dtype=torch.bool),
             ids=np.array(ids, np.int64),
@@ -173,6 +182,8 @@ class SamplerState:
             given_lengths=given.lengths,
             is_draft=np.zeros(count, bool),
             failed_drafts=np.zeros(count, np.int64),
+            pending=np.zeros(count, np.int64),
+            past=np.full(count, None, object),
             blanks=blanks or Blanks.of(given),
         )
 
@@ -265,6 +276,11 @@ class SamplerState:
             (counts,) = self.read(self.packing.sum(mask.long()))
         return Rows(torch.nonzero_static(mask, size=int(counts.sum())).squeeze(1), counts)
 
+    def rows_from(self, firsts: np.ndarray, counts: np.ndarray) -> Rows:
+        """So many rows of each sequence, from these positions on."""
+        starts = self.lengths.cumsum() - self.lengths + firsts
+        return Rows(self.upload(starts.repeat(counts) + places_within(counts)), counts)
+
     def _rows_of(self, chosen: np.ndarray) -> Tensor:
         """The indices of all rows of the chosen sequences."""
         return self.find(self.per_token(chosen), self.lengths * chosen).indices
@@ -310,21 +326,33 @@ class SamplerState:
 
         Keys and values are kept in `cache`. Between two calls a sequence may gain one token at its end, and no more.
         """
-        longest = int(self.lengths.max())
-        is_new = np.array([not slot for slot in self.cache])
-        cache = KvCache.holding(network, list(self.cache), longest)
-        last = self.packing.cu_seqlens[1:].long() - 1
-        no_noise = self.logits.new_empty(0)
-        if is_new.any():
-            rows = self._rows_of(is_new)
-            attention = CachedAttention(cache, self.packing.sequence[rows], self.packing.position[rows])
-            self._run(network, rows, self._packing_of(is_new), no_noise, attention=attention)
-        if not is_new.all():
-            positions = self.packing.position[last]
-            attention = CachedAttention(cache, cache.one_token_each.sequence, positions, longest)
-            self._run(network, last, cache.one_token_each, no_noise, attention=attention, positions=positions)
+        self.run_new_rows(network, self.lengths)
+        return self.packing.cu_seqlens[1:].long() - 1
+
+    def run_new_rows(self, network: Transformer, causal_lengths: np.ndarray, lacking: Tensor | None = None) -> Outputs:
+        """Runs the rows whose keys and values `cache` lacks. Those after the causal ones see their whole sequence."""
+        cache = KvCache.holding(network, list(self.cache), int(self.lengths.max()))
         self.cache = np.fromiter(cache.slots, object)
-        return last
+        if (prefixes := np.where(cache.lengths, 0, causal_lengths)).any():
+            self._run_cached(network, cache, prefixes, None, lacking)
+            cache.lengths = cache.lengths + prefixes
+        if (counts := self.lengths - cache.lengths).any():
+            ends = cache.lengths[:, None] + np.arange(counts.max()) + 1
+            seen = np.where(ends <= causal_lengths[:, None], ends, self.lengths[:, None])
+            self._run_cached(network, cache, counts, seen, lacking)
+        cache.lengths = causal_lengths
+        return Outputs(self.hidden, self.logits)
+
+    def _run_cached(
+        self, network: Transformer, cache: KvCache, counts: np.ndarray, seen: np.ndarray | None, lacking: Tensor | None
+    ) -> None:
+        """Runs so many of each sequence's rows, from the first that is not in the cache."""
+        rows = self.rows_from(cache.lengths, counts).indices
+        positions = self.packing.position[rows]
+        attention = CachedAttention(cache, self.packing.sequence[rows], positions, seen)
+        packing = Packing.of(torch.from_numpy(counts[counts > 0]), rows.device)
+        more = {"attention": attention, "positions": positions, "lacking": None if lacking is None else lacking[rows]}
+        self._run(network, rows, packing, self.logits.new_empty(0), **more)
 
     def _packing_of(self, chosen: np.ndarray) -> Packing:
         return self.packing if chosen.all() else Packing.of(torch.from_numpy(self.lengths[chosen]), self.tokens.device)
@@ -474,8 +502,20 @@ class SamplerState:
         self._grow(self.per_token(added) * (self.packing.position == self.per_token(before - 1)), added)
         self._set_free(self.find(self.packing.position >= self.per_token(before), added).indices, token)
 
+    def forget(self, counts: np.ndarray) -> None:
+        """Moves so many pinned tokens, after each sequence's first, out of the network's sight and into `past`."""
+        rows = self.rows_from(np.ones_like(counts), counts).indices
+        parts = np.split(np.stack(self.read(self.tokens[rows], self.written_at[rows])), counts.cumsum(), 1)
+        for index in np.flatnonzero(counts):
+            earlier = self.past[index]
+            self.past[index] = parts[index] if earlier is None else np.concatenate([earlier, parts[index]], 1)
+            self.cache[index] = None
+        self.max_lengths = self.max_lengths - counts
+        self.given_lengths = self.given_lengths - counts
+        self._grow(torch.zeros_like(self.tokens).index_fill_(0, rows, -1), -counts)
+
     def _grow(self, copies: Tensor, added: np.ndarray) -> None:
-        """Follows each row with that many copies of itself."""
+        """Follows each row with that many copies of itself. A count of -1 drops the row."""
         self.lengths = self.lengths + added
         source = torch.repeat_interleave(1 + copies, output_size=int(self.lengths.sum()))
         for name in _PER_TOKEN:

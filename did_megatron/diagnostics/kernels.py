@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from did_megatron.core.batch import Packing, PinnedSequences
-from did_megatron.core.layers import ParameterRole
+from did_megatron.core.batch import CLOSED, FREE, OPEN, Packing, PinnedSequences, Sight
+from did_megatron.core.model import ParameterRole
 from did_megatron.core.plain_kernels import PlainKernels, Vocabulary
 from did_megatron.ops.gradient_sums import GradientSum, attach_sum, has_sum, sum_of
 from did_megatron.ops.head import training_chunk_rows
@@ -42,14 +42,33 @@ def attention_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) 
     """Attention's error in both patterns, at the head sizes of the shipped recipes, and with grouped heads."""
 
     def attend(causal: bool, kernels: PlainKernels, groups: Tensor) -> Tensor:
-        # The model cuts query, key and value in this way from [tokens, groups, heads of a group, head size].
-        parts = (part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], 2))
-        return kernels.packed_attention(Packing.of(_LENGTHS, groups.device), 1024, causal)(*parts)
+        return kernels.packed_attention(Packing.of(_LENGTHS, groups.device), 1024, causal)(*_heads_of(groups))
 
     return _worst(
         _error(partial(attend, causal), kernels, device, dtype, (int(_LENGTHS.sum()), 2, queries + 2, size))
         for size, causal, queries in [(64, False, 1), (128, False, 4), (64, True, 1), (64, True, 3)]
     )
+
+
+def block_attention_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:
+    """The error of attention in blocks, for texts that have a block of three rows after every fourth token."""
+    roles = []
+    positions = []
+    for length in _LENGTHS.tolist():
+        starts = np.arange(0, length, 4)
+        roles.append(np.append(np.full(length, CLOSED), np.tile([OPEN, FREE, FREE], len(starts))))
+        positions.append(np.append(np.arange(length), starts[:, None] + np.arange(3)))
+    sight = Sight.of(np.cumsum([0, *map(len, roles)]), np.concatenate(roles), np.concatenate(positions))
+
+    def attend(kernels: PlainKernels, groups: Tensor) -> Tensor:
+        return kernels.block_attention(sight, groups.device)(*_heads_of(groups))
+
+    return _error(attend, kernels, device, dtype, (len(sight.ranges), 2, 4, 64))
+
+
+def _heads_of(groups: Tensor) -> list[Tensor]:
+    """Query, key and value, as the model cuts them from [tokens, groups, heads of a group, head size]."""
+    return [part.flatten(1, 2) for part in groups.split([groups.shape[2] - 2, 1, 1], 2)]
 
 
 def product_error(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> float:

@@ -13,7 +13,7 @@ from did_megatron.core.model import Transformer
 from did_megatron.core.plain_kernels import PlainKernels
 from did_megatron.data_pipeline.sequences import Batch, Body
 from did_megatron.initialization import initialize_weights
-from did_megatron.objectives import objective_for
+from did_megatron.objectives import in_blocks, objective_for
 from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import Kernels
 from did_megatron.optim import WEIGHTS, build_optimizer
@@ -34,7 +34,9 @@ _NEGLIGIBLE = 1e-4  # a share of all tensors' norm. The error of a smaller tenso
 
 def random_batch(recipe: Recipe, lengths: np.ndarray, vocab_size: int, separator: int, seed: int) -> NoisyBatch:
     """A noisy batch with pinned spans, and so few different tokens that a sequence aligns in many ways."""
-    recipe = recipe.changed({"objective.min_t": 0.05, "objective.pinned_fraction": 0.5})
+    recipe = recipe.changed(
+        {"objective.pinned_fraction": 0.5} | ({} if in_blocks(recipe) else {"objective.min_t": 0.05})
+    )
     rng = np.random.default_rng(seed)
     alphabet = rng.integers(0, vocab_size, 10)
     batch = Batch.after(0, [Body(rng.choice(alphabet, length - 1), 0) for length in lengths])

@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from did_megatron.core.config import Architecture
-from did_megatron.core.layers import ParameterRole
-from did_megatron.core.model import CHUNK_LOGITS
+from did_megatron.core.model import CHUNK_LOGITS, ParameterRole
 from did_megatron.estimates.token_cost import TokenCost
 from did_megatron.optim import optimizer_for
 from did_megatron.recipes.schema import REDUCE_BUCKET, Recipe

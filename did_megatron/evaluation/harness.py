@@ -92,7 +92,7 @@ class HarnessModel(LM):
             if not options["do_sample"]:
                 options["temperature"] = 0
             # A diffusion sample is cut afterwards. One that reached a cap while it grew would lack tokens throughout.
-            options["max_tokens"] = options["max_gen_toks"] if self._model.objective.is_autoregressive else None
+            options["max_tokens"] = options["max_gen_toks"] if self._model.objective.writes_in_order else None
             settings = self._model.sampler_settings(**{key: options[key] for key in _SAMPLER_KEYS if key in options})
             groups[settings, tuple(options["until"]), options["max_gen_toks"]].append(index)
         texts = [""] * len(requests)
@@ -125,7 +125,7 @@ class HarnessModel(LM):
 
     def _rolling_windows(self, tokens: list[int]) -> list[Window]:
         """Cuts a text into windows. The last is filled up with earlier text, if the model was trained to use that."""
-        sees_back = self._model.objective.is_autoregressive or self._model.objective.fixed_length
+        sees_back = self._model.objective.writes_in_order or self._model.objective.fixed_length
         windows = []
         for start in range(0, len(tokens), self._longest):
             scored = tokens[start : start + self._longest]
@@ -163,7 +163,7 @@ class HarnessModel(LM):
 
     def _context_room(self, limit: int) -> int:
         """How long a context may be if `limit` tokens may follow. Without room for that, the answer gets a quarter."""
-        if self._model.objective.is_autoregressive and limit < self._longest:
+        if self._model.objective.writes_in_order and limit < self._longest:
             return self._longest - limit
         return self._longest - min(limit, max(1, self._longest // 4))
 

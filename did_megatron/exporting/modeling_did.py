@@ -17,11 +17,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 from transformers.utils import ModelOutput
 
 from .baselines import InsertionLM, MaskedDiffusion, NextTokenPrediction
-from .batch import FREE, OPEN, ModelInput, Packing, PinnedSequences
+from .batch import CLOSED, FREE, OPEN, ModelInput, Packing, PinnedSequences, Sight
+from .blocks import InsertionInBlocks, MaskingInBlocks
 from .config import Architecture, BackboneSpec, InputError, ProcessConfig, parse_lengths, token_controls
 from .did import DeletionInsertion
-from .layers import Embedding
-from .model import Transformer
+from .model import Embedding, Transformer
 from .plain_kernels import PlainKernels
 from .process import Process
 from .randomness import derive_seed
@@ -29,6 +29,7 @@ from .samplers import Sampler, sample
 from .state import SamplerState  # noqa: F401 (transformers copies only the files that this one names)
 
 _OBJECTIVES = {"did": DeletionInsertion, "masked": MaskedDiffusion, "ilm": InsertionLM, "causal": NextTokenPrediction}
+_IN_BLOCKS = {"did": InsertionInBlocks, "masked": MaskingInBlocks}
 
 Pieces = list[list[int]]  # given tokens, with a blank between each two pieces
 
@@ -62,7 +63,7 @@ class DidModel(PreTrainedModel):
         self.network = Transformer(Architecture(**shape | {"spec": BackboneSpec(**shape["spec"])}), PlainKernels())
         for module in (self.network.embedding, self.network.token_head):  # the files leave out the padding rows
             module.weight = nn.Parameter(module.weight[: module.parameter_roles["weight"].real_rows].detach())
-        kind = _OBJECTIVES.get(config.objective["name"])
+        kind = (_IN_BLOCKS if shape["spec"]["in_blocks"] else _OBJECTIVES).get(config.objective["name"])
         self._objective: Process | None = kind(ProcessConfig(**config.resolved["objective"])) if kind else None
         self._bos = config.tokenizer["bos"]
         self._padding = config.tokenizer["separator"]
@@ -85,15 +86,22 @@ class DidModel(PreTrainedModel):
 
         `noise` is the share of the text that is corrupted, for all sequences or for each.
         A token's role is 0 if it was generated. If it was given, it is 1 where text may follow and 2 elsewhere.
-        By default only BOS is given.
+        By default only BOS is given. A model in blocks reads given text alone, and predicts each next token.
         """
         is_real = _mask(input_ids, attention_mask)
         packing = Packing.of(is_real.sum(1).cpu(), input_ids.device)
         if not 1 <= packing.lengths.min() <= packing.lengths.max() <= self.config.seq_len:
             raise InputError(f"each sequence must have from 1 to {self.config.seq_len:,} tokens, with its BOS")
-        roles = torch.where(packing.position == 0, OPEN, FREE) if roles is None else roles[is_real]
         level = torch.as_tensor(noise, dtype=torch.float32, device=input_ids.device).expand(len(input_ids))
-        outputs = self.network(ModelInput(input_ids[is_real], roles, packing, level))
+        if self.network.architecture.spec.in_blocks:
+            if roles is not None:
+                raise InputError("a model in blocks takes no roles")
+            roles = torch.full_like(packing.position, CLOSED)
+            sight = Sight.of(*(values.cpu().numpy() for values in (packing.cu_seqlens, roles, packing.position)))
+            outputs = self.network(ModelInput(input_ids[is_real], roles, packing, level, attention=sight))
+        else:
+            roles = torch.where(packing.position == 0, OPEN, FREE) if roles is None else roles[is_real]
+            outputs = self.network(ModelInput(input_ids[is_real], roles, packing, level))
 
         def padded(rows: Tensor) -> Tensor:
             return rows.new_zeros(*is_real.shape, *rows.shape[1:]).index_put((is_real,), rows)
@@ -104,13 +112,15 @@ class DidModel(PreTrainedModel):
             rates = padded(self._objective.log_rates(outputs, roles, packing, level, missing).exp())
         logits = self.network.token_logits(outputs.hidden)
         extra_logits = outputs.logits[:, : self.network.architecture.spec.extra_logits]
-        return DidOutput(padded(outputs.hidden), padded(logits), rates, padded(extra_logits))
+        hidden = outputs.hidden[:, : self.network.architecture.width]
+        return DidOutput(padded(hidden), padded(logits), rates, padded(extra_logits))
 
     def generate(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **options: Any) -> Tensor:
         """Returns each row of `input_ids`, followed by its new tokens and then by padding.
 
         It takes `seed`, `steps`, `grid`, `temperature`, `top_k`, `top_p`, `natural_repeats`, `max_new_tokens`,
-        `lengths`, `ban`, `logit_bias` and `logits_processor`.
+        `lengths`, `ban`, `logit_bias` and `logits_processor`. A model in blocks also takes `confidence` and
+        `left_to_right`.
         """
         if input_ids is None:
             input_ids = torch.tensor([[self._bos]], device=self.device)
@@ -184,7 +194,8 @@ class DidModel(PreTrainedModel):
         room = self.config.seq_len - given.lengths
         if room.min() < 0:
             raise InputError(f"an input is too long: this model's sequences hold {self.config.seq_len - 1:,} tokens")
-        new = np.minimum(room, settings.max_tokens or room) * [len(pieces) > 1 for pieces in templates]
+        new = np.array([self._objective.most_new_tokens(left, settings) for left in room.tolist()])
+        new *= [len(pieces) > 1 for pieces in templates]
         seeds = [derive_seed(seed, "samples", index) for index in range(len(templates))]
         texts = sample(self.network, Sampler(self._objective), given, given.lengths + new, settings, seeds, lengths)
         return [text.tokens for text in texts]

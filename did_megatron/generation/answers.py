@@ -38,7 +38,7 @@ class AnswerReader(NamedTuple):
         cuts = [text.index(stop) for stop in self.stops if stop in text]
         has_ended = ends_turn or bool(cuts)
         # A text that grows in any order can have its end while it still lacks earlier tokens.
-        is_whole = has_ended and (model.objective.is_autoregressive or model.objective.fixed_length)
+        is_whole = has_ended and (model.objective.writes_in_order or model.objective.fixed_length)
         tokens = sum(step > 0 for step in written.steps)
         return Answer(text[: min(cuts, default=None)], has_ended, tokens, met_cap and not is_whole)
 
@@ -87,7 +87,7 @@ class Conversation:
         while batch:
             answer = AnswerReader(self._chat).read(model, prompt, batch.step([id])[id], self._settings)
             yield answer
-            if answer.has_ended and model.objective.is_autoregressive:
+            if answer.has_ended and model.objective.writes_in_order:
                 break
         self.turns = [*self.turns[forgotten:], asked, Message("assistant", answer.text)]
         self._answers += 1

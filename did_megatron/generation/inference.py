@@ -20,7 +20,7 @@ from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.devices import DTYPES, choose_device, supports_bf16
 from did_megatron.errors import InputError
 from did_megatron.generation.templates import Template, whole_characters
-from did_megatron.objectives import objective_for
+from did_megatron.objectives import in_blocks, objective_for
 from did_megatron.objectives.elbo import Elbo, ElboEstimator, ParallelMap, serial_map
 from did_megatron.recipes.kernels import choose_kernels
 from did_megatron.recipes.plugins import checked_class
@@ -64,7 +64,9 @@ class InferenceModel:
         recipe = weights.recipe
         tokenizer = weights.tokenizer
         precision = recipe.train.precision if supports_bf16(device) else "fp32"
-        kernels = choose_kernels(KernelSettings(compile=False), device, precision, recipe.model.head_size)
+        kernels = choose_kernels(
+            KernelSettings(compile=False), device, precision, recipe.model.head_size, in_blocks(recipe)
+        )
         objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
         network = Transformer(objective.architecture, replace(kernels, compile_inference=compiled))
         load_weights(weights, [network])
@@ -165,7 +167,7 @@ class InferenceModel:
     def _cap(self, template: Template, settings: SamplerSettings) -> int:
         """How many tokens may be written into a template. Ids with no BOS may use its place, as in transformers."""
         room = self.room - len(template) + (template.had_bos is False and not self._bos(template))
-        return min(settings.max_tokens or room, room) if len(template.pieces) > 1 else 0
+        return self.objective.most_new_tokens(room, settings) if len(template.pieces) > 1 else 0
 
     def encode_pair(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
         """Encodes the two as one text, and splits the ids where the prompt's end."""

@@ -36,7 +36,7 @@ class Model:
         """Writes `n` texts after each prompt. The same arguments and seed give the same texts on one device.
 
         The options are seed, steps, grid, temperature, top_k, top_p, natural_repeats, max_tokens, lengths, ban,
-        logit_bias, logits_processor and sampler.
+        logit_bias, logits_processor and sampler. A model in blocks also takes confidence and left_to_right.
         """
         templates = [Template.of_prompt(text, self._inference.tokenizer) for text in _as_list(prompt, "prompt")]
         return self._fill(templates, "prompt", n, options)

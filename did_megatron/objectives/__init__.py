@@ -25,6 +25,10 @@ def objective_for(recipe: Recipe, vocab_size: int, separator: int) -> "Objective
     return objective_class(recipe).of(recipe, vocab_size, separator)
 
 
+def in_blocks(recipe: Recipe) -> bool:
+    return bool(dict(recipe.objective).get("block"))
+
+
 def family_of(recipe: Recipe) -> str:
     """Objectives of one family can take each other's weights as they are.
 

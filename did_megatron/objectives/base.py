@@ -1,12 +1,12 @@
 """What a recipe adds to the core's objective: typed keys, a model card, and rules for converting weights."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 from did_megatron.core.config import Architecture, ProcessConfig
 from did_megatron.core.process import Diffusion, InPlaceProcess, Process
 from did_megatron.errors import InputError
-from did_megatron.objectives.spans import SpanDrawer
+from did_megatron.objectives.spans import BlockShifter, SpanDrawer
 from did_megatron.recipes.plugins import OBJECTIVE, settings_for
 from did_megatron.recipes.schema import ObjectiveSettings, Recipe
 
@@ -36,10 +36,10 @@ class Objective(Process):
         self.settings = settings
         self._model = recipe.model
         is_mixed = settings.spans == "mixed" if settings.spans else bool(self.config.length_fraction)
-        self.spans = SpanDrawer(settings.pinned_fraction, is_mixed, self.seq_len)
+        self.spans: SpanDrawer | BlockShifter = SpanDrawer(settings.pinned_fraction, is_mixed, self.seq_len)
 
     @classmethod
-    def of(cls, recipe: Recipe, vocab_size: int, separator: int) -> Self:
+    def of(cls, recipe: Recipe, vocab_size: int, separator: int) -> "Objective":
         objective = cls(settings_for(cls, OBJECTIVE, dict(recipe.objective)), recipe, vocab_size, separator)
         if isinstance(objective, Diffusion):
             objective.check_schedule()
@@ -47,7 +47,11 @@ class Objective(Process):
             raise InputError(
                 f"objective.length_fraction needs `told_lengths` in the backbone of {recipe.objective.name}"
             )
-        return objective
+        return objective.arranged(recipe)
+
+    def arranged(self, recipe: Recipe) -> "Objective":
+        """The objective that runs: this one, or its counterpart in blocks."""
+        return self
 
     @classmethod
     def settings_after_conversion(cls, recipe: Recipe, source_predicts_next: bool) -> dict[str, Any]:

@@ -94,6 +94,9 @@ def times_for(objective: Process, count: int, draws: int, rng: np.random.Generat
     """The times at which to score so many sequences. An exact likelihood needs only one of each."""
     if objective.is_autoregressive:
         return Times(np.ones((count, 1)), np.ones((count, 1)), is_exact=True)
+    if objective.in_blocks:  # a block's weight has no pole
+        strata = np.arange(draws) + stratified_times(count, rng, 0)[:, None]
+        return Times(strata / draws, np.ones((count, draws)))
     return elbo_times(count, draws, rng, min_t)
 
 

@@ -67,6 +67,22 @@ class SpanDrawer:
         return np.diff(edges, prepend=0, append=length)
 
 
+@dataclass(frozen=True)
+class BlockShifter:
+    """Gives some examples a prompt that is shorter than a block. In blocks, a prompt only moves where they start."""
+
+    fraction: float
+    block: int
+
+    def draw(self, lengths: np.ndarray, prompts: np.ndarray, rng: np.random.Generator) -> dict[int, Runs]:
+        chosen = np.flatnonzero((prompts == 0) & (rng.random(len(lengths)) < self.fraction)).tolist()
+        given = rng.integers(np.minimum(lengths, self.block))
+        return {index: np.array([given[index], lengths[index] - 1 - given[index], 0]) for index in chosen}
+
+    def pinned_shares(self, length: int) -> np.ndarray:
+        return (np.arange(10) + 0.5) / 10 * min(self.block - 1, length) / max(length, 1)
+
+
 def _log_uniform(low: int, high: int, rng: np.random.Generator) -> int:
     """An integer from `low` to below `high`, or `low` if they are equal. Each doubling is as likely as any other."""
     return int(low * (high / low) ** rng.random())

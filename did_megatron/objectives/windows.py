@@ -24,7 +24,7 @@ def in_whole_windows(network: Transformer, objective: Process, examples: PinnedS
     """The examples at the length that the model was trained on. Those that already have it are unchanged."""
     length = network.architecture.seq_len
     separator = objective.separator
-    if not objective.fixed_length or objective.is_autoregressive or (examples.lengths >= length).all():
+    if not objective.fixed_length or objective.writes_in_order or (examples.lengths >= length).all():
         return examples
     if network not in _SAMPLED_WINDOWS:  # with a fixed seed, so that all texts are scored after the same window
         batch = SampleBatch(network, Sampler(objective))

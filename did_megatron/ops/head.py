@@ -117,6 +117,23 @@ class _WeightGradient:
         return GradientSum(hidden.new_empty(self._shape, dtype=torch.promote_types(hidden.dtype, torch.float32)))
 
 
+class _Shifter:
+    """Adds `Shifts` to a rank's logits, chunk by chunk, and collects their gradient."""
+
+    def __init__(self, tokens: Tensor, values: Tensor, rows: Tensor, vocabulary: Vocabulary) -> None:
+        own = tokens[rows] - vocabulary.first
+        self._is_own = own // vocabulary.rows == 0
+        self._columns = own % vocabulary.rows
+        self._values = values.detach()[rows] * self._is_own
+        self.gradient = torch.zeros_like(self._values)
+
+    def shift(self, logits: Tensor, rows: slice) -> None:
+        logits.scatter_add_(1, self._columns[rows], self._values[rows].to(logits.dtype))
+
+    def note_gradient(self, logit_gradient: Tensor, rows: slice) -> None:
+        self.gradient[rows] = logit_gradient.gather(1, self._columns[rows]) * self._is_own[rows]
+
+
 class SparseCrossEntropy(torch.autograd.Function):
     """Takes the gradients during the forward pass, so that logits are neither kept nor computed twice."""
 
@@ -131,6 +148,8 @@ class SparseCrossEntropy(torch.autograd.Function):
         with_gradient: bool,
         products: str,
         compiles: bool,
+        shifted: Tensor | None = None,  # this and the next are a `Shifts`
+        shifts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         ctx.shape = hidden.shape
         ctx.rows = targets.rows
@@ -141,6 +160,7 @@ class SparseCrossEntropy(torch.autograd.Function):
         if with_gradient:
             ctx.row_gradient = torch.empty_like(hidden)
             ctx.weight_gradient = _WeightGradient(weight, products)
+        ctx.shifter = None if shifted is None or shifts is None else _Shifter(shifted, shifts, targets.rows, vocabulary)
         size = training_chunk_rows(weight)
         for first in range(0, len(hidden), size):
             rows = slice(first, min(first + size, len(hidden)))
@@ -150,8 +170,11 @@ class SparseCrossEntropy(torch.autograd.Function):
             token = targets.own_token[span].clone()  # a compiled graph would copy a slice that is not aligned
             # A last chunk of one row or entry would need a graph of its own.
             is_compiled = compiles and with_gradient and min(rows.stop - first, len(entries)) > 1
+            logits = product(hidden[rows], weight, None, products)
+            if ctx.shifter:
+                ctx.shifter.shift(logits, rows)
             log_probs[entries], logit_gradient = (compiled_for_any_size(_chunk) if is_compiled else _chunk)(
-                product(hidden[rows], weight, None, products),
+                logits,
                 row_mass[rows],
                 row,
                 token,
@@ -159,7 +182,10 @@ class SparseCrossEntropy(torch.autograd.Function):
                 vocabulary=vocabulary,
                 with_gradient=with_gradient,
             )
+            del logits
             if logit_gradient is not None:
+                if ctx.shifter:
+                    ctx.shifter.note_gradient(logit_gradient, rows)
                 ctx.row_gradient[rows] = product(logit_gradient, weight.T, None, products)
                 ctx.weight_gradient.add_chunk(logit_gradient, hidden[rows], is_last=rows.stop == len(hidden))
             del logit_gradient  # before the next chunk's are made
@@ -167,6 +193,8 @@ class SparseCrossEntropy(torch.autograd.Function):
             dist.all_reduce(log_probs, group=vocabulary.group)
             if with_gradient:
                 dist.all_reduce(ctx.row_gradient, group=vocabulary.group)
+                if ctx.shifter:
+                    dist.all_reduce(ctx.shifter.gradient, group=vocabulary.group)
         ctx.mark_non_differentiable(log_probs)
         return -(mass * log_probs).sum(), log_probs
 
@@ -177,4 +205,8 @@ class SparseCrossEntropy(torch.autograd.Function):
         del ctx.row_gradient, ctx.weight_gradient
         # No row comes twice, so a copy does what `index_select`'s backward pass would do with atomic additions.
         hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient)
-        return hidden_gradient, weight_gradient, None, None, None, None, None, None
+        gradients = hidden_gradient, weight_gradient, None, None, None, None, None, None
+        if not ctx.shifter:
+            return gradients
+        own = ctx.shifter.gradient * loss_gradient
+        return *gradients, None, own.new_zeros(ctx.shape[0], own.shape[1]).index_copy_(0, ctx.rows, own)

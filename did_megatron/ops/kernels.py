@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from did_megatron.core.batch import Attend, Packing, PinnedSequences
-from did_megatron.core.plain_kernels import PlainKernels, Vocabulary
-from did_megatron.ops import FP8_MULTIPLE, attention, head, pointwise, sdpa
+from did_megatron.core.batch import Attend, Packing, PinnedSequences, Sight, upload
+from did_megatron.core.plain_kernels import TILE_ROWS, PlainKernels, Shifts, Vocabulary
+from did_megatron.ops import FLEX_TILE, FP8_MULTIPLE, attention, head, pointwise, sdpa, tiled_attention
 from did_megatron.ops.compiling import compiled_for_any_size
 from did_megatron.ops.linear import linear
 from did_megatron.ops.n_ratio import n_ratio
@@ -41,7 +41,7 @@ class Kernels(PlainKernels):
     @property
     def pack_multiple(self) -> int:
         """What must divide the number of tokens in a training pack."""
-        return 1 if self.fp8 == "off" else FP8_MULTIPLE
+        return FLEX_TILE if self.attention == "flex" else 1 if self.fp8 == "off" else FP8_MULTIPLE
 
     def compiled(self, function: Callable[..., Any], training: bool) -> Callable[..., Any]:
         return compiled_for_any_size(function) if (self.compile if training else self.compile_inference) else function
@@ -91,9 +91,17 @@ class Kernels(PlainKernels):
         return sdpa.widened_sdpa(query, key, value, mask, causal)
 
     def packed_attention(self, packing: Packing, max_seqlen: int, causal: bool) -> Attend:
-        if self.attention == "sdpa":
+        if self.attention in ("sdpa", "flex"):  # in blocks, only a sample's prompt comes here
             return functools.partial(sdpa.attend, sdpa.group_by_length(packing), causal)
         return functools.partial(attention.flash_kernel(self.attention), packing.cu_seqlens, max_seqlen, causal)
+
+    def block_attention(self, sight: Sight, device: torch.device) -> Attend:
+        if self.attention == "flex":
+            from did_megatron.ops.flex import flex_kernel  # it imports the compiler
+
+            return flex_kernel(sight, device)
+        tiles = torch.from_numpy(sight.tiles(TILE_ROWS[device.type]).ravel())
+        return functools.partial(tiled_attention.attend, tiles, upload(sight.ranges, device))
 
     def token_rows(self, tokens: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
         if vocabulary.group is None:
@@ -107,11 +115,17 @@ class Kernels(PlainKernels):
         return head.SparseTargets.of(rows, tokens, vocabulary)
 
     def cross_entropy(
-        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, targets: Any, mass: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        vocabulary: Vocabulary,
+        targets: Any,
+        mass: Tensor,
+        shifts: Shifts | None = None,
     ) -> tuple[Tensor, Tensor]:
         with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         options = with_gradient, self.products, self.compile
-        return head.SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, *options)
+        return head.SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, *options, *shifts or ())
 
     def n_ratios(self, clean: PinnedSequences, kept: PinnedSequences, device: torch.device) -> tuple[Tensor, ...]:
         place = device if self.n_ratio == "cuda" else torch.device("cpu")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from did_megatron.core.layers import Dropout
+from did_megatron.core.model import Dropout
 
 _MOST_SPARSE = 0.25  # above this rate of dropout, finding each dropped element is the slower way
 

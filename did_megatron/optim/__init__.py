@@ -9,7 +9,7 @@ from did_megatron.recipes.schema import Recipe
 if TYPE_CHECKING:
     import torch
 
-    from did_megatron.core.layers import ParameterRole
+    from did_megatron.core.model import ParameterRole
     from did_megatron.optim.base import Optimizer
     from did_megatron.optim.layer_matrices import LayerMatrices
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from did_megatron.core.layers import ParameterRole
+from did_megatron.core.model import ParameterRole
 from did_megatron.errors import InputError, first_line
 from did_megatron.optim import EMA, WEIGHTS, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices

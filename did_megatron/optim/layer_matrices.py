@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from did_megatron.core.layers import ParameterRole
+from did_megatron.core.model import ParameterRole
 from did_megatron.tensor_shards import PartitionSlice, Placement
 
 ROUND = 2**25  # the elements that a rank gathers at once, unless one matrix has more

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from did_megatron.core.layers import ParameterRole
+from did_megatron.core.model import ParameterRole
 from did_megatron.ops.products import widened
 from did_megatron.optim.adamw import AdamW
 from did_megatron.optim.layer_matrices import LayerMatrices

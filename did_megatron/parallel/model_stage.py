@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from did_megatron.core.batch import ModelInput
 from did_megatron.core.config import Architecture
-from did_megatron.core.layers import Context
-from did_megatron.core.model import Transformer
+from did_megatron.core.model import Context, Transformer
 from did_megatron.core.plain_kernels import Vocabulary
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.compat.megatron import ModelType, TransformerConfig
@@ -116,7 +115,8 @@ class ModelStage(Transformer):
         if self.stage.is_last:
             self.token_head = ParallelTokenHead(self.token_head, self.config, tp, architecture.width, rows, bias=False)
         else:
-            del self.norm, self.modulation, self.rate_head, self.length_head, self.right_token, self.token_head
+            del self.norm, self.modulation, self.rate_head, self.length_head, self.token_head
+            del self.right_token, self.neighbour_gates
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         """Takes the previous stage's message from Megatron's schedule."""

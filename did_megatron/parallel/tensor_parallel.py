@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from did_megatron.core.config import Architecture
-from did_megatron.core.layers import Attention, Component, Context, Linear, Mlp
-from did_megatron.core.model import Sharding
+from did_megatron.core.model import Attention, Component, Context, Linear, Mlp, Sharding
 from did_megatron.parallel.compat.megatron import TransformerConfig, tensor_parallel
 
 _Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]

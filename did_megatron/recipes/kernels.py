@@ -51,15 +51,17 @@ def attention_kernels(device: torch.device) -> list[str]:
     if not supports_bf16(device):
         return ["sdpa"]
     packages = (name for name in _MODULES if name.startswith("flash-attn") and _suits(name, device))
-    return ["sdpa", "torch-flash", *(name for name in packages if not import_problem(name))]
+    return ["sdpa", "torch-flash", "flex", *(name for name in packages if not import_problem(name))]
 
 
-def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str, head_size: int) -> Kernels:
+def choose_kernels(
+    wanted: KernelSettings, device: torch.device, precision: str, head_size: int, in_blocks: bool = False
+) -> Kernels:
     on_gpu = device.type == "cuda"
     if on_gpu and precision == "bf16" and not supports_bf16(device):
         raise InputError("train.precision=bf16 needs an Ampere GPU or newer: set train.precision=fp32")
     for key, value in wanted:
-        if value in ("cuda", "torch-flash", *_MODULES) and not on_gpu:
+        if value in ("cuda", "torch-flash", "flex", *_MODULES) and not on_gpu:
             raise InputError(f"kernels.{key}={value} needs a GPU, and this run is on the CPU")
         if not _suits(value, device):
             raise InputError(f"kernels.{key}={value} needs a {' or '.join(_GENERATIONS[value].values())} GPU")
@@ -68,20 +70,38 @@ def choose_kernels(wanted: KernelSettings, device: torch.device, precision: str,
     if wanted.n_ratio == "cuda" and not find_nvcc():
         raise InputError(f"kernels.n_ratio=cuda needs nvcc: {HOW_TO_GET['nvcc']}")
 
-    flash_fits = on_gpu and precision == "bf16" and head_size % 8 == 0 and head_size <= 256
-    attention: str = wanted.attention
-    if attention == "auto":
-        attention = "sdpa" if not flash_fits else "torch-flash" if import_problem("flash-attn") else "flash-attn"
-    if attention != "sdpa" and not flash_fits:
-        raise InputError(
-            f"kernels.attention={attention} needs train.precision=bf16 and a head size that is a multiple of 8, "
-            f"up to 256; this run has {precision} and {head_size}"
-        )
+    is_fast = on_gpu and precision == "bf16"
+    attention = (_choose_block_attention if in_blocks else _choose_attention)(wanted.attention, is_fast, head_size)
     n_ratio = wanted.n_ratio if wanted.n_ratio != "auto" else "cuda" if on_gpu and find_nvcc() else "cpp"
     compiled = on_gpu if wanted.compile is None else wanted.compile
     products = _choose_products(wanted.products, device)
     fp8 = _choose_fp8(device) if wanted.fp8 else "off"
     return Kernels(attention, n_ratio, wanted.norm, wanted.optimizer, compiled, products=products, fp8=fp8)
+
+
+def _choose_attention(wanted: str, is_bf16_gpu: bool, head_size: int) -> str:
+    flash_fits = is_bf16_gpu and head_size % 8 == 0 and head_size <= 256
+    if wanted == "auto":
+        return "sdpa" if not flash_fits else "torch-flash" if import_problem("flash-attn") else "flash-attn"
+    if wanted == "flex":
+        raise InputError("kernels.attention=flex is only for objective.block")
+    if wanted != "sdpa" and not flash_fits:
+        raise InputError(
+            f"kernels.attention={wanted} needs train.precision=bf16 and a head size that is a multiple of 8, "
+            f"up to 256; this run has {head_size if is_bf16_gpu else 'fp32'}"
+        )
+    return wanted
+
+
+def _choose_block_attention(wanted: str, is_bf16_gpu: bool, head_size: int) -> str:
+    flex_fits = 16 <= head_size <= 256
+    if wanted == "auto":
+        return "flex" if is_bf16_gpu and flex_fits else "sdpa"
+    if wanted not in ("flex", "sdpa"):
+        raise InputError(f"kernels.attention={wanted} has no pattern for objective.block: set it to auto, flex or sdpa")
+    if wanted == "flex" and not flex_fits:
+        raise InputError(f"kernels.attention=flex needs a head size from 16 to 256; this run has {head_size}")
+    return wanted
 
 
 def _choose_products(wanted: str, device: torch.device) -> str:

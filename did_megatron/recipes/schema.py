@@ -269,10 +269,11 @@ class ParallelSettings(Section):
 
 
 class KernelSettings(Section):
-    attention: Literal["auto", "flash-attn", "flash-attn-3", "flash-attn-4", "torch-flash", "sdpa"] = key(
+    attention: Literal["auto", "flash-attn", "flash-attn-3", "flash-attn-4", "torch-flash", "flex", "sdpa"] = key(
         "auto",
         "`auto`, for bf16 on a GPU: `flash-attn` if installed, else PyTorch's FlashAttention. Otherwise `sdpa`. "
-        "FlashAttention 3 is for Hopper GPUs, and 4 for Hopper and Blackwell.",
+        "FlashAttention 3 is for Hopper GPUs, and 4 for Hopper and Blackwell. "
+        "With `objective.block`, `flex` takes the place of all those: FlexAttention.",
     )
     n_ratio: Literal["auto", "cuda", "cpp"] = key("auto", "`auto`: `cuda` on a GPU with nvcc, otherwise `cpp`.")
     products: Literal["auto", "fused", "onednn", "torch"] = key(

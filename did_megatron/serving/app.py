@@ -124,8 +124,8 @@ def _page(objective: Process, name: str) -> str:
         name=html.escape(name.encode(errors="replace").decode()),  # a folder's name need not be UTF-8
         example="The ___ is ___." if objective.can_infill else "The ___",
         where="wherever text should go" if objective.can_infill else "at the end, where this model goes on",
-        steps="" if objective.is_autoregressive or objective.writes_one_token_a_step else 64,
-        steps_hidden="hidden" if objective.is_autoregressive else "",
+        steps="" if objective.writes_in_order or objective.writes_one_token_a_step else 64,
+        steps_hidden="hidden" if objective.writes_in_order else "",
     )
 
 

@@ -53,7 +53,7 @@ class Completion(Reply):
         is_chat = isinstance(request, ChatRequest)
         stops = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
         self.is_streamed = request.stream
-        self.reads_each_step = service.model.objective.is_autoregressive and (request.stream or is_chat or bool(stops))
+        self.reads_each_step = service.model.objective.writes_in_order and (request.stream or is_chat or bool(stops))
         self._request = request
         self._reader = AnswerReader(service.chat if is_chat else None, stops)
         self._sent: dict[int, int] = {}  # the number of characters of each choice

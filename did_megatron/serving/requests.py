@@ -101,7 +101,7 @@ class _StreamOptions(_Strict):
 
 
 class SamplingRequest(_Strict):
-    """What every route takes. `steps`, `grid`, `top_k`, `natural_repeats`, `lengths` and `ban` are not OpenAI's."""
+    """What every route takes. Only `temperature`, `top_p`, `max_tokens`, `logit_bias` and `seed` are OpenAI's."""
 
     steps: int | None = None
     grid: str | None = None
@@ -109,6 +109,8 @@ class SamplingRequest(_Strict):
     top_k: int | None = Field(default=None, le=2**31)
     top_p: float | None = None
     natural_repeats: bool | None = None
+    confidence: float | None = None
+    left_to_right: bool | None = None
     max_tokens: int | None = None
     lengths: Any = None
     ban: Any = None

@@ -49,15 +49,18 @@ def weight_problems(inputs: Inputs, source: Weights, converts: bool) -> Iterator
         return
     keys = [key for key in SHAPE_KEYS if not (converts and key in ("data.mode", "model.norm_bias"))]
     theirs = source.recipe
-    if "length_fraction" in dict(theirs.objective):  # a new run may add or drop the tensors for lengths
+    if converts:  # no key of their objective holds
+        theirs = theirs.model_copy(update={"objective": recipe.objective})
+    elif "length_fraction" in dict(theirs.objective):  # a new run may add or drop the tensors for lengths
         theirs = theirs.changed({"objective.length_fraction": inputs.objective.config.length_fraction})
     yield from _model_problems(inputs, theirs, source.tokenizer, keys)
-    is_kept_or_given_up = inputs.architecture.spec.right_token or recipe.flat().get("objective.right_token") is False
-    if converts and not is_kept_or_given_up and has_tensor(source, "right_token.weight"):
-        yield (
-            f"their logits depend on objective.right_token, a path that {recipe.objective.name} has no place for "
-            "(objective.right_token=false starts without it)"
-        )
+    for leaf in ("right_token", "neighbour_gates") if converts else ():
+        is_kept_or_given_up = getattr(inputs.architecture.spec, leaf) or dict(recipe.objective).get(leaf) is False
+        if not is_kept_or_given_up and has_tensor(source, f"{leaf}.weight"):
+            yield (
+                f"their logits depend on objective.{leaf}, a path that {recipe.objective.name} has no place for "
+                f"(objective.{leaf}=false starts without it)"
+            )
 
 
 def checkpoint_problems(inputs: Inputs, checkpoint: Checkpoint, origins: Sequence[str]) -> Iterator[str]:

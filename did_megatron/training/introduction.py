@@ -45,7 +45,7 @@ def stored_facts(inputs: Inputs, world: World, peaks: dict[str, float]) -> Facts
 def summary(inputs: Inputs, world: World, kernels: Kernels, peak: PeakSpeed) -> dict[str, str]:
     """The facts that are printed and given to trackers."""
     recipe = inputs.recipe
-    kind = f"objective {recipe.objective.name}, {recipe.data.mode} length, {recipe.train.precision}"
+    kind = f"objective {inputs.objective.config.name}, {recipe.data.mode} length, {recipe.train.precision}"
     return {
         "model": f"{inputs.architecture.parameters:,} parameters, {kind}",
         "optimizer": recipe.optimizer.name,

@@ -13,7 +13,7 @@ from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import ModelInfo, Weights, find_model
 from did_megatron.errors import InputError, Say
-from did_megatron.objectives import BUILT_IN, family_of, objective_class, objective_for
+from did_megatron.objectives import BUILT_IN, family_of, in_blocks, objective_class, objective_for
 from did_megatron.recipes.keys import as_text, from_text, was_and_is
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
 from did_megatron.recipes.places import check_local
@@ -77,13 +77,14 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
     inherited = {key: KEYS[key] for key in SHAPE_KEYS}
     if isinstance(info, PretrainedInfo):  # transformers has no counterpart of these
         del inherited["data.mode"], inherited["model.time_width"]
-    if needs_no_conversion(renamed, info):
+    if _is_of_family(renamed, info):
+        _inherit_unset(text, info.recipe, "block")
+    wants_blocks = text.values.get("objective.block", "").lower() not in (*NULLS, "0")
+    if _is_of_family(renamed, info) and wants_blocks == in_blocks(info.recipe):
         cls = objective_class(renamed)
         keys = section_keys("objective", cls.Settings)
         inherited |= {f"objective.{leaf}": keys[f"objective.{leaf}"] for leaf in cls.weight_keys}
-        fraction = dict(info.recipe.objective).get("length_fraction")
-        if fraction and text.values.get("objective.length_fraction", "").lower() in NULLS:
-            text.values["objective.length_fraction"] = as_text(fraction)  # or fine-tuning would forget lengths
+        _inherit_unset(text, info.recipe, "length_fraction", "lean")  # or fine-tuning would forget them
     elif source.may_convert:
         if "data.mode" in text.user_keys:
             inherited.pop("data.mode", None)
@@ -95,7 +96,17 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
 
 def needs_no_conversion(recipe: Recipe, source: Weights | ModelInfo) -> bool:
     """Whether the recipe's objective takes the source's weights as they are."""
+    return _is_of_family(recipe, source) and in_blocks(recipe) == in_blocks(source.recipe)
+
+
+def _is_of_family(recipe: Recipe, source: Weights | ModelInfo) -> bool:
     return recipe.objective.name == source.recipe.objective.name or family_of(recipe) == source.objective_family
+
+
+def _inherit_unset(text: RecipeText, theirs: Recipe, *leaves: str) -> None:
+    for leaf in leaves:
+        if (value := dict(theirs.objective).get(leaf)) and text.values.get(f"objective.{leaf}", "").lower() in NULLS:
+            text.values[f"objective.{leaf}"] = as_text(value)
 
 
 def open_origin(key: str, name: str, find: Callable[[str], T]) -> T:
@@ -158,7 +169,7 @@ def _for_conversion(recipe: Recipe, source: _Source) -> Recipe:
         stored = source.info.recipe.changed({"objective.name": source.info.objective_family})
         cls = objective_class(stored)
         shared = {leaf: value for leaf, value in stored.objective if leaf in cls.Settings.model_fields}
-        theirs = cls(cls.Settings.model_construct(**shared), stored, 1, 0)
+        theirs = cls(cls.Settings.model_construct(**shared), stored, 1, 0).arranged(stored)
     settings = objective_class(recipe).settings_after_conversion(recipe, bool(theirs and theirs.predicts_next))
     unset = (leaf for leaf in settings if dict(recipe.objective)[leaf] is None)
     recipe = recipe.changed({f"objective.{leaf}": settings[leaf] for leaf in unset})

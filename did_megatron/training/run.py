@@ -16,7 +16,7 @@ from did_megatron.checkpoints.store import CheckpointInfo, kept_steps, remove_le
 from did_megatron.devices import memory_of
 from did_megatron.errors import InputError
 from did_megatron.initialization import initialize_weights
-from did_megatron.objectives import family_of
+from did_megatron.objectives import family_of, in_blocks
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.optim import WEIGHTS
@@ -78,7 +78,9 @@ class Run:
 def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool = False) -> Iterator[Run]:
     with contextlib.ExitStack() as cleanup:
         with world.together():
-            kernels = choose_kernels(recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size)
+            kernels = choose_kernels(
+                recipe.kernels, world.device, recipe.train.precision, recipe.model.head_size, in_blocks(recipe)
+            )
             inputs = Inputs.open(recipe)
             library_for(world.device if kernels.n_ratio == "cuda" else torch.device("cpu"))
             if world.is_main:

@@ -9,6 +9,7 @@ from did_megatron.checkpoints.migrations import migrate_with_data
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, newest_readable, run_dir_of
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights, find_weights
 from did_megatron.errors import InputError
+from did_megatron.objectives import in_blocks
 from did_megatron.recipes.keys import as_text
 from did_megatron.recipes.schema import ORIGIN_KEYS, Recipe
 from did_megatron.training.changes import changed_keys, checkpoint_problems, edited_plugins, weight_problems
@@ -88,7 +89,8 @@ def _weight_notes(inputs: Inputs, source: Weights, converts: bool) -> Iterator[s
     if converts:
         keys = (f"objective.{leaf}" for leaf in inputs.objective.weight_keys)
         settings = "".join(f", {key}={as_text(values[key])}" for key in keys if values[key] is not None)
-        yield f"converting them from {source.recipe.objective.name} to {recipe.objective.name}{settings}"
+        theirs = source.recipe.objective.name + " in blocks" * in_blocks(source.recipe)
+        yield f"converting them from {theirs} to {inputs.objective.config.name}{settings}"
 
 
 def _from_checkpoint(inputs: Inputs, checkpoint: Checkpoint, is_branch: bool) -> Start:

@@ -96,7 +96,7 @@ def validate(run: Run, batch: Batch) -> dict[str, float]:
             nats[next(members)] = loss.nats.double()
         return loss.total
 
-    with _on_all_or_none(run):
+    with _on_all_or_none(run), torch.no_grad():
         clean = PinnedSequences.after_prompts(batch, batch.prompt_lengths)
         corrupted = run.objective.corrupt(clean, times.t[:, 0], rng)
         share = run.planner.balance(corrupted)[run.mesh.dp_rank]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 MAX_PROCESSES = 64
 PROFILES = yaml_choices("clusters")
 _SAMPLING = ("steps", "grid", "temperature", "top_k", "top_p", "natural_repeats", "max_tokens", "ban")
+_IN_BLOCKS = ("confidence", "left_to_right")
 
 
 def add_recipe(command: ArgumentParser, example: str = "data.train=DIR") -> None:
@@ -63,17 +64,19 @@ def check_processes(arguments: Namespace) -> None:
 def add_sampling(command: ArgumentParser, has_bans: bool = True) -> None:
     add_inference(command)
     add = command.add_argument_group("sampling").add_argument
-    add("--steps", type=int, metavar="K", help="(default: 128; for ILM, at least its length)")
+    add("--steps", type=int, metavar="K", help="(default: 128; for ILM, at least its length; in blocks, for each)")
     add("--grid", choices=GRIDS, help="spacing of the steps (default: the model's own)")
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together have probability P")
     add("--natural-repeats", action="store_const", const=True, help="keep those three from favouring repeated tokens")
     add("--max-tokens", type=int, metavar="N", help="insert at most N; a fixed-length model inserts exactly N")
+    add("--confidence", type=float, metavar="C", help="in blocks: a call also writes where the model is this sure")
+    add("--left-to-right", action="store_const", const=True, help="in blocks: write as a causal model would")
     if has_bans:
         add("--ban", action="append", metavar="TEXT", help="never write this token; give it again for more")
 
 
 def sampling_of(arguments: Namespace) -> dict[str, Any]:
     """The sampling options that were given."""
-    return {name: value for name in _SAMPLING if (value := vars(arguments).get(name)) is not None}
+    return {name: value for name in _SAMPLING + _IN_BLOCKS if (value := vars(arguments).get(name)) is not None}

@@ -103,16 +103,22 @@ def _sample(worker: "Worker", inputs: list[_Input], arguments: Namespace) -> Non
         if not is_json:
             print(f"--- sample {index + 1}, {len(sample.tokens)} tokens\n{printable(sample.text)}", flush=True)
     say(f"network calls per batch: up to {max(sample.network_calls for sample in samples)}")
-    if any(one.kind == "template" for one in inputs) and not weights.recipe.objective.pinned_fraction:
+    has_learned_spans = weights.recipe.objective.pinned_fraction or model.objective.in_blocks
+    if any(one.kind == "template" for one in inputs) and not has_learned_spans:
         say("warning: this model's run had no objective.pinned_fraction, so it follows a template only loosely")
     has_learned_lengths = model.network.architecture.spec.told_lengths or not model.objective.can_infill
     if any(template.lengths for template in templates) and not has_learned_lengths:
         say("warning: this model's run had no objective.length_fraction, so it obeys lengths but cannot plan for them")
     if model.objective.is_autoregressive and (arguments.steps or arguments.grid):
         say("warning: this model writes from left to right, so --steps and --grid do not apply; --max-tokens does")
+    if model.objective.in_blocks and arguments.grid:
+        say("warning: this model writes in blocks, so --grid does not apply; --steps and --confidence do")
     cap = settings.steps
     if model.objective.writes_one_token_a_step and (cut := sum(cap in sample.steps for sample in samples)):
         say(f"warning: this model writes one token a step, and {cut:,} of the samples used all {cap:,}: raise --steps")
     elif not model.objective.fixed_length and (cut := sum(sample.met_cap for sample in samples)):
         limit = "--max-tokens or the model's length" if arguments.max_tokens else "the model's length"
-        say(f"warning: {cut:,} of the samples met their cap, {limit}, and may lack tokens")
+        if model.objective.in_blocks:
+            say(f"{cut:,} of the samples were cut before their end. A higher --max-tokens lets them go on")
+        else:
+            say(f"warning: {cut:,} of the samples met their cap, {limit}, and may lack tokens")

@@ -88,7 +88,7 @@ def accept(out: Path, overrides: Sequence[str]) -> int:
     kernels = choose_kernels(recipe.kernels, device, precision_for(device), recipe.model.head_size)
     attention = attention_kernels(device)
     untimed = checks(attention)
-    timed = benchmarks([name for name in attention if name not in ("sdpa", kernels.attention)], out.absolute())
+    timed = benchmarks([name for name in attention if name not in ("sdpa", "flex", kernels.attention)], out.absolute())
     outcomes = {part.name: {"name": part.name} | _NOT_RUN for part in untimed + timed}
     facts = {"on_gpu": device.type == "cuda", "machine": describe_machine(device, kernels)}
     out.mkdir(parents=True, exist_ok=True)

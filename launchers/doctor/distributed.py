@@ -19,6 +19,7 @@ from did_megatron.diagnostics.parity import TOLERANCES, Reference
 from did_megatron.errors import InputError, OutageError
 from did_megatron.launchers.doctor.findings import Findings, finding
 from did_megatron.launchers.doctor.recipe import doctor_recipe
+from did_megatron.objectives import in_blocks
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import library_for
 from did_megatron.parallel.buckets import reduce_scatter
@@ -147,7 +148,7 @@ def compare_layouts(recipe: Recipe, world: World, layouts: Sequence[Mapping[str,
     """Compares each layout with one process: closely in fp32, and then with a real run's precision and kernels."""
     precision = precision_for(world.device)
     with world.together():
-        fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size)
+        fast = choose_kernels(recipe.kernels, world.device, precision, recipe.model.head_size, in_blocks(recipe))
         library_for(world.device if fast.n_ratio == "cuda" else torch.device("cpu"))
     yield finding(len(set(world.share(fast))) == 1, f"kernels, which must be the same on all ranks: {fast}")
     reference_for = functools.cache(lambda name: Reference(recipe.changed({"optimizer.name": name})))

@@ -24,6 +24,7 @@ from did_megatron.launchers.doctor.distributed import compare_layouts, reduction
 from did_megatron.launchers.doctor.findings import MODULE, Finding, Findings, crashed, finding, skipped
 from did_megatron.launchers.doctor.recipe import doctor_recipe
 from did_megatron.launchers.local import Node, run_local_ranks
+from did_megatron.objectives import in_blocks
 from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.world import Rendezvous, joined_world
@@ -48,7 +49,7 @@ def _setting(overrides: list[str]) -> tuple[Recipe, torch.device, torch.dtype]:
 
 
 def _kernels(recipe: Recipe, device: torch.device) -> Kernels:
-    return choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size)
+    return choose_kernels(recipe.kernels, device, recipe.train.precision, recipe.model.head_size, in_blocks(recipe))
 
 
 def _compare(what: str, limit: float, error_of: Callable[..., float], *arguments: Any) -> Finding:
@@ -76,7 +77,12 @@ def attention(overrides: list[str], kernel: str) -> Findings:
     _, device, fastest = _setting(overrides)
     for dtype in dict.fromkeys([torch.float32, fastest] if kernel == "sdpa" else [fastest]):
         what = f"attention {kernel} in {str(dtype).removeprefix('torch.')}"
-        yield _compare(what, _LIMITS[dtype], errors.attention_error, Kernels(kernel), device, dtype)
+        if kernel != "flex":
+            yield _compare(what, _LIMITS[dtype], errors.attention_error, Kernels(kernel), device, dtype)
+        if kernel in ("sdpa", "flex"):
+            yield _compare(
+                f"{what}, in blocks", _LIMITS[dtype], errors.block_attention_error, Kernels(kernel), device, dtype
+            )
 
 
 def other_kernels(overrides: list[str]) -> Findings:

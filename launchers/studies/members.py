@@ -12,7 +12,7 @@ from did_megatron.evaluation.evaluation import EvalRequest
 from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
 from did_megatron.launchers.studies.reading import Study, StudySettings, run_folder
-from did_megatron.objectives import objective_class
+from did_megatron.objectives import in_blocks, objective_class
 from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.changes import changed_keys
@@ -75,7 +75,8 @@ def _requests(settings: StudySettings, recipe: Recipe) -> Iterator[EvalRequest]:
     mix = parse_mix(recipe.data.valid) if recipe.data.valid else []
     data = mix[0][1] if len(mix) == 1 else None  # `did eval` takes no mix, so a mix has only its validations
     if settings.samples:
-        grids = [{}] if objective.is_autoregressive else [{"steps": steps} for steps in sorted(settings.sample_steps)]
+        has_no_grid = objective.is_autoregressive or in_blocks(recipe)
+        grids = [{}] if has_no_grid else [{"steps": steps} for steps in sorted(settings.sample_steps)]
         first, *others = grids  # only the first request also measures the bound and the real text
         samples = settings.samples
         yield EvalRequest(data, samples=samples, judge=settings.judge, draws=settings.draws, seed=seed, sampling=first)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from did_megatron.core.layers import TransformerBlock
+from did_megatron.core.model import TransformerBlock
 from did_megatron.parallel.mesh import Mesh
 from did_megatron.parallel.model_stage import Stages
 from did_megatron.parallel.zero import Zero, deepspeed_config

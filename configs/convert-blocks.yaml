@@ -1,0 +1,25 @@
+# Turns a causal model into one that inserts in blocks. It is sized for a CPU; docs/blocks.md has the rest.
+extends: convert
+run:
+  init_from: HuggingFaceTB/SmolLM2-135M
+data:
+  seq_len: 512
+objective:
+  block: 4
+  lean: 0.6
+  block_draws: 2
+  pinned_fraction: 0.5
+train:
+  steps: 340
+  batch_tokens: 256
+  ema_decay: null
+optimizer:
+  lr: 4e-4
+  decay_fraction: 0.6
+  final_lr_ratio: 0.03
+checkpoint:
+  every: 100
+eval:
+  every: 1000
+  sequences: 16
+  samples: 0
