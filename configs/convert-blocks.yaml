@@ -10,12 +10,12 @@ objective:
   block_draws: 2
   pinned_fraction: 0.5
 train:
-  steps: 340
+  steps: 300
   batch_tokens: 256
   ema_decay: null
 optimizer:
   lr: 4e-4
-  decay_fraction: 0.6
+  decay_fraction: 0.75
   final_lr_ratio: 0.03
 checkpoint:
   every: 100

@@ -51,7 +51,7 @@ def test_a_shipped_recipe_takes_as_many_passes_at_every_step(name):
     recipe = load_recipe(name, ["data.train=unused"])
     length = recipe.data.seq_len
     budget = recipe.train.micro_batch_tokens
-    count = recipe.train.batch_size or recipe.train.batch_tokens // length
+    count = recipe.train.batch_size or max(1, recipe.train.batch_tokens // length)
     clean = Batch(np.ones(count * length, np.int64), np.arange(count + 1) * length, np.zeros(count, np.int64))
     for seed in range(8):
         rng = np.random.default_rng(seed)

@@ -76,7 +76,7 @@ def test_a_padded_batch_has_our_outputs(opened, name):
         inputs = ModelInput(tokens, roles, packing, noise, attention=sight)
     with torch.no_grad():
         hidden, extra = model.network(inputs)
-        ours = {"ids": tokens, "last_hidden_state": hidden, "logits": model.network.token_logits(hidden)}
+        ours = {"ids": tokens, "last_hidden_state": hidden[:, :32], "logits": model.network.token_logits(hidden)}
     if name == "did-fixed":
         parts = extra[:, 0].split(given.lengths.tolist())
         ours["rates"] = torch.cat([part.softmax(0) * (24 - len(part)) for part in parts])

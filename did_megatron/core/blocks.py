@@ -32,6 +32,7 @@ from .process import Diffusion, Loss, TokenwiseNoise
 from .samplers import Sampler, gumbel_noise
 from .state import Rows, SamplerState
 
+_SUFFIX = " in blocks"  # of the name in messages
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of this size, modulo 1, spread most evenly
 
 
@@ -84,7 +85,7 @@ class InBlocks(TokenwiseNoise):
     Whole: ClassVar[type[Diffusion]]
 
     def __init__(self, config: ProcessConfig) -> None:
-        super().__init__(replace(config, name=f"{config.name} in blocks"))
+        super().__init__(replace(config, name=config.name.removesuffix(_SUFFIX) + _SUFFIX))
         assert config.block
         self.block = config.block
         self.draws = config.block_draws

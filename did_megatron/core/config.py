@@ -85,9 +85,9 @@ class Architecture:
         return math.ceil(self.input_vocab_size / (64 * tp)) * 64 * tp
 
     @property
-    def hidden_width(self) -> int:
-        """The size of what the token head reads. Gates add two shifts, and three bytes of each one's token."""
-        return self.width + 8 * self.spec.neighbour_gates
+    def gate_columns(self) -> int:
+        """What gates add to each row that the token head reads: two shifts, and three bytes of each one's token."""
+        return 8 * self.spec.neighbour_gates
 
     @property
     def has_length_input(self) -> bool:

@@ -283,7 +283,7 @@ def _run_final_norm(norm: Norm, x: Tensor, modulation: Tensor | None, segments: 
 class Outputs(NamedTuple):
     """The network's outputs for each token. An objective decides whether a row describes a token or a gap."""
 
-    hidden: Tensor  # [tokens, hidden width]; the token head is applied only to the rows that need it
+    hidden: Tensor  # [tokens, width + gate columns]; the token head is applied only to the rows that need it
     logits: Tensor  # [tokens, extra logits]. With `told_lengths`, a logit for each bucket of lengths follows those
 
 
@@ -529,13 +529,13 @@ class Transformer(Component):
         return self.token_head(hidden, partial(self.kernels.cross_entropy, **options))
 
     def token_logits(self, hidden: Tensor) -> Tensor:
-        """All logits of these rows: [rows, hidden width] to [rows, vocabulary]."""
+        """All logits of these rows: [rows, width] to [rows, vocabulary]."""
         hidden, shifts = _without_shifts(hidden, self.architecture.width)
         logits = self.token_head(hidden)[:, : self.vocabulary.size]
         return shifts.added_to(logits) if shifts else logits
 
     def token_log_probs(self, hidden: Tensor) -> Tensor:
-        """For inference: [rows, hidden width] to [rows, padded vocabulary]. Call it on `chunk_rows` rows at a time."""
+        """For inference: [rows, width] to [rows, padded vocabulary]. Call it on `chunk_rows` rows at a time."""
         hidden, shifts = _without_shifts(hidden, self.architecture.width)
         log_probs = self.kernels.token_log_probs(hidden, self.token_head.weight, self.vocabulary)
         return shifts.added_to(log_probs).log_softmax(-1) if shifts else log_probs

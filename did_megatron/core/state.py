@@ -163,7 +163,7 @@ class SamplerState:
             tokens=tokens,
             roles=upload(given.roles.copy(), weight.device),
             written_at=torch.zeros_like(tokens),
-            hidden=weight.new_zeros(len(tokens), network.architecture.hidden_width),
+            hidden=weight.new_zeros(len(tokens), weight.shape[1] + network.architecture.gate_columns),
             logits=weight.new_zeros(len(tokens), spec.extra_logits + spec.told_lengths * LENGTH_BUCKETS).float(),
             is_finite=tokens.new_ones((), dtype=torch.bool),
             ids=np.array(ids, np.int64),
@@ -331,9 +331,10 @@ class SamplerState:
 
     def run_new_rows(self, network: Transformer, causal_lengths: np.ndarray, lacking: Tensor | None = None) -> Outputs:
         """Runs the rows whose keys and values `cache` lacks. Those after the causal ones see their whole sequence."""
+        prefixes = causal_lengths * [not slot for slot in self.cache]
         cache = KvCache.holding(network, list(self.cache), int(self.lengths.max()))
         self.cache = np.fromiter(cache.slots, object)
-        if (prefixes := np.where(cache.lengths, 0, causal_lengths)).any():
+        if prefixes.any():  # by themselves, so that no other sequence is padded to a long prompt
             self._run_cached(network, cache, prefixes, None, lacking)
             cache.lengths = cache.lengths + prefixes
         if (counts := self.lengths - cache.lengths).any():
