@@ -36,11 +36,12 @@ def interpreted(name, source):
             row = sizes.get("R0_BLOCK", kernel.size_hints.get("r0_", 1))
             block = max(1, min(_MOST_ELEMENTS // row, triton.next_power_of_2(named["xnumel"])))
             sizes["XBLOCK"] = block if "xmask = xindex < xnumel" in source else math.gcd(block, named["xnumel"])
-        grid = GridExpr.from_meta(kernel.inductor_meta, sizes)
+        if kernel.inductor_meta["grid_type"] == "FixedGrid":  # a template, such as FlexAttention's, is given its grid
+            grid, arguments = arguments[-3:], arguments[:-3]
+        else:
+            grid = GridExpr.from_meta(kernel.inductor_meta, sizes).eval_slow(named)
         with np.errstate(all="ignore"):  # masked lanes compute on anything
-            function[grid.eval_slow(named)](
-                *arguments, **{key: sizes[key] for key in sizes.keys() & function.arg_names}
-            )
+            function[grid](*arguments, **{key: sizes[key] for key in sizes.keys() & function.arg_names})
 
     return run
 
@@ -69,6 +70,11 @@ def _cast(builder, source, target, *_):
     if after in _TYPES:
         values = values.to(_TYPES[after]).view(torch.uint16 if after == tl.bfloat16 else torch.uint8)
     return interpreter.TensorHandle(values.numpy().astype(interpreter._get_np_dtype(target)), after)
+
+
+def _dot(builder, first, second, *others, dot=interpreter.InterpreterBuilder.create_dot):
+    """The interpreter's own multiplies the bits of bf16 as integers."""
+    return dot(builder, _cast(builder, first, tl.float32), _cast(builder, second, tl.float32), *others)
 
 
 def _reduce_by_halves(reduction, operands):
@@ -108,5 +114,6 @@ def _patch_tensors(tensor, scope, patch=interpreter._patch_lang_tensor):
 
 interpreter._patch_lang_tensor = _patch_tensors
 interpreter.InterpreterBuilder.cast_impl = interpreter.InterpreterBuilder.create_fp_to_fp = _cast
+interpreter.InterpreterBuilder.create_dot = _dot
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 triton.JITFunction.__call__ = _call_helper
