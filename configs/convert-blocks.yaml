@@ -10,16 +10,17 @@ objective:
   block_draws: 2
   pinned_fraction: 0.5
 train:
-  steps: 300
-  batch_tokens: 256
+  steps: 450
+  batch_tokens: 512
+  precision: bf16
   ema_decay: null
 optimizer:
-  lr: 4e-4
+  lr: 3e-4
   decay_fraction: 0.75
   final_lr_ratio: 0.03
 checkpoint:
-  every: 100
+  every: 150
 eval:
   every: 1000
-  sequences: 16
+  sequences: 64
   samples: 0
