@@ -103,8 +103,8 @@ def _sample(worker: "Worker", inputs: list[_Input], arguments: Namespace) -> Non
         if not is_json:
             print(f"--- sample {index + 1}, {len(sample.tokens)} tokens\n{printable(sample.text)}", flush=True)
     say(f"network calls per batch: up to {max(sample.network_calls for sample in samples)}")
-    has_learned_spans = weights.recipe.objective.pinned_fraction or model.objective.in_blocks
-    if any(one.kind == "template" for one in inputs) and not has_learned_spans:
+    has_blanks = any(one.kind == "template" for one in inputs) and not model.objective.in_blocks
+    if has_blanks and not weights.recipe.objective.pinned_fraction:
         say("warning: this model's run had no objective.pinned_fraction, so it follows a template only loosely")
     has_learned_lengths = model.network.architecture.spec.told_lengths or not model.objective.can_infill
     if any(template.lengths for template in templates) and not has_learned_lengths:
