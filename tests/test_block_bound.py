@@ -173,3 +173,17 @@ def test_writing_where_the_model_is_sure_saves_calls_and_spoils_nothing(name, le
     assert {sample.text for sample in fast} == {"baaa", "bbbb"}
     assert {max(sample.steps) for sample in exact} == {3}
     assert np.mean([max(sample.steps) for sample in fast]) < 2.7
+
+
+def test_top_p_keeps_tokens_out_of_gaps_that_the_model_hardly_wants(monkeypatch):
+    model = Model(true_model("did", 3, 0.3, "fixed"))
+    exact = Oracle.forward
+
+    def unsure(self, inputs):
+        hidden, logits = exact(self, inputs)
+        total = logits.new_zeros(len(inputs.packing.lengths), 1).index_add(0, inputs.packing.sequence, logits.exp())
+        return Outputs(hidden, (logits.exp() + 0.03 * total[inputs.packing.sequence]).log())
+
+    monkeypatch.setattr(Oracle, "forward", unsure)
+    found = [{one.text for one in model.generate(200, prompt="a", seed=0, top_p=top_p)} for top_p in (0.999, 0.9)]
+    assert found[0] > found[1] == {"aabb", "abab"}

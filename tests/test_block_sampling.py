@@ -39,7 +39,7 @@ def _without_a_cache(state, network, causal_lengths, lacking):
 
 @each_kind
 @pytest.mark.parametrize(
-    "options", [{}, {"confidence": 0.01}, {"steps": 2}, {"left_to_right": True}, {"temperature": 0}]
+    "options", [{}, {"top_p": 0.6}, {"confidence": 0.01}, {"steps": 2}, {"left_to_right": True}, {"temperature": 0}]
 )
 def test_cached_and_uncached_samples_agree(name, options, monkeypatch):
     model = Model(blocks(name))

@@ -365,6 +365,19 @@ class MaskingInBlocks(InBlocks):
         return 1 + self.block, (1 + self.block) / 2
 
 
+def _within_top_p(state: SamplerState, places: Rows, log_odds: Tensor) -> Tensor:
+    """Rules out each block's unlikeliest places. Such a gap is usually whole, and any token would spoil it."""
+    top_p = np.array([settings.top_p for settings in state.settings])
+    if top_p.min() == 1:
+        return log_odds
+    sequence = state.packing.sequence[places.indices]
+    chance = log_softmax_within(log_odds, sequence, len(state)).exp()
+    table = chance.new_zeros(len(state), int(places.counts.max()))
+    rivals = table.index_put((sequence, state.upload(places_within(places.counts))), chance)[sequence]
+    likelier = (rivals * (rivals > chance[:, None])).sum(1)
+    return log_odds.masked_fill(likelier >= state.upload(np.where(top_p < 1, top_p, np.inf))[sequence], -torch.inf)
+
+
 class BlockByBlock(Sampler):
     """Runs only the open block, behind a key-value cache. A finished block is pinned, and joins the next call.
 
@@ -416,7 +429,8 @@ class BlockByBlock(Sampler):
     def _choose(self, network: Transformer, state: SamplerState, is_active: np.ndarray) -> Rows:
         """One row of each block by its odds, which is exact, and then any others that the settings ask for."""
         places, log_odds = self.objective.places(state, is_active)
-        drawn, first = state.best_of_each(places, log_odds + gumbel_noise(state, state.uniform("gap"))[places.indices])
+        noise = gumbel_noise(state, state.uniform("gap"))[places.indices]
+        drawn, first = state.best_of_each(places, _within_top_p(state, places, log_odds) + noise)
         counts = np.array([-(-self.objective.block // settings.steps) for settings in state.settings])
         needed = np.array([settings.confidence or np.inf for settings in state.settings])
         if counts.max() == 1 and needed.min() > 1:
