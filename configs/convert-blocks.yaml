@@ -6,11 +6,11 @@ data:
   seq_len: 512
 objective:
   block: 4
-  lean: 0.6
+  lean: 0.8
   block_draws: 2
   pinned_fraction: 0.5
 train:
-  steps: 450
+  steps: 220
   batch_tokens: 512
   precision: bf16
   ema_decay: null
@@ -19,7 +19,7 @@ optimizer:
   decay_fraction: 0.75
   final_lr_ratio: 0.03
 checkpoint:
-  every: 150
+  every: 110
 eval:
   every: 1000
   sequences: 64

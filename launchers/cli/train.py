@@ -12,6 +12,9 @@ def add_arguments(command: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    # On a CPU, oneDNN and PyTorch each keep 1,024 shapes of product, in gigabytes. A pack's shapes seldom come again.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
     # Under another launcher this process is already one of the ranks.
     if "WORLD_SIZE" not in os.environ:
         from did_megatron.launchers.local import Node, run_local_ranks
