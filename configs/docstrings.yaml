@@ -1,5 +1,7 @@
 # What `make demo` trains: sentences of Python's manual and docstrings, in minutes on two cores.
 extends: words
+model:
+  base_width: 128
 objective:
   neighbour_gates: true
 optimizer:

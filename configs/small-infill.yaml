@@ -1,6 +1,7 @@
 # `small-variable` with the changes of `tiny-infill`. They were measured at 1M parameters, not at this size.
 extends: small-variable
 model:
+  base_width: 768
   short_conv: true
 objective:
   weighting: soft

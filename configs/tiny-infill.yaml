@@ -6,6 +6,7 @@ data:
   assumed_vocab_size: 2048
 model:
   width: 96
+  base_width: 96
 objective:
   pinned_fraction: 0.5
   spans: mixed

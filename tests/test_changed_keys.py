@@ -19,6 +19,7 @@ REFUSED = {
     "data.long_documents": "truncate",
     "model.layers": 1,
     "model.width": 16,
+    "model.base_width": 16,
     "model.heads": 4,
     "model.style": "llama",
     "model.mlp_width": 8,
@@ -135,8 +136,8 @@ def at_step_2(data, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    # test_converting.py, test_fp8.py and test_blocks.py change these in runs that can have them.
-    others = ["objective.shift", "model.norm_bias", "kernels.fp8"]
+    # test_converting.py, test_fp8.py, test_mirror.py and test_blocks.py change these in runs that can have them.
+    others = ["objective.shift", "model.norm_bias", "kernels.fp8", "checkpoint.mirror"]
     others += ["objective.lean", "objective.block_draws", "objective.next_token_weight"]
     assert sorted([*REFUSED, *CHANGE_THE_RESULT, *READ_AT_EACH_START, *others]) == sorted(default_keys())
 

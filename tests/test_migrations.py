@@ -35,6 +35,8 @@ ADDED = {
     "model.learned_positions": None,
     "model.short_conv": False,
     "model.norm_bias": None,
+    "model.base_width": None,
+    "checkpoint.mirror": None,
     "objective.prior_length": None,
     "objective.right_token": None,
     "objective.shift": None,

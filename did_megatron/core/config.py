@@ -70,11 +70,17 @@ class Architecture:
     rope_scaling: tuple[float, ...] = ()
     learned_positions: int | None = None
     short_conv: bool = False
+    base_width: int | None = None  # for muP. It changes how the weights start and learn, and not what they compute
     clean_share: float | None = None  # in blocks: the mean share of the rows that are clean. Only FLOPs depend on it
 
     def __post_init__(self) -> None:
         if self.short_conv and self.spec.causal:
             raise InputError("model.short_conv shows each token the next one, so a causal model cannot have it")
+
+    @property
+    def mup_scale(self) -> float:
+        """muP's factor on whatever sums over the width."""
+        return (self.base_width or self.width) / self.width
 
     @property
     def input_vocab_size(self) -> int:

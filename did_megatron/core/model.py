@@ -35,6 +35,7 @@ class ParameterRole:
     # The optimizer. Muon takes the parameters that have `matrix_rows`: the heights of the matrices whose rows
     # alternate in the parameter. It orthogonalises each of those by itself.
     decays: bool = False
+    lr_scale: float = 1.0  # muP's factor on the learning rate, for an optimizer whose steps are sized as Adam's are
     matrix_rows: tuple[int, ...] = ()
     # Sharding.
     split: int | None = None  # the dimension that tensor parallelism splits
@@ -82,14 +83,14 @@ class LayerLinear(Linear):
 
 
 def _into_branch(architecture: Architecture, outputs: int, bias: bool, parts: tuple[int, ...] = ()) -> LayerLinear:
-    role = random_matrix(architecture.width, matrix_rows=parts or (outputs,), split=0)
+    role = random_matrix(architecture.width, lr_scale=architecture.mup_scale, matrix_rows=parts or (outputs,), split=0)
     return LayerLinear(architecture.width, outputs, role, bias)
 
 
 def _out_of_branch(architecture: Architecture, inputs: int, bias: bool) -> LayerLinear:
     # Without adaLN's gates, the residual stream would grow with depth from the start.
     divisor = 1.0 if architecture.spec.time_input else math.sqrt(architecture.layers)
-    role = random_matrix(inputs, divisor, matrix_rows=(architecture.width,), split=1)
+    role = random_matrix(inputs, divisor, lr_scale=architecture.mup_scale, matrix_rows=(architecture.width,), split=1)
     return LayerLinear(inputs, architecture.width, role, bias)
 
 
@@ -102,11 +103,12 @@ class Embedding(Component, nn.Embedding):
 class Norm(Component):
     """LayerNorm in the GPT style. RMSNorm in the Llama style, where a bias is optional."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, size: float = 1.0) -> None:
+        """The output starts at `size`, and its parameters learn in proportion."""
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(architecture.width))
         self.bias = nn.Parameter(torch.zeros(architecture.width)) if architecture.has_norm_bias else None
-        self.parameter_roles = {"weight": ParameterRole(mean=1), "bias": ParameterRole()}
+        self.parameter_roles = {"weight": ParameterRole(mean=size, lr_scale=size), "bias": ParameterRole(lr_scale=size)}
         self.is_rms = architecture.style == "llama"
         self.eps = architecture.norm_eps
 
@@ -157,8 +159,9 @@ class Context(NamedTuple):
 class Modulation(Linear):
     """adaLN-zero: the time gives a shift and a scale for a norm's output, and if `gated` a gate for the branch."""
 
-    def __init__(self, architecture: Architecture, gated: bool) -> None:
+    def __init__(self, architecture: Architecture, gated: bool, lr_scale: float = 1.0) -> None:
         super().__init__(architecture.time_width, (3 if gated else 2) * architecture.width, ZERO_MATRIX)
+        self.parameter_roles = {name: replace(role, lr_scale=lr_scale) for name, role in self.parameter_roles.items()}
 
 
 def modulate(x: Tensor, modulation: Tensor, segments: Any) -> tuple[Tensor, list[Tensor]]:
@@ -373,8 +376,8 @@ class NeighbourGates(Linear):
     The token head learns only in gaps that lack a token. In a whole one it names a neighbour, which would be doubled.
     """
 
-    def __init__(self, width: int, vocab_size: int) -> None:
-        super().__init__(width, 7, ZERO_MATRIX)
+    def __init__(self, width: int, vocab_size: int, role: ParameterRole) -> None:
+        super().__init__(width, 7, role)
         self.log_size = math.log(vocab_size)
 
     def forward(self, hidden: Tensor, sides: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
@@ -430,10 +433,11 @@ class Transformer(Component):
         self.sharding = Sharding()
 
         # These attributes' names are the names of the tensors in every checkpoint.
-        embedding_role = random_matrix(width, split=0, real_rows=architecture.input_vocab_size)
+        base_width = architecture.base_width or width
+        embedding_role = random_matrix(base_width, split=0, real_rows=architecture.input_vocab_size)
         self.embedding: Any = Embedding(rows, width, embedding_role)
         table_rows = architecture.learned_positions
-        self.positions = Embedding(table_rows, width, random_matrix(width)) if table_rows else None
+        self.positions = Embedding(table_rows, width, random_matrix(base_width)) if table_rows else None
         self.pins = Linear(2, width, ZERO_MATRIX, bias=False)  # stays zero in a run that pins nothing but BOS
         self.length_embedding = LengthEmbedding(width) if architecture.has_length_input else None
         self.time = TimeEmbedding(architecture.time_width) if spec.time_input else None
@@ -441,14 +445,22 @@ class Transformer(Component):
             str(index): TransformerBlock(architecture, activation_checkpointing) for index in range(architecture.layers)
         }
         self.block = nn.ModuleDict({"layers": nn.ModuleDict(layers)})
-        self.norm = FinalNorm(architecture)
-        self.modulation = Modulation(architecture, gated=False) if spec.time_input else None
+        # muP's multiplier on the logits lives in the weights, so no forward pass needs it. The heads' matrices hold
+        # it, unless the token head is the embedding. Then the final norm does.
+        norm_scale = architecture.mup_scale if architecture.tied_embeddings else 1.0
+        head_scale = architecture.mup_scale / norm_scale
+        random_head = random_matrix(base_width, 1 / head_scale, lr_scale=head_scale)
+        zero_head = replace(ZERO_MATRIX, lr_scale=head_scale)
+        right_role = replace(ZERO_MATRIX, lr_scale=architecture.mup_scale * norm_scale)
+        self.norm = FinalNorm(architecture, norm_scale)
+        self.modulation = Modulation(architecture, gated=False, lr_scale=norm_scale) if spec.time_input else None
         extras = spec.extra_logits
-        self.rate_head = ExtraHead(width, extras, random_matrix(width), bias=spec.time_input) if extras else None
-        self.length_head = Linear(width, LENGTH_BUCKETS, ZERO_MATRIX) if spec.told_lengths else None
-        self.right_token = Linear(width, width, ZERO_MATRIX, bias=False) if spec.right_token else None
-        self.neighbour_gates = NeighbourGates(width, architecture.vocab_size) if spec.neighbour_gates else None
-        head_role = random_matrix(width, split=0, real_rows=architecture.vocab_size)
+        self.rate_head = ExtraHead(width, extras, random_head, bias=spec.time_input) if extras else None
+        self.length_head = Linear(width, LENGTH_BUCKETS, zero_head) if spec.told_lengths else None
+        self.right_token = Linear(width, width, right_role, bias=False) if spec.right_token else None
+        vocab_size = architecture.vocab_size
+        self.neighbour_gates = NeighbourGates(width, vocab_size, zero_head) if spec.neighbour_gates else None
+        head_role = replace(random_head, split=0, real_rows=vocab_size)
         if architecture.tied_embeddings:
             head_role = replace(embedding_role, tied_to="embedding.weight")
         self.token_head: Any = TokenHead(width, rows, head_role, bias=False)

@@ -16,7 +16,7 @@ from did_megatron.initialization import initialize_weights
 from did_megatron.objectives import in_blocks, objective_for
 from did_megatron.objectives.base import Objective
 from did_megatron.ops.kernels import Kernels
-from did_megatron.optim import WEIGHTS, build_optimizer
+from did_megatron.optim import WEIGHTS, build_optimizer, set_learning_rate
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.engine import Engine
 from did_megatron.parallel.mesh import Mesh
@@ -89,8 +89,7 @@ class PlainTrainer:
         return total
 
     def update(self, lr: float) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        set_learning_rate(self._optimizer, lr)
         for master, weight in zip(self.masters, self.network.parameters(), strict=True):
             master.grad = None if weight.grad is None else weight.grad.float()
         self._optimizer.step()

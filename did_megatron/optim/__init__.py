@@ -1,5 +1,6 @@
 """Optimizers and the learning rate's schedule."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ BUILT_IN = {"adamw": "did_megatron.optim.adamw:AdamW", "muon": "did_megatron.opt
 # What a checkpoint holds besides the optimizer's state.
 WEIGHTS = "weights"
 EMA = "ema"
+LR_SCALE = "lr_scale"  # the key under which a parameter group has its share of the schedule's rate
 
 
 def optimizer_for(recipe: Recipe) -> "Optimizer":
@@ -31,14 +33,20 @@ def build_optimizer(
     """The recipe's optimizer for these weights."""
     optimizer = optimizer_for(recipe)
     settings = optimizer.settings
-    decayed = [weight for weight, role in roles.items() if role.decays]
-    others = [weight for weight, role in roles.items() if not role.decays]
-    groups = [
-        {"params": decayed, "lr": settings.lr, "weight_decay": settings.weight_decay},
-        {"params": others, "lr": settings.lr, "weight_decay": 0.0},
-    ]
+    members = defaultdict(list)
+    for weight, role in roles.items():
+        members[role.decays, optimizer.lr_scale_of(role)].append(weight)
+    groups = []
+    for (decays, scale), weights in sorted(members.items(), reverse=True):
+        decay = decays * settings.weight_decay / scale  # so that a step takes the same share of a weight at any width
+        groups.append({"params": weights, "lr": settings.lr * scale, "weight_decay": decay, LR_SCALE: scale})
     if recipe.kernels.optimizer == "apex":  # `check_optimizer` allows it only for AdamW
         from apex.optimizers import FusedAdam
 
         return FusedAdam(groups, adam_w_mode=True, betas=(settings.beta1, settings.beta2), eps=settings.eps)
     return optimizer.build_with_matrices(groups, matrices) if matrices else optimizer.build(groups)
+
+
+def set_learning_rate(optimizer: "torch.optim.Optimizer", lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get(LR_SCALE, 1)

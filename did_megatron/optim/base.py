@@ -9,7 +9,7 @@ from torch import Tensor
 
 from did_megatron.core.model import ParameterRole
 from did_megatron.errors import InputError, first_line
-from did_megatron.optim import EMA, WEIGHTS, optimizer_for
+from did_megatron.optim import EMA, LR_SCALE, WEIGHTS, optimizer_for
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.recipes.schema import OptimizerSettings, Recipe
 
@@ -26,6 +26,10 @@ class Optimizer(ABC):
 
     def state_names_of(self, role: ParameterRole) -> tuple[str, ...]:
         return self.state_names
+
+    def lr_scale_of(self, role: ParameterRole) -> float:
+        """muP's factor on a parameter's rate. This one suits steps whose size is independent of the gradient's."""
+        return role.lr_scale
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -60,6 +64,10 @@ def check_optimizer(recipe: Recipe) -> None:
     ):
         if not (other - whole).norm() <= 1e-6 * whole.norm():
             raise InputError(f"{label} {problem}")
+    if recipe.model.base_width not in (None, recipe.model.width):
+        group = {"params": [torch.zeros(1)], "lr": 0.01, "weight_decay": 0.1, LR_SCALE: 0.5}
+        if any(LR_SCALE not in built for built in optimizer.build([group]).param_groups):
+            raise InputError(f"{label} drops the {LR_SCALE} of its parameter groups, which model.base_width needs")
 
 
 def _movement(optimizer: Optimizer, slices: int = 1, resumes: bool = False) -> Tensor:

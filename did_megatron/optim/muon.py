@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for all other weights."""
 
 from collections import defaultdict
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -22,16 +23,21 @@ class Muon(AdamW):
     def state_names_of(self, role: ParameterRole) -> tuple[str, ...]:
         return ("exp_avg",) if role.matrix_rows else self.state_names
 
+    def lr_scale_of(self, role: ParameterRole) -> float:
+        """The spectral norm of Muon's step grows with the root of the width, where Adam's grows with the width."""
+        return role.lr_scale**0.5 if role.matrix_rows else role.lr_scale
+
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         settings = self.settings
         return _MuonAndAdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.eps, fused=True)
 
     def build_with_matrices(self, groups: list[dict[str, Any]], matrices: LayerMatrices) -> torch.optim.Optimizer:
         """Gives the layers' matrices a group of their own, so that no partition of ZeRO's mixes the two kinds."""
-        decayed, *others = groups
-        rest = [weight for weight in decayed["params"] if weight not in matrices.placements]
-        muon = decayed | {"params": list(matrices.placements), "matrices": matrices}
-        return self.build([decayed | {"params": rest}, *others, muon])
+        is_muons = matrices.placements.__contains__
+        (with_matrices,) = (group for group in groups if any(map(is_muons, group["params"])))
+        muon = with_matrices | {"params": list(matrices.placements), "matrices": matrices}
+        others = [group | {"params": list(filterfalse(is_muons, group["params"]))} for group in groups]
+        return self.build([*(group for group in others if group["params"]), muon])
 
 
 def _orthogonalize(wholes: list[tuple[Tensor, ParameterRole]]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from did_megatron.core.batch import MicroBatch
 from did_megatron.devices import DTYPES
-from did_megatron.optim import build_optimizer
+from did_megatron.optim import build_optimizer, set_learning_rate
 from did_megatron.optim.layer_matrices import LayerMatrices
 from did_megatron.parallel.buckets import BucketedZero
 from did_megatron.parallel.compat import deepspeed as compat
@@ -84,8 +84,7 @@ class Engine:
         table = self._run_passes(packs, loss_of, notes)
         before_waiting()
         rows = np.array(table.tolist())  # the step's one wait for its device
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        set_learning_rate(self._optimizer, lr)
         norm = self._zero.update(rows[:, -1].sum(), self._recipe.optimizer.clip_norm, may_step)
         if applied := norm <= norm_limit:
             self.state.count_update()

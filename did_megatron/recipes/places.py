@@ -13,3 +13,12 @@ def check_local(key: str, place: str | None) -> None:
     """Refuses a URL, which would pass for a relative path whose first folder is named `s3:` or the like."""
     if place and looks_like_url(place):
         raise InputError(f"{key} must be a local folder, and not a URL: mount the store, or copy to and from it")
+
+
+def check_no_login(key: str, place: str | None) -> None:
+    """Refuses a URL that may hold a secret, without repeating it."""
+    if place and "://" in place and re.search(r"[@?#]", place):
+        raise InputError(
+            f"{key} is printed and saved, so its URL may hold no login or query, and so no @, ? or #: "
+            "leave credentials to the store's own settings, such as $AWS_SECRET_ACCESS_KEY"
+        )

@@ -1,6 +1,7 @@
 """Every recipe key, except those that plug-ins add. `make docs` writes docs/recipe-keys.md from these."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat
 from did_megatron.core.config import Architecture, BackboneSpec, Grid
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.errors import InputError
+from did_megatron.recipes.places import check_no_login
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # limited, since a batch of tokens must be read to find its examples
@@ -98,6 +100,9 @@ class DataSettings(Section):
 class ModelSettings(Section):
     layers: int = key(12, "Transformer layers.", ge=1)
     width: int = key(768, "Hidden size.", ge=2)
+    base_width: int | None = key(
+        None, "The width at which `optimizer.lr` was tuned, for [muP](scaling.md#tune-small). If null, `width`.", ge=2
+    )
     heads: int = key(12, "Attention heads.", ge=1)
     style: Literal["gpt", "llama"] = key(
         "gpt", "`gpt`: LayerNorm, GELU and biases. `llama`: RMSNorm, SwiGLU and no biases in the layers."
@@ -294,6 +299,14 @@ class CheckpointSettings(Section):
     every: int = key(1000, "Steps between checkpoints. The last step is always saved.", ge=1)
     keep: int = key(3, "How many of the newest checkpoints stay on disk.", ge=1)
     keep_every: int | None = key(None, "Also save, and keep for good, every step that is a multiple of this.", ge=1)
+    mirror: str | None = key(
+        None, "A URL or a folder that gets [a copy of each checkpoint](mirror.md), to resume from.", min_length=1
+    )
+
+    @model_validator(mode="after")
+    def _no_secret(self) -> Self:
+        check_no_login("checkpoint.mirror", self.mirror)
+        return self
 
 
 class EvalSettings(Section):
@@ -361,6 +374,11 @@ class Recipe(Section):
             sections[section][leaf] = value
         recipe = Recipe.model_validate(sections)
         return recipe.trusted() if self.is_trusted else recipe
+
+    def in_subfolder(self, name: str) -> "Recipe":
+        """As one run of a study or a sweep, which has a subfolder of the run's folder and of its mirror."""
+        mirror = self.checkpoint.mirror and f"{self.checkpoint.mirror.rstrip('/')}/{name}"
+        return self.changed({"run.dir": str(Path(self.run.dir).expanduser() / name), "checkpoint.mirror": mirror})
 
 
 def section_keys(name: str, section: Any) -> dict[str, Any]:

@@ -69,6 +69,9 @@ def checkpoint_problems(inputs: Inputs, checkpoint: Checkpoint, origins: Sequenc
     saved = checkpoint.info
     tokenizer = Tokenizer.stored_in(checkpoint.folder, saved.tokenizer)
     yield from _model_problems(inputs, saved.recipe, tokenizer, [*_MODEL_KEYS, *_RUN_KEYS])
+    old_base, new_base = (one.model.base_width for one in (saved.recipe, recipe))
+    if (old_base or saved.recipe.model.width) != (new_base or saved.recipe.model.width):
+        yield was_and_is("model.base_width", old_base, new_base)
     for key in origins:
         before, now = (one.flat()[key] for one in (saved.recipe, recipe))
         # Paths are compared resolved, since `did submit` makes them absolute.

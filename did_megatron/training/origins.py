@@ -22,7 +22,8 @@ from did_megatron.training.run_folder import home_of
 
 T = TypeVar("T")
 # The keys that decide which tensors a model has and what they compute, besides its objective and its tokenizer.
-SHAPE_KEYS = (*(key for key in KEYS if key.startswith("model.") and key != "model.dropout"), "data.mode")
+_ONLY_FOR_TRAINING = ("model.dropout", "model.base_width")
+SHAPE_KEYS = (*(key for key in KEYS if key.startswith("model.") and key not in _ONLY_FOR_TRAINING), "data.mode")
 NO_DATA = "\0"  # as `data.train`: assume a vocabulary, and sequences of the full length
 
 
@@ -72,6 +73,9 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
             resolve_tokenizer(text.values["run.init_from"]).info if isinstance(info, PretrainedInfo) else info.tokenizer
         )
         text.values["data.assumed_vocab_size"] = str(tokenizer.vocab_size)
+    # A run that goes on keeps its rates. A new run's own base width belongs with its own optimizer.lr.
+    if "model.base_width" not in (text.values if source.may_convert else text.user_keys):
+        text.values["model.base_width"] = as_text(info.recipe.model.base_width)
     objective = text.values.get("objective.name", KEYS["objective.name"].default)
     renamed = info.recipe.changed({"objective.name": objective}).trusted()
     inherited = {key: KEYS[key] for key in SHAPE_KEYS}

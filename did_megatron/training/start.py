@@ -85,7 +85,8 @@ def _weight_notes(inputs: Inputs, source: Weights, converts: bool) -> Iterator[s
         kind = "averaged (EMA)" if source.kind == "ema" else "raw"
         yield f"starting from the weights of {source.folder}: the {kind} ones of step {source.progress.step}"
     values = recipe.flat()
-    yield "their shape: " + " ".join(f"{key}={as_text(values[key])}" for key in SHAPE_KEYS if values[key])
+    shape = (*SHAPE_KEYS, "model.base_width")
+    yield "their shape: " + " ".join(f"{key}={as_text(values[key])}" for key in shape if values[key])
     if converts:
         keys = (f"objective.{leaf}" for leaf in inputs.objective.weight_keys)
         settings = "".join(f", {key}={as_text(values[key])}" for key in keys if values[key] is not None)
