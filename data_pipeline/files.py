@@ -160,10 +160,13 @@ class Index(BaseModel):
     VERSION: ClassVar[int]
 
     def write(self, folder: Path) -> None:
-        content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
-        content["checksum"] = _checksum(content)
+        """Writes the index into a folder that is not yet published."""
         with naming(folder / self.FILE):
-            (folder / self.FILE).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+            (folder / self.FILE).write_text(self.to_text(), encoding="utf-8")
+
+    def to_text(self) -> str:
+        content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+        return json.dumps(content | {"checksum": _checksum(content)}, indent=1) + "\n"
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:

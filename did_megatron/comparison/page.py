@@ -18,9 +18,14 @@ from did_megatron.outputs import write_output
 from did_megatron.recipes.keys import as_text
 
 
+def template_beside(module_file: str) -> jinja2.Template:
+    """The page.html of a module's package. It may include this package's head.html."""
+    loader = jinja2.FileSystemLoader([Path(module_file).parent, Path(__file__).parent])
+    return jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
+
+
 def write_page(comparison: Comparison, path: Path) -> None:
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
-    page = template.render(
+    page = template_beside(__file__).render(
         arms=comparison.arms,
         warnings=warnings_for(comparison),
         tables=tables_of(comparison),

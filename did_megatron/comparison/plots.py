@@ -31,7 +31,7 @@ def bound_plots(arms: list[Arm]) -> Iterator[str]:
     is_validated = any(arm.curves("step", "valid_bound").size for arm in arms)
     metric, kind = ("valid_bound", "validation") if is_validated else ("bound", "training")
     for key, label in (("step", "steps"), ("flops", "FLOPs"), ("minutes", "minutes of training")):
-        axes = _axes(label, f"{kind} bound, nats a token")
+        axes = new_axes(label, f"{kind} bound, nats a token")
         for number, arm in enumerate(arms):
             x = arm.curves(key, metric).mean(0)
             kept = slice(None, None, -(1 + len(x) // 400))  # at most 400 points, with the last among them
@@ -41,14 +41,14 @@ def bound_plots(arms: list[Arm]) -> Iterator[str]:
             axes.fill_between(x[kept], y.min(0), y.max(0), color=colour, alpha=0.2, linewidth=0)
         axes.set_xlim(left=0)
         if any(np.size(line.get_xdata()) for line in axes.lines):
-            yield _svg(axes)
+            yield as_svg(axes)
 
 
 def sample_plots(arms: list[Arm]) -> Iterator[str]:
     """Plots the samples' perplexity and entropy against sampling steps and against time."""
     metrics = {"generative_perplexity": "perplexity under the judge", "entropy": "entropy, bits"}
     for (name, label), timed in itertools.product(metrics.items(), (False, True)):
-        axes = _axes("seconds a sample" if timed else "sampling steps", label)
+        axes = new_axes("seconds a sample" if timed else "sampling steps", label)
         for number, arm in enumerate(arms):
             colour, marker, _ = style_of(number)
             for _, samplings in itertools.groupby(arm.samplings, lambda one: (one.options, one.judge)):
@@ -60,9 +60,9 @@ def sample_plots(arms: list[Arm]) -> Iterator[str]:
         for value in {real.mean for arm in arms for one in arm.samplings if (real := one.metric(name, "data"))}:
             axes.axhline(value, color=_REAL_COLOUR, linestyle="--")
         axes.set(xscale="log", yscale="linear" if name == "entropy" else "log")
-        _plain_ticks(axes.xaxis)
-        _plain_ticks(axes.yaxis)
-        yield _svg(axes)
+        plain_ticks(axes.xaxis)
+        plain_ticks(axes.yaxis)
+        yield as_svg(axes)
 
 
 def length_plots(arms: list[Arm]) -> Iterator[str]:
@@ -79,15 +79,15 @@ def length_plots(arms: list[Arm]) -> Iterator[str]:
     size = 1 + max(map(len, [*real, *(counts for *_, counts in sampled)]), default=0)
     every = sorted({steps for steps, *_ in sampled})
     for index in np.linspace(0, len(every) - 1, min(len(every), 4)).round().astype(int):
-        axes = _axes(f"length in tokens, after {every[index]:,} steps", "share that is at most this long")
+        axes = new_axes(f"length in tokens, after {every[index]:,} steps", "share that is at most this long")
         lines = [(np.array(counts), _REAL_COLOUR, 4.0) for counts in real]
         lines += [(counts, colour, 1.5) for steps, colour, counts in sampled if steps == every[index]]
         for counts, colour, width in lines:
             axes.step(np.arange(size), cumulative_shares(counts, size), where="post", color=colour, linewidth=width)
-        yield _svg(axes)
+        yield as_svg(axes)
 
 
-def _axes(x_label: str, y_label: str) -> Axes:
+def new_axes(x_label: str, y_label: str) -> Axes:
     axes = Figure(figsize=(4.2, 3.2), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)
@@ -95,7 +95,7 @@ def _axes(x_label: str, y_label: str) -> Axes:
     return axes
 
 
-def _plain_ticks(axis: Axis) -> None:
+def plain_ticks(axis: Axis) -> None:
     """Labels an axis with plain numbers. A logarithmic axis would get only powers of ten."""
     low, high = axis.get_view_interval()
     is_wide = axis.get_scale() == "log" and high > 5 * low
@@ -105,7 +105,7 @@ def _plain_ticks(axis: Axis) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _svg(axes: Axes) -> str:
+def as_svg(axes: Axes) -> str:
     text = io.StringIO()
     figure = axes.get_figure(root=True)
     assert figure

@@ -16,6 +16,7 @@ from did_megatron.profiler import profiling
 from did_megatron.training.batch_planner import StepPlan
 from did_megatron.training.callbacks import Metrics
 from did_megatron.training.run import Run
+from did_megatron.training.run_folder import lacks_validation
 from did_megatron.training.validation import evaluate_model, last_evaluation_was_fatal
 
 
@@ -34,6 +35,8 @@ def train(run: Run, check: Callable[[Run], None]) -> int:
         save(run)
     if run.meter.step == steps:
         run.log.say(f"the run is already complete; raise train.{run.inputs.schedule.unit} to go on")
+        if run.valid and run.world.share(lacks_validation(run.inputs.folder, steps))[0]:  # a kill came first
+            _evaluate(run, steps)
     else:
         with run.meter.paused():
             check(run)
@@ -94,11 +97,15 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
             saved_step = step
             save(run)
         if evaluation_due:
-            with run.meter.paused():
-                metrics, samples = evaluate_model(run, step)
-                with world.together():
-                    run.callbacks.call("on_eval", step, metrics, samples)
+            _evaluate(run, step)
         yield plan, result
+
+
+def _evaluate(run: Run, step: int) -> None:
+    with run.meter.paused():
+        metrics, samples = evaluate_model(run, step)
+        with run.world.together():
+            run.callbacks.call("on_eval", step, metrics, samples)
 
 
 def _next_plan_together(run: Run, plans: Iterator[StepPlan]) -> StepPlan:

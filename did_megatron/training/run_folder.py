@@ -104,3 +104,8 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):  # a kill may have cut the last line short
             lines.append(json.loads(line))
     return lines
+
+
+def lacks_validation(run_dir: Path, step: int) -> bool:
+    """Whether the last line of metrics is this step's, and has no validation."""
+    return any(line["step"] == step and "valid_stderr" not in line for line in read_metrics(run_dir)[-1:])

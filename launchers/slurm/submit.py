@@ -10,9 +10,10 @@ from did_megatron.console import printable, say
 from did_megatron.data_pipeline.files import replace_text
 from did_megatron.data_pipeline.locations import absolute_mix
 from did_megatron.errors import InputError
-from did_megatron.launchers.slurm.batch import BatchScript, Task, require_slurm
+from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, BatchScript, Task, require_slurm
 from did_megatron.launchers.slurm.cluster import Cluster
 from did_megatron.launchers.slurm.jobs import refuse_if_queued
+from did_megatron.launchers.slurm.requeueing import NEWEST_CHECKPOINT
 from did_megatron.recipes.constraints import check_ranks
 from did_megatron.recipes.keys import as_text
 from did_megatron.recipes.plugins import keys_of, trust_flag
@@ -43,10 +44,18 @@ def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
     return recipe.changed(changes | {"parallel.processes": ranks})
 
 
-def submit_runs(folder: Path, starts: list[Start], cluster: Cluster, files: dict[Path, str], dry_run: bool) -> None:
+def submit_runs(
+    folder: Path,
+    starts: list[Start],
+    cluster: Cluster,
+    files: dict[Path, str],
+    dry_run: bool,
+    module: str = "did_megatron.train",
+    saved: str = NEWEST_CHECKPOINT,
+) -> None:
     """Queues runs as one job or one array. Their recipes must be fitted to the cluster.
 
-    `files` are the scripts and settings of their evaluations, by path.
+    `files` are any other scripts and settings, by path. `module` takes a recipe, and `saved` shows its progress.
     """
     recipes = [start.inputs.recipe for start in starts]
     ranks, *others = {recipe.parallel.processes for recipe in recipes}
@@ -59,9 +68,10 @@ def submit_runs(folder: Path, starts: list[Start], cluster: Cluster, files: dict
         say(warning)
     tasks = []
     for inputs in (start.inputs for start in starts):
-        command = ["did_megatron.train", str(inputs.folder / FROZEN_RECIPE_FILE), *trust_flag(inputs.recipe)]
+        command = [module, str(inputs.folder / FROZEN_RECIPE_FILE), *trust_flag(inputs.recipe)]
         tasks.append(Task(inputs.folder, command, inputs.steps))
-    batch = BatchScript(folder, cluster, ranks, tasks, evaluates=bool(files))
+    evaluates = any(task.folder / QUEUE_EVALUATIONS in files for task in tasks)
+    batch = BatchScript(folder, cluster, ranks, tasks, saved=saved, evaluates=evaluates)
     if dry_run:
         print(batch.script(), end="")
         for line in printable("\n".join(_dry_run_notes(batch, recipes, files))).splitlines():

@@ -11,7 +11,7 @@ from did_megatron.errors import InputError
 from did_megatron.evaluation.evaluation import EvalRequest
 from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
-from did_megatron.launchers.studies.reading import Study, StudySettings, run_folder
+from did_megatron.launchers.studies.reading import Study, StudySettings, run_name
 from did_megatron.objectives import in_blocks, objective_class
 from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
@@ -47,9 +47,9 @@ def members_of(study: Study) -> Iterator[Member]:
     for repeat in range(study.settings.seeds):
         for name, recipe in recipes.items():
             seed = recipe.run.seed + repeat
-            folder = run_folder(recipe.run.dir, name, seed)
-            start = expected_start(Inputs.open(recipe.changed({"run.dir": str(folder), "run.seed": seed})))
-            _refuse_changes(start, folder)
+            start = expected_start(Inputs.open(recipe.in_subfolder(run_name(name, seed)).changed({"run.seed": seed})))
+            folder = start.inputs.folder
+            refuse_changes(start, folder)
             requests = _requests(study.settings, start.inputs.recipe)
             missing = [
                 request for request in requests if not (_has_report(request, start.inputs) and start.is_complete)
@@ -57,7 +57,7 @@ def members_of(study: Study) -> Iterator[Member]:
             yield Member(folder, start.inputs, start, missing)
 
 
-def _refuse_changes(start: Start, folder: Path) -> None:
+def refuse_changes(start: Start, folder: Path) -> None:
     """Refuses some changes that `did train` allows, since old results would pass for those of the new settings."""
     if not checkpoint_folders(folder) or not (folder / RECIPE_FILE).is_file():
         return

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from did_megatron.errors import InputError
 from did_megatron.evaluation import DEFAULT_JUDGE
@@ -19,6 +19,8 @@ from did_megatron.recipes.yaml_files import YamlValue, find_yaml, read_yaml, shi
 from did_megatron.training.origins import with_origins_shape
 
 PREFIX = "study."
+Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}x[1-9][0-9]{0,2}$")]
+_LADDER_KEYS = {"sizes", "budgets", "check", "check_factor", "predict"}
 
 
 class StudySettings(Section):
@@ -37,6 +39,15 @@ class StudySettings(Section):
     )
     target: str | None = key(
         None, "A run's name, with `*` for several. The study reports what each run needs to reach their best bound."
+    )
+    sizes: Annotated[tuple[Size, ...], DISTINCT] = key(
+        (), "Makes the study a [ladder](scaling.md#predict-large) of these widths and depths, as in `256x4,512x8`."
+    )
+    budgets: int = key(4, "How many lengths a ladder takes from each size: the run's own, then halves.", ge=1, le=8)
+    check: Size | None = key(None, "The size of a larger run that tests a ladder's fit, and is left out of it.")
+    check_factor: float = key(10, "That run's FLOPs, as a multiple of the ladder's largest.", gt=0, le=10**6)
+    predict: Annotated[tuple[PositiveFloat, ...], DISTINCT] = key(
+        (), "The FLOPs for which a ladder gives the best size. If null, 1, 10 and 100 times its largest run's."
     )
 
 
@@ -67,7 +78,11 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
         settings = StudySettings.model_validate({key.removeprefix(PREFIX): value for key, value in given.items()})
     except ValidationError as error:
         raise InputError(explain(error, STUDY_KEYS, PREFIX)) from None
-    if (count := settings.seeds * len(runs)) > MAX_RUNS:
+    given_keys = settings.model_fields_set - {"recipe", "seeds"}
+    for leaf in sorted(given_keys - _LADDER_KEYS if settings.sizes else given_keys & _LADDER_KEYS - {"sizes"}):
+        reason = "is not for a ladder, which measures only its validations" if settings.sizes else "needs study.sizes"
+        raise InputError(f"{PREFIX}{leaf} {reason}")
+    if (count := settings.seeds * len(runs) * (len(settings.sizes) * settings.budgets or 1)) > MAX_RUNS:
         raise InputError(f"the study has {count:,} runs, and the limit is {MAX_RUNS:,}")
 
     entries = {}
@@ -79,8 +94,12 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
         check_trust(text, overrides, trust)
         # Resolve the recipe in its first seed's folder, where a checkpoint has any shape from `run.init_from`.
         if folder := text.values["run.dir"]:
-            text.values["run.dir"] = str(run_folder(folder, run, text.values.get("run.seed", 0)))
+            text.values["run.dir"] = str(Path(folder).expanduser() / run_name(run, text.values.get("run.seed", 0)))
         rival = values.get("equal_flops")
+        if rival is not None and settings.sizes:
+            raise InputError(
+                f"{places['equal_flops']}equal_flops is not for a ladder: set train.flops for all its runs"
+            )
         if rival is not None and (rival not in runs or "equal_flops" in runs[rival].values):
             raise InputError(
                 f"{places['equal_flops']}equal_flops must name a run with a length of its own, not {rival}"
@@ -93,8 +112,8 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
     return Study(settings, entries)
 
 
-def run_folder(study_dir: str, run: str, seed: int | str) -> Path:
-    return Path(study_dir).expanduser() / f"{run}-seed{seed}"
+def run_name(run: str, seed: int | str) -> str:
+    return f"{run}-seed{seed}"
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[FileKeys, dict[str, FileKeys]]:
