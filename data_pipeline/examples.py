@@ -116,6 +116,35 @@ class Examples:
             return manifest.tokens + manifest.documents if whole else self.size * room
         if self._cutting.long_documents == "split":
             return manifest.tokens
+        return self._tokens_after_truncating
+
+    @property
+    def cut_share(self) -> float:
+        """The share of the dataset's tokens that no example has."""
+        manifest = self.dataset.manifest
+        if self._joins_documents:
+            return 1 - self.tokens / (manifest.tokens + manifest.documents)
+        return (manifest.tokens - self._tokens_after_truncating) / max(1, manifest.tokens) if self._truncates else 0.0
+
+    @property
+    def split_share(self) -> float:
+        """The share that is in documents too long for one example, which are divided among several."""
+        manifest = self.dataset.manifest
+        short = sum(length * count for length, count in manifest.lengths.items() if length <= self._cutting.room)
+        return 0.0 if self._truncates else (manifest.tokens - short) / max(1, manifest.tokens)
+
+    @property
+    def _joins_documents(self) -> bool:
+        return self._cutting.mode == "fixed" and not self._has_prompts
+
+    @property
+    def _truncates(self) -> bool:
+        return self._cutting.long_documents == "truncate" and not self._joins_documents
+
+    @property
+    def _tokens_after_truncating(self) -> int:
+        manifest = self.dataset.manifest
+        room = self._cutting.room
         left_out = manifest.documents - self.size
         return sum(min(length, room) * count for length, count in manifest.lengths.items()) - left_out * room
 
@@ -139,7 +168,7 @@ class Examples:
         return cut(Block.joined(blocks), self._cutting, self.dataset.tokenizer.info.separator)
 
     def _count(self, group: list[Shard]) -> int:
-        if self._cutting.mode == "fixed" and not self._has_prompts:
+        if self._joins_documents:
             return self._cutting.windows_in(sum(shard.tokens + shard.documents for shard in group))
         return sum(map(self._count_in_shard, group))
 

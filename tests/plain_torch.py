@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from exact import ratios_by_full_table, segments
 
 
-def last_hidden(weights, recipe, y, roles, deleted=None):
-    """A role is 0 for a free token, 1 for a pinned one, 2 if its gap is closed."""
+def last_hidden(weights, recipe, y, roles, deleted=None, show=lambda name, values: None):
+    """A role is 0 for a free token, 1 for a pinned one, 2 if its gap is closed. `show` sees what lies on the way."""
     model, timed = recipe.model, recipe.data.mode == "variable" and recipe.objective.name == "did"
     size, n = model.width // model.heads, len(y)
 
@@ -47,12 +47,14 @@ def last_hidden(weights, recipe, y, roles, deleted=None):
         time = F.silu(linear("time.second", F.silu(linear("time.first", torch.cat([angles.cos(), angles.sin()])))))
     flags = torch.tensor([[role > 0 and place > 0, role == 2] for place, role in enumerate(roles)]).double()
     x = weights["embedding.weight"][y] + linear("pins", flags)
+    show("activation_rms/embedding", x)
     for layer in range(model.layers):
         prefix = f"block.layers.{layer}.attention."
         h, gate = modulated(prefix, x)
         h = with_neighbours(prefix, h)
         q, k, v = linear(f"{prefix}branch.qkv", h).view(n, model.heads, 3, size).permute(2, 1, 0, 3)
-        mixed = (rotary(q) @ rotary(k).mT / math.sqrt(size)).softmax(-1) @ v
+        show(f"attention_logit/layer-{layer}", logits := rotary(q) @ rotary(k).mT / math.sqrt(size))
+        mixed = logits.softmax(-1) @ v
         x = x + gate * linear(f"{prefix}branch.out", mixed.transpose(0, 1).reshape(n, -1))
 
         prefix = f"block.layers.{layer}.mlp."
@@ -61,8 +63,10 @@ def last_hidden(weights, recipe, y, roles, deleted=None):
         up = linear(f"{prefix}branch.up", h)
         inner = F.gelu(up) if model.style == "gpt" else F.silu(linear(f"{prefix}branch.gate", h)) * up
         x = x + gate * linear(f"{prefix}branch.out", inner)
+        show(f"activation_rms/layer-{layer}", x)
 
-    return modulated("", x)[0]
+    show("activation_rms/head", x := modulated("", x)[0])
+    return x
 
 
 def log_tokens(weights, vocab_size, h):

@@ -114,6 +114,7 @@ READ_AT_EACH_START = {
     "eval.samples": 3,
     "eval.sample_steps": 2,
     "eval.sample_grid": "cosine",
+    "log.layers_every": 2,
     "log.mlflow": True,
     "log.mlflow_uri": "sqlite:///other.db",
     "log.mlflow_experiment": "other",

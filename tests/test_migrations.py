@@ -36,6 +36,7 @@ ADDED = {
     "model.short_conv": False,
     "model.norm_bias": None,
     "model.base_width": None,
+    "log.layers_every": 200,
     "checkpoint.mirror": None,
     "objective.prior_length": None,
     "objective.right_token": None,

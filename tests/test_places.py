@@ -17,7 +17,7 @@ URL = "nowhere://bakery/run"
 @pytest.mark.parametrize(
     ("command", "key"),
     [
-        *(("train tiny", key) for key in ("run.dir", "run.init_from", "run.branch_from", "data.cache_dir")),
+        *(("train tiny", key) for key in ("run.dir", "data.cache_dir")),
         ("submit tiny --dry-run", "run.dir"),
         ("submit tiny --dry-run --sweep run.seed=0,1", "run.dir"),
         ("submit tiny --dry-run", "data.cache_dir"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, checkpoint_folders
 from did_megatron.checkpoints.tensors import fill_shards, stored_shards
 from did_megatron.data_pipeline.tokenizer import Tokenizer
-from did_megatron.errors import DamagedError, InputError
+from did_megatron.errors import DamagedError
 from did_megatron.optim import EMA, WEIGHTS
 from did_megatron.parallel.sharded_state import ShardedState
 from did_megatron.parallel.world import World
@@ -19,11 +19,6 @@ def newest_whole_checkpoint(run_dir: Path, world: World) -> tuple[Checkpoint | N
         if not (problem := damage_in(folder, world)):
             return Checkpoint.at(folder), damaged
         damaged[folder] = problem
-    if damaged:
-        raise InputError(
-            f"no checkpoint of {run_dir} is whole: {'; '.join(damaged.values())}. "
-            "Restore one from a copy, or choose another run.dir"
-        )
     return None, damaged
 
 

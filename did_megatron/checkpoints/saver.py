@@ -1,5 +1,6 @@
 """Saves checkpoints in the background. Each rank writes its share of the state, so no tensor is sent between ranks."""
 
+import contextlib
 import math
 import os
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 from pydantic import TypeAdapter
 
+from did_megatron.checkpoints.mirror.uploader import Uploader
 from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
 from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
@@ -49,6 +51,7 @@ class Saver:
         self._failure: BaseException | None = None
         self._saved_steps: list[int] = []  # not yet passed to `on_save`
         self._deadline = math.inf  # for the other ranks' reports
+        self.uploader: Uploader | None = None  # on the first rank of a run with a mirror
 
     def start(self, info: CheckpointInfo) -> None:
         """Copies the state to the host, and starts writing it. All ranks must call this."""
@@ -91,6 +94,10 @@ class Saver:
         if self._failure:
             raise self._failure
 
+    def prune(self, newest: CheckpointInfo) -> None:
+        with self.uploader.pruning() if self.uploader else contextlib.nullcontext() as uploading:
+            prune(self._run_dir, newest, uploading)
+
     def _new_buffers(self, pinned: bool) -> _Buffers:
         owned = {kind: shards for kind in self._state.kinds if (shards := list(self._state.shards(kind)))}
         buffers = iter(host_buffers([shard.values.shape for shards in owned.values() for shard in shards], pinned))
@@ -110,7 +117,9 @@ class Saver:
                 publish(partial, final)
                 self._say(f"step {step}: saved in {time.monotonic() - started:.1f} s, after a pause of {pause:.2f} s")
                 self._saved_steps.append(step)
-                prune(self._run_dir, info)
+                self.prune(info)
+                if self.uploader:
+                    self.uploader.request()
         except OSError as error:
             self._failure = OutageError(
                 f"could not save step {step}: {describe(error)}. The older checkpoints in {self._run_dir} are whole"

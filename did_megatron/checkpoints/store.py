@@ -40,6 +40,16 @@ class CheckpointInfo(Index):
     skipped: list[Skipped] = Field(default_factory=list)  # only the ranges whose steps had another batch
     plugins: dict[str, dict[str, str]] = Field(default_factory=dict)  # for each outside class, its modules' digests
 
+    @property
+    def files(self) -> list[StoredFile]:
+        """All of the checkpoint's files but this index."""
+        return [*itertools.chain(*self.tensors.values()), *filter(None, [self.tokenizer.file])]
+
+    def keeps(self, step: int) -> bool:
+        """Whether this checkpoint's run keeps that step's checkpoint for good."""
+        every = self.recipe.checkpoint.keep_every
+        return step in self.kept or bool(every and step % every == 0)
+
 
 class Checkpoint(NamedTuple):
     folder: Path
@@ -99,12 +109,10 @@ def kept_steps(run_dir: Path) -> list[int]:
     return sorted(kept)
 
 
-def prune(run_dir: Path, newest: CheckpointInfo) -> None:
-    """Renames the unwanted checkpoints to leftovers, so that a half-deleted checkpoint is never seen."""
-    settings = newest.recipe.checkpoint
-    for folder in checkpoint_folders(run_dir)[: -settings.keep]:
-        step = step_of(folder)
-        if step not in newest.kept and not (settings.keep_every and step % settings.keep_every == 0):
+def prune(run_dir: Path, newest: CheckpointInfo, held: int | None = None) -> None:
+    """Renames the unwanted checkpoints to leftovers, so that a half-deleted one is never seen. Step `held` stays."""
+    for folder in checkpoint_folders(run_dir)[: -newest.recipe.checkpoint.keep]:
+        if step_of(folder) != held and not newest.keeps(step_of(folder)):
             folder.rename(partial_name(folder, "old"))
 
 

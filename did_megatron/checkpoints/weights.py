@@ -1,4 +1,4 @@
-"""Finds a model's weights: a run's, a checkpoint's, an export's or a transformers model's, here or on the Hub."""
+"""Finds a model's weights: in a run, a checkpoint, a mirror, an export or a transformers model, here or on the Hub."""
 
 import os
 import re
@@ -13,10 +13,12 @@ from did_megatron.checkpoints.huggingface.config import PretrainedInfo, parse_co
 from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, find_tensors
 from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.checkpoints.migrations import migrate_index
+from did_megatron.checkpoints.mirror.cache import CachedCheckpoint
 from did_megatron.checkpoints.progress import Progress
 from did_megatron.checkpoints.store import CheckpointInfo, checkpoint_meant_by, run_dir_of
 from did_megatron.core.config import Grid
 from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
+from did_megatron.data_pipeline.locations import is_url
 from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
 from did_megatron.errors import InputError, first_line
 from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
@@ -46,6 +48,14 @@ class ExportInfo(Index):
     weights: Kind
     tensors: list[StoredFile]
     source_adds_bos: bool | None = Field(default=None, exclude_if=lambda adds: adds is None)
+    averaged_steps: list[int] | None = Field(default=None, exclude_if=lambda steps: steps is None)
+
+    @property
+    def origin(self) -> str:
+        """Which checkpoints the weights are from."""
+        if steps := self.averaged_steps:
+            return f"the mean of steps {', '.join(map(str, steps[:-1]))} and {steps[-1]}"
+        return f"step {self.progress.step:,}"
 
     @property
     def recipe(self) -> Recipe:
@@ -72,10 +82,11 @@ class Weights:
     run_id: str | None = None
     # Whether a transformers model reads a BOS before a text. None for a model that we trained, which always does.
     source_adds_bos: bool | None = None
+    url: str | None = None  # of the mirror, if `folder` is only a copy in the cache
 
     @property
     def run_dir(self) -> Path | None:
-        return run_dir_of(self.folder) if self.run_id else None
+        return run_dir_of(self.folder) if self.run_id and not self.url else None
 
     @property
     def known_ids(self) -> int:
@@ -119,8 +130,11 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", trust: bool =
     else:
         found: Kind = "ema" if kind != "raw" and "ema" in info.tensors else "raw"
         files = info.tensors.get("ema" if found == "ema" else "weights", [])
+        for stored in files:
+            fetch(stored.name)
         tokenizer = Tokenizer.stored_in(folder, info.tokenizer)
-        weights = Weights(*common, tokenizer, info.progress, found, files, info.run_id)
+        url = str(name) if is_url(str(name)) else None
+        weights = Weights(*common, tokenizer, info.progress, found, files, info.run_id, url=url)
     if kind not in ("auto", weights.kind):
         raise InputError(f"{name} has no {kind} weights, only {weights.kind} ones")
     return weights
@@ -128,6 +142,9 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", trust: bool =
 
 def find_model(name: str | os.PathLike[str]) -> tuple[Path, ModelInfo, Fetch]:
     """Returns a model's folder, its index, and a function that fetches its other files. Only the index is read."""
+    if is_url(str(name)):
+        cached = CachedCheckpoint.at(str(name))
+        return cached.folder, cached.info, cached.fetch
     path = Path(name).expanduser()
     if folder := checkpoint_meant_by(path):
         return folder, CheckpointInfo.read(folder), partial(existing_file, folder)

@@ -11,6 +11,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from tokenizers.processors import TemplateProcessing
 
 from did_megatron import core
+from did_megatron.checkpoints.averaging import earlier_weights, load_mean
 from did_megatron.checkpoints.huggingface.source import INDEX_FILE
 from did_megatron.checkpoints.huggingface.tokenizer import CONFIG_FILE, TEMPLATE_FILE
 from did_megatron.checkpoints.loading import load_weights
@@ -42,8 +43,8 @@ class _Config(ExportInfo):
     resolved: dict[str, Any]  # the core's configs
 
 
-def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None:
-    """Writes an export, which appears whole or not at all."""
+def export(weights: Weights, out: Path, precision: str, shard_gb: float, average: int = 1) -> ExportInfo:
+    """Writes an export, which appears whole or not at all. It is the mean of `average` checkpoints, up to this one."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use: --out takes a new or empty folder")
@@ -53,7 +54,10 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
     tokenizer = weights.tokenizer
     objective = objective_for(recipe, tokenizer.info.vocab_size, tokenizer.info.separator)
     network = Transformer(objective.architecture, Kernels())
-    load_weights(weights, [network])
+    if earlier := earlier_weights(weights, average):
+        load_mean([*earlier, weights], network)
+    else:
+        load_weights(weights, [network])
     network.to(DTYPES[precision])
 
     partial = partial_name(out, os.urandom(4).hex())
@@ -72,6 +76,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
             source_adds_bos=weights.source_adds_bos,
             progress=weights.progress,
             weights=weights.kind,
+            averaged_steps=[one.progress.step for one in (*earlier, weights)] if earlier else None,
             tensors=_write_weights(network, int(min(shard_gb, 1e6) * 1e9), partial),
             auto_map={"AutoConfig": f"{_ENTRY.stem}.DidConfig", "AutoModel": f"{_ENTRY.stem}.DidModel"},
             dtype=str(DTYPES[precision]).removeprefix("torch."),
@@ -85,6 +90,7 @@ def export(weights: Weights, out: Path, precision: str, shard_gb: float) -> None
         publish(partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return info
 
 
 def _write_weights(network: Transformer, shard_bytes: int, folder: Path) -> list[StoredFile]:

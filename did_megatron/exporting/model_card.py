@@ -32,7 +32,7 @@ _CARD = """\
 | training, in its last run | {info.progress.step:,} steps, {info.progress.clean_tokens:,} tokens |
 | examples with pinned spans | {info.objective.pinned_fraction:.0%} |
 | blanks told their length | {told:.0%} |
-| weights | {info.weights}, in {precision} |
+| weights | {info.weights}{mean}, in {precision} |
 
 ## Use
 
@@ -78,6 +78,7 @@ def write_card(weights: Weights, info: ExportInfo, objective: Objective, precisi
         length=f"{'exactly' if info.mode == 'fixed' else 'up to'} {info.seq_len - 1:,}",
         tokenizer=_escaped(info.tokenizer.name),
         precision=precision,
+        mean=f", {info.origin}" if info.averaged_steps else "",
         told=objective.config.length_fraction or 0,
         needs=f" and `{info.objective.name}`, which is not in this folder" if outside else "",
         trust=", trust=True" if outside else "",
@@ -103,7 +104,8 @@ def _training(weights: Weights, info: ExportInfo, metric: str, folder: Path) -> 
         yield f"- Validation data: {_mix(recipe.data.valid)}"
     if weights.run_dir and weights.run_id and holds_run(weights.run_dir, weights.run_id):
         yield from _curve(weights.run_dir, info.progress.step, metric, folder)
-        yield from _evaluations(weights.run_dir, info)
+        if not info.averaged_steps:  # they are of the last checkpoint alone
+            yield from _evaluations(weights.run_dir, info)
     shown = {key: value for key, value in recipe.flat().items() if _SHOWN_KEYS.fullmatch(key)}
     lines = (f"{key}: {json.dumps(value)}" for key, value in shown.items() if value not in (None, ()))
     yield "\n".join(["## Recipe\n\n```yaml", *lines, "```"])

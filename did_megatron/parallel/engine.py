@@ -26,6 +26,7 @@ from did_megatron.recipes.schema import Recipe
 from did_megatron.tensor_shards import TensorShard
 
 LossOf = Callable[[ModelStage, MicroBatch], Tensor]  # runs the last stage on a micro-batch
+AroundPass = Callable[[ModelStage, MicroBatch], contextlib.AbstractContextManager[None]]
 
 
 class Update(NamedTuple):
@@ -68,14 +69,18 @@ class Engine:
         norm_limit: float = math.inf,
         notes: Callable[[], Sequence[float]] = tuple,
         before_waiting: Callable[[], object] = tuple,
+        show_gradients: Callable[[dict[Tensor, Tensor]], None] | None = None,
     ) -> Update:
         """Updates on the sum of all ranks' losses, unless the gradient's norm is over the limit or not finite.
 
         `notes` is called after the last pass. Its numbers reach all ranks with the norm, so they cost no extra wait.
         `before_waiting` is called when the host has nothing more to launch until it knows the norm.
+        `show_gradients` gets the gradient of each partition, perhaps clipped, in one call or several.
         """
 
         def may_step(norm: float) -> bool:
+            if show_gradients:
+                show_gradients(self._reduced_gradients())
             if self._recipe.kernels.optimizer == "apex":  # it counts calls, and DeepSpeed may make several in a step
                 for group in self._optimizer.param_groups:
                     group["step"] = self.state.updates
@@ -95,8 +100,7 @@ class Engine:
         found = {}
 
         def record(_: float) -> bool:
-            for group in self._optimizer.param_groups:
-                found.update({partition: partition.grad.to("cpu", copy=True) for partition in group["params"]})
+            found.update({partition: own.to("cpu", copy=True) for partition, own in self._reduced_gradients().items()})
             return False
 
         table = self._run_passes(packs, loss_of, tuple)
@@ -108,6 +112,19 @@ class Engine:
     @torch.no_grad()
     def forward_only(self, packs: Sequence[MicroBatch], loss_of: LossOf) -> None:
         run_schedule(self.networks, packs, loss_of, self._zero.run_pass)
+
+    @torch.no_grad()
+    def read_once_more(self, packs: Sequence[MicroBatch], loss_of: LossOf, around: AroundPass) -> None:
+        """Runs the live weights on the packs, with no dropout and no compiled layer. Each pass is inside `around`."""
+
+        def run_pass(work: LossOf, network: ModelStage, pack: MicroBatch) -> Tensor:
+            with around(network, pack):
+                return self._zero.run_pass(work, network, pack)
+
+        self.finish_transfers()
+        self._stages.eval()
+        run_schedule(self.networks, packs, loss_of, run_pass)
+        self._stages.train()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -125,6 +142,10 @@ class Engine:
     def close(self) -> None:
         """Removes DeepSpeed's hooks. They tie the model into cycles that Python's collector cannot see."""
         self._zero.engine.destroy()
+
+    def _reduced_gradients(self) -> dict[Tensor, Tensor]:
+        """By partition. During an update, DeepSpeed shows the optimizer only some partitions at a time."""
+        return {partition: partition.grad for group in self._optimizer.param_groups for partition in group["params"]}
 
     def _run_passes(self, packs: Sequence[MicroBatch], loss_of: LossOf, notes: Callable[[], Sequence[float]]) -> Tensor:
         """Computes the gradient. Returns a row for each rank: its notes, and then its share of the squared norm."""

@@ -8,7 +8,13 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from did_megatron.errors import InputError
-from did_megatron.recipes.schema import NULLS
+from did_megatron.recipes.schema import NULLS, Recipe
+
+# Prefixes of the keys that change what a run learns.
+LEARNING_KEYS = (
+    *("model.", "objective.", "optimizer.", "train.batch_", "train.precision", "train.ema_decay"),
+    *("data.skip_steps", "data.new_mix", "kernels.fp8"),
+)
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -40,6 +46,12 @@ def as_text(value: Any) -> str:
 
 def was_and_is(key: str, before: Any, now: Any) -> str:
     return f"{key} was {as_text(before)} and is now {as_text(now)}"
+
+
+def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
+    """A sentence on each key whose value has changed."""
+    before = old.flat()
+    return {key: was_and_is(key, before.get(key), now) for key, now in new.flat().items() if before.get(key) != now}
 
 
 def known_key(key: str, keys: dict[str, FieldInfo], place: str = "") -> str:

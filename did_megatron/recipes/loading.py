@@ -11,7 +11,7 @@ from did_megatron.errors import InputError
 from did_megatron.recipes import plugins
 from did_megatron.recipes.constraints import check_layout
 from did_megatron.recipes.keys import explain, from_text, known_key, split_override, takes_list
-from did_megatron.recipes.places import check_local
+from did_megatron.recipes.places import check_local, check_no_login
 from did_megatron.recipes.schema import KEYS, NULLS, ORIGIN_KEYS, Recipe
 from did_megatron.recipes.yaml_files import SHIPPED, YamlValue, find_yaml, read_yaml
 
@@ -86,6 +86,8 @@ def build_recipe(text: RecipeText) -> Recipe:
     # These checks are not in the schema, since that must also accept what runs have stored.
     check_local("run.dir", recipe.run.dir)
     check_local("data.cache_dir", recipe.data.cache_dir)
+    for key in ORIGIN_KEYS:
+        check_no_login(key, recipe.flat()[key])
     recipe = recipe.trusted() if plugins.outside_names(recipe) else recipe
     keys = plugins.keys_of(recipe)
     # A shipped recipe's keys for another plug-in, such as AdamW's betas, are dropped. The user's are refused.

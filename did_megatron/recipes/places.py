@@ -1,4 +1,4 @@
-"""Keys that name a place on a file system."""
+"""Keys that name a folder or a URL."""
 
 import re
 
@@ -17,8 +17,8 @@ def check_local(key: str, place: str | None) -> None:
 
 def check_no_login(key: str, place: str | None) -> None:
     """Refuses a URL that may hold a secret, without repeating it."""
-    if place and "://" in place and re.search(r"[@?#]", place):
+    if place and re.search(r"://.*(:.*@|\?)|https?://[^/]*@", place, re.DOTALL):
         raise InputError(
-            f"{key} is printed and saved, so its URL may hold no login or query, and so no @, ? or #: "
+            f"{key} is printed and saved, so its URL may hold no login or query: "
             "leave credentials to the store's own settings, such as $AWS_SECRET_ACCESS_KEY"
         )

@@ -8,9 +8,9 @@ import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from did_megatron.core.config import Architecture, BackboneSpec, Grid
-from did_megatron.data_pipeline.locations import parse_mix
+from did_megatron.data_pipeline.locations import is_url, parse_mix
 from did_megatron.errors import InputError
-from did_megatron.recipes.places import check_no_login
+from did_megatron.recipes.places import check_no_login, looks_like_url
 
 MAX_SEQ_LEN = 32_768
 MAX_SKIPPED_STEPS = 10_000  # limited, since a batch of tokens must be read to find its examples
@@ -306,6 +306,8 @@ class CheckpointSettings(Section):
     @model_validator(mode="after")
     def _no_secret(self) -> Self:
         check_no_login("checkpoint.mirror", self.mirror)
+        if self.mirror and looks_like_url(self.mirror) and not is_url(self.mirror):
+            raise InputError("checkpoint.mirror is neither a folder nor a URL such as s3://bucket/run")
         return self
 
 
@@ -319,6 +321,9 @@ class EvalSettings(Section):
 
 class LogSettings(Section):
     every: int = key(10, "Steps between lines of metrics.", ge=1)
+    layers_every: int | None = key(
+        200, "Steps between readings of [each layer's figures](training.md#see-inside-a-run). If null, none.", ge=1
+    )
     mlflow: bool = key(True, "Whether to track the run in MLflow.")
     mlflow_uri: str | None = key(
         None, "An MLflow server or database. If null, `$MLFLOW_TRACKING_URI`, or else `mlflow.db` in the run folder."

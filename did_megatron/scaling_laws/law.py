@@ -17,8 +17,7 @@ _LEVEL_RATIO = 1.2  # values that are closer count as one
 _MAX_CORRELATION = 0.97
 _EXPONENTS = (0.02, 2.0)
 _MAX_MISFIT = 0.03  # the root mean square of the relative errors
-_MAX_EXPONENT_SPREAD = 4  # this and the next two are the ratio of an interval's ends
-_MAX_BOUND_SPREAD = 1.25
+_MAX_BOUND_SPREAD = 1.15  # this and the next are the ratio of an interval's ends
 _MAX_SIZE_SPREAD = 10
 
 
@@ -155,15 +154,14 @@ def _check_terms(fit: Fit, table: np.ndarray) -> None:
     most = table.max(0)
     lowest = fit.law.bound(most[0], most[1])
     terms = (
-        ("size", fit.law.bound(least[0], most[1]), fit.estimate(lambda law: law.size_exponent)),
-        ("tokens", fit.law.bound(most[0], least[1]), fit.estimate(lambda law: law.data_exponent)),
+        ("size", fit.law.bound(least[0], most[1]), fit.law.size_exponent),
+        ("tokens", fit.law.bound(most[0], least[1]), fit.law.data_exponent),
     )
     for name, highest, exponent in terms:
         if highest / lowest - 1 < max(3 * fit.misfit, 1e-3):
             raise Undetermined(f"the bound falls with {name} by no more than its noise: widen that range")
-        is_at_a_limit = not 1.01 * _EXPONENTS[0] < exponent.value < 0.99 * _EXPONENTS[1]
-        if is_at_a_limit or exponent.high > _MAX_EXPONENT_SPREAD * exponent.low:
-            raise Undetermined(f"the exponent of {name} is not settled, at {exponent:.2f}: widen that range")
+        if not 1.01 * _EXPONENTS[0] < exponent < 0.99 * _EXPONENTS[1]:
+            raise Undetermined(f"the exponent of {name} runs to its limit of {exponent:.2f}: widen that range")
 
 
 def _errors(law: Law, table: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from did_megatron.core.config import Architecture
 from did_megatron.errors import InputError
 from did_megatron.recipes.schema import ModelSettings, Recipe
 
+SIZE_KEYS = tuple(f"model.{leaf}" for leaf in ("width", "layers", "heads", "kv_heads", "mlp_width", "base_width"))
 _MLP_MULTIPLE = 64  # what a GPU's products like
 
 

@@ -9,7 +9,7 @@ from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.data_pipeline.locations import absolute_mix
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.objectives import objective_for
-from did_megatron.recipes.keys import was_and_is
+from did_megatron.recipes.keys import changed_keys, was_and_is
 from did_megatron.recipes.plugin_code import changed_modules, plugin_digests
 from did_megatron.recipes.schema import Recipe
 from did_megatron.training.inputs import Inputs
@@ -19,12 +19,6 @@ from did_megatron.training.origins import SHAPE_KEYS
 _MODEL_KEYS = (*SHAPE_KEYS, "objective.name")
 # If one of these changed, so would the optimizer's state or the saved position in the data.
 _RUN_KEYS = ("optimizer.name", "run.seed", "data.seq_len", "data.long_documents", "train.batch_ramp")
-
-
-def changed_keys(old: Recipe, new: Recipe) -> dict[str, str]:
-    """A sentence on each key whose value has changed."""
-    before = old.flat()
-    return {key: was_and_is(key, before.get(key), now) for key, now in new.flat().items() if before.get(key) != now}
 
 
 def edited_plugins(recipe: Recipe, saved: CheckpointInfo) -> dict[str, str]:

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from did_megatron.checkpoints.progress import Progress
 from did_megatron.estimates.layout_search import suggest_layout
 from did_megatron.estimates.memory import checkpoint_bytes
 from did_megatron.estimates.scaling import Hardware, ScalingModel
 from did_megatron.objectives import objective_for
 from did_megatron.recipes.schema import Recipe
+from did_megatron.training.data_use import data_use, overfitting
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.origins import NO_DATA
 from did_megatron.training.preflight import GIB, idle_ranks
@@ -51,10 +53,16 @@ def forecast(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
     if hardware.gpus > 1 and efficiency < _EFFICIENT:
         cause = _CAUSES[max(_CAUSES, key=step._asdict().__getitem__)]
         warnings.append(f"by the model the GPUs are idle for {1 - efficiency:.0%} of the time, mostly {cause}")
+    uses = []
+    if recipe.data.train != NO_DATA:
+        inputs = Inputs.open(recipe)
+        uses = data_use(inputs, Progress())
+        warnings += overfitting(inputs, Progress())
     return {
         "parameters": model.objective.architecture.parameters,
         "steps": schedule.steps,
         "tokens": round(tokens),
+        "data": [use._asdict() for use in uses],
         "kept_tokens": round(tokens * model.cost.kept),
         "paper_flops": schedule.total.flops,
         "flops": tokens * model.cost.flops,

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
+from did_megatron.checkpoints.progress import Progress
 from did_megatron.ops.kernels import Kernels
 from did_megatron.ops.n_ratio_library import find_nvcc
 from did_megatron.ops.products import cpu_has_bf16
 from did_megatron.parallel.world import World
 from did_megatron.recipes.constraints import describe_layout
 from did_megatron.recipes.kernels import HOW_TO_GET
+from did_megatron.training.data_use import data_use
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.run_folder import Facts
@@ -55,10 +57,11 @@ def summary(inputs: Inputs, world: World, kernels: Kernels, peak: PeakSpeed) -> 
     }
 
 
-def opening_lines(inputs: Inputs, world: World, facts: dict[str, str]) -> Iterator[str]:
+def opening_lines(inputs: Inputs, done: Progress, world: World, facts: dict[str, str]) -> Iterator[str]:
     recipe = inputs.recipe
     yield f"versions: {', '.join(f'{name} {version}' for name, version in versions().items())}"
     yield f"training data: {inputs.train}"
+    yield from (f"the run takes {use}" for use in data_use(inputs, done))
     yield f"validation data: {inputs.valid or 'none; set data.valid to see the bound on held-out text'}"
     yield from (f"{name}: {value}" for name, value in facts.items())
     if inputs.objective.config.length_fraction == 1:

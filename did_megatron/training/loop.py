@@ -1,23 +1,28 @@
 """The training loop: plan, step, log, save, evaluate."""
 
 import contextlib
+import itertools
+import math
 import signal
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from did_megatron.checkpoints.store import remove_leftovers
 from did_megatron.core.batch import MicroBatch
 from did_megatron.core.model import Transformer
 from did_megatron.core.randomness import derive_seed
 from did_megatron.errors import InputError, OutageError, describe
+from did_megatron.parallel.engine import Update
+from did_megatron.parallel.layer_figures import LayerFigures
 from did_megatron.profiler import profiling
 from did_megatron.training.batch_planner import StepPlan
 from did_megatron.training.callbacks import Metrics
 from did_megatron.training.run import Run
-from did_megatron.training.run_folder import lacks_validation
-from did_megatron.training.validation import evaluate_model, last_evaluation_was_fatal
+from did_megatron.training.validation import evaluate_model, last_evaluation_was_fatal, owes_last_validation
 
 
 class StepResult(NamedTuple):
@@ -26,6 +31,7 @@ class StepResult(NamedTuple):
     lr: float
     stop: bool  # whether any rank has been told to stop
     all_ready: bool  # whether every rank has its next plan and no save to report, so that none need wait for the others
+    layers: Metrics  # the layers' figures, if they were measured
 
 
 def train(run: Run, check: Callable[[Run], None]) -> int:
@@ -35,7 +41,7 @@ def train(run: Run, check: Callable[[Run], None]) -> int:
         save(run)
     if run.meter.step == steps:
         run.log.say(f"the run is already complete; raise train.{run.inputs.schedule.unit} to go on")
-        if run.valid and run.world.share(lacks_validation(run.inputs.folder, steps))[0]:  # a kill came first
+        if owes_last_validation(run):
             _evaluate(run, steps)
     else:
         with run.meter.paused():
@@ -44,11 +50,29 @@ def train(run: Run, check: Callable[[Run], None]) -> int:
         for _ in take_steps(run):
             pass
     run.saver.wait()
+    if run.recipe.checkpoint.mirror:
+        _wait_for_mirror(run)
     if run.meter.step == steps:
         return 0
     stop = signal.Signals(run.world.largest(run.request.number))
     run.log.say(f"stopped by {stop.name} at step {run.meter.step} of {steps}; the same command resumes")
     return stop.value
+
+
+def _wait_for_mirror(run: Run) -> None:
+    """All ranks wait, since a launcher ends the others soon after one exits. A new signal ends the wait."""
+    uploader = run.saver.uploader
+    was_stopping = run.world.largest(run.request.number)
+    rounds = uploader.finishing(run.recipe.parallel.timeout) if uploader else iter(())
+    for count in itertools.count():
+        is_uploading = next(rounds, False)
+        if not run.world.largest(is_uploading) or run.world.largest(run.request.number) != was_stopping:
+            break
+        if count == 10:
+            run.log.say("waiting for the mirror")
+    if uploader:  # the checkpoint that was being uploaded at the last save may no longer be wanted
+        run.saver.prune(run.start)
+        remove_leftovers(run.inputs.folder)
 
 
 def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
@@ -89,10 +113,12 @@ def take_steps(run: Run) -> Iterator[tuple[StepPlan, StepResult]]:
             every and (step % every == 0 or step == steps)
             for every in (recipe.eval.every, recipe.log.every, recipe.checkpoint.every, recipe.checkpoint.keep_every)
         )
-        if log_due or evaluation_due:
+        if log_due or evaluation_due or result.layers:
             metrics = measure(run, plan, result)
             with world.together():
                 run.callbacks.call("on_log", step, metrics)
+        if run.guard.has_diverged:
+            raise run.guard.divergence(plan, run.layers.last_words())
         if stop or any(saves_due) or (evaluation_due and saves_before_evaluating):
             saved_step = step
             save(run)
@@ -138,16 +164,38 @@ def take_step(run: Run, plan: StepPlan) -> StepResult:
         """What this rank tells the others, in the all-reduce of the gradient's norm."""
         return [run.request.number, run.planner.is_ready and not run.saver.needs_poll, *run.stragglers.stop(plan.load)]
 
-    # Seeding each step afresh leaves no generator state for a checkpoint to hold.
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.mesh.dropout_key))
+    def step(figures: LayerFigures | None = None) -> Update:
+        _seed_dropout(run, plan)
+        limit = run.guard.norm_limit(plan.step)
+        show = figures.add_gradients if figures else None
+        return run.engine.step(plan.batches, loss_of, lr, limit, notes, run.planner.plan_ahead, show)
+
     lr = run.inputs.schedule.lr(plan.step)
     run.stragglers.start()
-    update = run.engine.step(plan.batches, loss_of, lr, run.guard.norm_limit(plan.step), notes, run.planner.plan_ahead)
+    update, layers = run.layers.measured(plan, step) if run.layers.is_due(plan.step) else (step(), {})
     run.guard.review(plan, update)
+    if not update.applied and not layers and run.layers.wants_skipped(plan.step, run.guard.has_diverged):
+        _, layers = run.layers.measured(plan, partial(_repeat_skipped_step, run, plan))
     stops, are_ready, seconds, loads = update.notes.T
     run.stragglers.review(seconds, loads)
-    return StepResult(totals, update.grad_norm, lr, bool(stops.any()), bool(are_ready.all()))
+    return StepResult(totals, update.grad_norm, lr, bool(stops.any()), bool(are_ready.all()), layers)
+
+
+def _repeat_skipped_step(run: Run, plan: StepPlan, figures: LayerFigures) -> Update:
+    """Computes the same gradient again, and applies nothing."""
+
+    def loss_of(network: Transformer, batch: MicroBatch) -> Tensor:
+        return run.objective.forward(network, batch).total / max(plan.free_tokens, 1)
+
+    _seed_dropout(run, plan)
+    return run.engine.step(plan.batches, loss_of, 0, -math.inf, show_gradients=figures.add_gradients)
+
+
+def _seed_dropout(run: Run, plan: StepPlan) -> None:
+    """Seeding each step afresh leaves no generator state for a checkpoint to hold."""
+    device = run.world.device
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(derive_seed(run.recipe.run.seed, "dropout", plan.step, run.mesh.dropout_key))
 
 
 def measure(run: Run, plan: StepPlan, result: StepResult) -> Metrics:
@@ -155,7 +203,7 @@ def measure(run: Run, plan: StepPlan, result: StepResult) -> Metrics:
     losses, nats, loads = run.world.gather(share).T
     metrics = {"loss": float(losses.sum()), run.objective.metric: float(nats.sum()), "grad_norm": result.grad_norm}
     metrics |= {"lr": result.lr, "skipped_steps": run.guard.health.skipped_steps}
-    return metrics | {"imbalance": float(loads.max() / loads.double().mean() - 1)} | run.meter.read()
+    return metrics | {"imbalance": float(loads.max() / loads.double().mean() - 1)} | run.meter.read() | result.layers
 
 
 @contextlib.contextmanager

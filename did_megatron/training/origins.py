@@ -10,13 +10,16 @@ from pydantic.fields import FieldInfo
 
 from did_megatron.checkpoints.huggingface.config import PretrainedInfo
 from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
-from did_megatron.checkpoints.store import Checkpoint, checkpoint_meant_by, newest_readable
+from did_megatron.checkpoints.mirror.cache import CachedCheckpoint
+from did_megatron.checkpoints.mirror.store import Mirror
+from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, checkpoint_meant_by, newest_readable
 from did_megatron.checkpoints.weights import ModelInfo, Weights, find_model
+from did_megatron.data_pipeline.locations import is_url
 from did_megatron.errors import InputError, Say
 from did_megatron.objectives import BUILT_IN, family_of, in_blocks, objective_class, objective_for
 from did_megatron.recipes.keys import as_text, from_text, was_and_is
 from did_megatron.recipes.loading import RecipeText, build_recipe, check_trust, read_recipe
-from did_megatron.recipes.places import check_local
+from did_megatron.recipes.places import check_no_login
 from did_megatron.recipes.schema import KEYS, NULLS, ORIGIN_KEYS, Recipe, section_keys
 from did_megatron.training.run_folder import home_of
 
@@ -115,7 +118,7 @@ def _inherit_unset(text: RecipeText, theirs: Recipe, *leaves: str) -> None:
 
 def open_origin(key: str, name: str, find: Callable[[str], T]) -> T:
     """Calls `find` on the value of an origin's key, and names the key in any error."""
-    check_local(key, name)
+    check_no_login(key, name)
     try:
         return find(name)
     except InputError as error:
@@ -123,6 +126,8 @@ def open_origin(key: str, name: str, find: Callable[[str], T]) -> T:
 
 
 def find_branch_point(name: str) -> Checkpoint:
+    if is_url(name):
+        return CachedCheckpoint.at(name).whole()
     path = Path(name).expanduser()
     if (folder := checkpoint_meant_by(path)) is None:
         found = "is not a checkpoint, or a run folder with one" if path.exists() else "does not exist"
@@ -136,12 +141,26 @@ def _find_source(values: dict[str, str]) -> _Source | None:
     if newest := newest_readable(Path(values["run.dir"]).expanduser()):
         run = newest.info.recipe.run
         return _Source(f"the weights in {newest.folder}", newest.info) if run.init_from or run.branch_from else None
+    if (init_from or branch_from) and (mirrored := _newest_mirrored(values)):  # the origin may be lost with the run
+        return _Source(f"the weights in {values['checkpoint.mirror']}", mirrored)
     if branch_from:
         point = open_origin("run.branch_from", branch_from, find_branch_point)
         return _Source(f"run.branch_from: the weights in {point.folder}", point.info)
     if init_from:
         _, info, _ = open_origin("run.init_from", init_from, find_model)
         return _Source(f"run.init_from: the weights of {init_from}", info, may_convert=True)
+    return None
+
+
+def mirror_in(values: dict[str, str]) -> str | None:
+    return from_text(values.get("checkpoint.mirror", ""), KEYS["checkpoint.mirror"])
+
+
+def _newest_mirrored(values: dict[str, str]) -> CheckpointInfo | None:
+    """The newest checkpoint in the run's mirror, if that is of a run with an origin."""
+    if url := mirror_in(values):
+        info = open_origin("checkpoint.mirror", url, lambda url: next(Mirror(url).indexes(), None))
+        return info if info and (info.recipe.run.init_from or info.recipe.run.branch_from) else None
     return None
 
 

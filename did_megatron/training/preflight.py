@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from did_megatron.checkpoints.progress import Progress
 from did_megatron.errors import InputError
 from did_megatron.estimates.memory import checkpoint_bytes, peak_memory
 from did_megatron.estimates.token_cost import TokenCost
 from did_megatron.parallel.load_balancing import count_groups
 from did_megatron.recipes.constraints import uneven_sides
 from did_megatron.recipes.schema import Recipe
+from did_megatron.training.data_use import overfitting
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.start import Start
 
@@ -19,7 +19,6 @@ GIB = 2**30
 _REFUSED_OVER = 1.5  # times the memory that there is, which is well beyond the estimate's error
 _USUAL_GPU_GIB = 80
 _LARGE_BATCH_GIB = 4
-_MANY_EPOCHS = 100
 _TENSOR_CORE_MULTIPLE = 8  # so that each row of a bf16 matrix starts at a multiple of 16 bytes
 _BYTES_A_TOKEN = 64  # this and the next are what a rank holds on the host while it plans batches
 _BYTES_A_SEQUENCE = 300
@@ -40,7 +39,11 @@ def preflight_check(start: Start, machines: Machines) -> list[str]:
     """Refuses a run that cannot fit, and returns warnings about one that is doubtful."""
     if start.is_complete:
         return []
-    found = [*_memory(start.inputs, machines), *_layout(start.inputs, machines), *_repeats(start)]
+    found = [
+        *_memory(start.inputs, machines),
+        *_layout(start.inputs, machines),
+        *overfitting(start.inputs, start.progress),
+    ]
     return [f"warning: {text}" for text in found]
 
 
@@ -96,12 +99,3 @@ def idle_ranks(recipe: Recipe, sequences: int, ranks: int) -> Iterator[str]:
             f"{dp:,} data-parallel ranks share a batch of {sequences:,} sequences, so {dp - sequences:,} of "
             "them are idle: raise the batch, or use fewer"
         )
-
-
-def _repeats(start: Start) -> Iterator[str]:
-    inputs = start.inputs
-    done = start.checkpoint.info.progress if start.checkpoint else Progress()
-    end = done.position + round(inputs.schedule.total.sequences) - done.sequences
-    for source, mark in zip(inputs.train.sources, inputs.train.bookmarks(end), strict=False):
-        if (epochs := mark.taken / source.examples.size) > _MANY_EPOCHS:
-            yield f"the run makes {epochs:,.0f} epochs of {source.examples.dataset.location}, and may learn it by heart"

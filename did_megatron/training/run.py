@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from did_megatron.checkpoints.loading import load_shards
-from did_megatron.checkpoints.progress import Health, Progress
+from did_megatron.checkpoints.mirror.uploader import Uploader, forget_mirror
+from did_megatron.checkpoints.progress import Health
 from did_megatron.checkpoints.recovery import damage_in, load_for_training, newest_whole_checkpoint
 from did_megatron.checkpoints.saver import Saver
 from did_megatron.checkpoints.store import CheckpointInfo, kept_steps, remove_leftovers, set_aside
@@ -35,7 +36,9 @@ from did_megatron.training.batch_planner import BatchPlanner
 from did_megatron.training.callbacks import Callbacks, RunInfo
 from did_megatron.training.guard import GradientGuard
 from did_megatron.training.inputs import Inputs
+from did_megatron.training.layer_monitor import LayerMonitor
 from did_megatron.training.meter import Meter
+from did_megatron.training.mirroring import claim_mirror, restore
 from did_megatron.training.peak_speed import PeakSpeed
 from did_megatron.training.preflight import Machines, preflight_check
 from did_megatron.training.run_folder import LOG_FILE, read_facts, read_metrics, record_start, run_id_for, sole_writer
@@ -66,6 +69,7 @@ class Run:
         self.engine = engine = _engine(start, kernels, self.mesh, world)
         self.planner = BatchPlanner(recipe, self.objective, engine.networks[0], self.mesh, world.device, inputs.skipped)
         self.guard = GradientGuard(recipe, self.start.health, log.say)
+        self.layers = LayerMonitor(recipe.log.layers_every, engine, self.objective, world)
         self.stragglers = Stragglers(world.share(socket.gethostname()), recipe.parallel, world.device, log.say)
         self.callbacks = Callbacks(log)
         on_save = partial(self.callbacks.call, "on_save")
@@ -97,6 +101,7 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
         with run.meter.paused(), world.together():
             if world.is_main:
                 cleanup.push(partial(_end, run))
+                _start_mirror(run, start, cleanup)
                 _announce(run, start, kernels)
         try:
             yield run
@@ -114,16 +119,26 @@ def opened_run(recipe: Recipe, world: World, request: StopRequest, quiet: bool =
 def _find_start(inputs: Inputs, world: World, log: RunLog) -> Start:
     """Damaged checkpoints are set aside last, so that a refused start moves nothing."""
     newest, damaged = newest_whole_checkpoint(inputs.folder, world)
+    mirrored_step = 0
+    if inputs.recipe.checkpoint.mirror:
+        newest, mirrored_step = restore(inputs.recipe, newest, world, log.say)
+    if damaged and not newest:
+        raise InputError(
+            f"no checkpoint of {inputs.folder} is whole: {'; '.join(damaged.values())}. "
+            "Restore one from a copy, or choose another run.dir"
+        )
     with world.together():
         source = newest or find_origin(inputs.recipe)
     source = world.share(source)[0]  # the origin's run may have saved again between two ranks' looks
     with world.together():
         start = start_from(inputs, source, is_resume=bool(newest))
         if world.is_main:
-            start = replace(start, kept=kept_steps(inputs.folder))  # a damaged checkpoint's index counts too
+            kept = kept_steps(inputs.folder)  # a damaged checkpoint's index counts too
+            start = replace(start, kept=kept, mirrored_step=mirrored_step)
             remove_leftovers(inputs.folder)
             for folder, problem in damaged.items():
-                log.say(f"warning: {problem}. Moved to {set_aside(folder)}; falling back to an older one")
+                if newest and folder != newest.folder:  # or the mirror has replaced it
+                    log.say(f"warning: {problem}. Moved to {set_aside(folder)}; falling back to an older one")
     if start.checkpoint and start.is_branch and (fault := damage_in(start.checkpoint.folder, world)):
         raise InputError(f"run.branch_from: {fault}")
     return start
@@ -145,7 +160,7 @@ def _first_index(start: Start) -> CheckpointInfo:
         objective_family=family_of(inputs.recipe),
         tokenizer=inputs.train.tokenizer.info,
         data_fingerprint=inputs.train.fingerprint,
-        progress=saved.progress if saved else Progress(),
+        progress=start.progress,
         health=saved.health if saved else Health(),
         stages=inputs.schedule.stages,
         kept=[step for step in start.kept if step <= start.step],
@@ -190,6 +205,17 @@ def _peak_speeds(start: Start, kernels: Kernels, world: World) -> tuple[dict[str
     return peaks | {kind: peak.flops}, peak
 
 
+def _start_mirror(run: Run, start: Start, cleanup: contextlib.ExitStack) -> None:
+    forget_mirror(run.inputs.folder)
+    if url := run.recipe.checkpoint.mirror:
+        is_new = start.is_branch or not start.checkpoint
+        claim = partial(claim_mirror, run.recipe, run.start.run_id, is_new, start.mirrored_step)
+        damaged = range(start.step + 1, start.mirrored_step + 1)  # or the run would have resumed from them
+        run.saver.uploader = uploader = Uploader(run.inputs.folder, url, claim, damaged, run.log.say)
+        uploader.start(must_reach=is_new)
+        cleanup.callback(uploader.close)
+
+
 def _announce(run: Run, start: Start, kernels: Kernels) -> None:
     """Records the start in the run's folder, starts the callbacks, and prints the opening lines."""
     inputs = run.inputs
@@ -202,11 +228,11 @@ def _announce(run: Run, start: Start, kernels: Kernels) -> None:
     info = RunInfo(
         inputs.folder, run_id, recipe.flat(), start.step, inputs.steps, history, facts | versions(), run.log.say
     )
-    for tracker in (JsonLines(), Console(run.log), *([Mlflow(recipe)] if recipe.log.mlflow else [])):
+    for tracker in (JsonLines(), Console(run.log), run.layers, *([Mlflow(recipe)] if recipe.log.mlflow else [])):
         run.callbacks.start(tracker, info)
     for name, cls in zip(recipe.train.callbacks, plugin_classes(recipe, CALLBACK), strict=True):
         run.callbacks.start(cls(settings_for(cls, CALLBACK, dict(recipe.callbacks))), info, name)
-    for line in (*introduction.opening_lines(inputs, run.world, facts), *start.notes):
+    for line in (*introduction.opening_lines(inputs, start.progress, run.world, facts), *start.notes):
         run.log.say(line)
 
 

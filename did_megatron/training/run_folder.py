@@ -61,8 +61,12 @@ def run_id_for(run_dir: Path, recipe: Recipe) -> str:
     return uuid.uuid4().hex
 
 
-def record_start(run_dir: Path, run_id: str, recipe: Recipe, facts: Facts) -> None:
+def record_run_id(run_dir: Path, run_id: str) -> None:
     replace_text(run_dir / _RUN_ID_FILE, run_id)
+
+
+def record_start(run_dir: Path, run_id: str, recipe: Recipe, facts: Facts) -> None:
+    record_run_id(run_dir, run_id)
     replace_text(run_dir / RECIPE_FILE, recipe.to_yaml())
     replace_text(run_dir / _FACTS_FILE, facts.model_dump_json(indent=1) + "\n")
 
@@ -104,8 +108,3 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):  # a kill may have cut the last line short
             lines.append(json.loads(line))
     return lines
-
-
-def lacks_validation(run_dir: Path, step: int) -> bool:
-    """Whether the last line of metrics is this step's, and has no validation."""
-    return any(line["step"] == step and "valid_stderr" not in line for line in read_metrics(run_dir)[-1:])

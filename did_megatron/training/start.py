@@ -6,14 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from did_megatron.checkpoints.migrations import migrate_with_data
+from did_megatron.checkpoints.mirror.cache import CachedCheckpoint
+from did_megatron.checkpoints.mirror.store import Mirror
+from did_megatron.checkpoints.progress import Progress
 from did_megatron.checkpoints.store import Checkpoint, CheckpointInfo, newest_readable, run_dir_of
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights, find_weights
+from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.objectives import in_blocks
-from did_megatron.recipes.keys import as_text
+from did_megatron.recipes.keys import as_text, changed_keys
 from did_megatron.recipes.schema import ORIGIN_KEYS, Recipe
-from did_megatron.training.changes import changed_keys, checkpoint_problems, edited_plugins, weight_problems
+from did_megatron.training.changes import checkpoint_problems, edited_plugins, weight_problems
 from did_megatron.training.inputs import Inputs, open_training_data
+from did_megatron.training.mirroring import mirrored_after
 from did_megatron.training.origins import SHAPE_KEYS, find_branch_point, needs_no_conversion, open_origin
 from did_megatron.training.schedule import Schedule
 from did_megatron.training.skips import skipped_examples
@@ -33,14 +38,20 @@ class Start:
     notes: list[str] = field(default_factory=list)  # for the user
     rate_jumps: bool = False  # whether the new schedule has another learning rate at the checkpoint's step
     kept: Sequence[int] = ()  # the steps whose checkpoints in the run's folder are kept for good
+    mirrored_step: int = 0  # the newest in the run's mirror, if the run's folder was behind it
+    is_elsewhere: bool = False  # whether the checkpoint has yet to be fetched from the run's mirror
+
+    @property
+    def progress(self) -> Progress:
+        return self.checkpoint.info.progress if self.checkpoint else Progress()
 
     @property
     def step(self) -> int:
-        return self.checkpoint.info.progress.step if self.checkpoint else 0
+        return self.progress.step
 
     @property
     def is_complete(self) -> bool:
-        return self.step == self.inputs.steps
+        return self.step == self.inputs.steps and not self.is_elsewhere
 
     @property
     def history_folder(self) -> Path:
@@ -52,6 +63,9 @@ def expected_start(inputs: Inputs) -> Start:
     """Works out how a job would start, and refuses what the job would, as far as is known without its GPUs."""
     inputs.check_present()
     newest = newest_readable(inputs.folder)  # if its tensors are damaged, the job falls back, and says so
+    if inputs.recipe.checkpoint.mirror and (later := mirrored_after(inputs.recipe, newest, say)):
+        cached = CachedCheckpoint(Mirror(inputs.recipe.checkpoint.mirror), later[0])
+        return replace(start_from(inputs, Checkpoint(cached.folder, cached.info), is_resume=True), is_elsewhere=True)
     return start_from(inputs, newest or find_origin(inputs.recipe), is_resume=bool(newest))
 
 
@@ -83,7 +97,8 @@ def _weight_notes(inputs: Inputs, source: Weights, converts: bool) -> Iterator[s
             yield f"warning: data.seq_len is more than the {source.info.max_positions:,} positions they were made for"
     else:
         kind = "averaged (EMA)" if source.kind == "ema" else "raw"
-        yield f"starting from the weights of {source.folder}: the {kind} ones of step {source.progress.step}"
+        place = source.url or source.folder
+        yield f"starting from the weights of {place}: the {kind} ones of step {source.progress.step}"
     values = recipe.flat()
     shape = (*SHAPE_KEYS, "model.base_width")
     yield "their shape: " + " ".join(f"{key}={as_text(values[key])}" for key in shape if values[key])

@@ -23,9 +23,11 @@ from did_megatron.objectives.elbo import estimate_elbo, times_for
 from did_megatron.optim import WEIGHTS
 from did_megatron.tensor_shards import shards_of
 from did_megatron.training.run import Run
+from did_megatron.training.run_folder import read_facts, read_metrics
 
 # This file exists during an evaluation, so that the next start can tell that the attempt died in one.
 _MARKER = ".validating"
+_LAST_TRY = "again"
 
 
 class _Failed(Exception):
@@ -40,6 +42,20 @@ def last_evaluation_was_fatal(run: Run) -> bool:
             "If memory ran out, lower eval.sequences or set eval.samples=0"
         )
     return was_fatal
+
+
+def owes_last_validation(run: Run) -> bool:
+    """Whether a complete run was killed before its last validation. It gets one more try. All ranks must call this."""
+    folder = run.inputs.folder
+    is_owed = False
+    with run.world.together():
+        if run.world.is_main and run.inputs.valid and (facts := read_facts(folder)):
+            is_same_data = facts.valid_fingerprint == run.inputs.valid.fingerprint
+            is_missing = any("valid_stderr" not in line for line in read_metrics(folder)[-1:])
+            was_tried = (folder / _MARKER).exists() and (folder / _MARKER).read_text() == _LAST_TRY
+            if is_owed := is_same_data and is_missing and not was_tried:
+                (folder / _MARKER).write_text(_LAST_TRY)
+    return run.world.share(is_owed)[0]
 
 
 def evaluate_model(run: Run, step: int) -> tuple[dict[str, float], list[str]]:

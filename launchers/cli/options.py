@@ -31,7 +31,7 @@ def add_trust(command: ArgumentParser, what: str) -> None:
 
 
 def add_model(command: ArgumentParser) -> None:
-    command.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export or a Hub name")
+    command.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, a mirror, an export or a Hub name")
     command.add_argument("--weights", default="auto", choices=("auto", "ema", "raw"), help="auto prefers the EMA")
     add_trust(command, "the model")
 

@@ -1,18 +1,21 @@
-"""`did plan`: a run's size, memory and time, and a layout that fits."""
+"""`did plan`: a run's size, memory and time, a layout that fits, and what a budget buys."""
 
 import json
 import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
-from did_megatron.console import say
+from did_megatron.console import printable, say
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli.options import PROFILES, add_recipe
 from did_megatron.recipes.constraints import check_ranks, describe_layout
 from did_megatron.recipes.schema import Recipe
 
-# The flags that describe the hardware, each with its largest value.
-_LIMITS = {"gpus": 10**6, "gpu_memory": 10**6, "tflops": 10**6, "mfu": 1, "within_node": 10**6, "between_nodes": 10**6}
+# The flags that describe the hardware and the time on it, each with its largest value.
+_LIMITS = dict.fromkeys(("gpus", "gpu_memory", "tflops", "within_node", "between_nodes", "hours"), 10**6) | {"mfu": 1}
 
 
 def add_arguments(command: ArgumentParser) -> None:
@@ -25,12 +28,16 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--mfu", type=float, metavar="M", help="the share of it in use while it computes (default: 0.4)")
     add("--within-node", type=float, metavar="GB/S", help="bus bandwidth (default: 300)")
     add("--between-nodes", type=float, metavar="GB/S", help="bus bandwidth (default: 100)")
+    add("--hours", type=float, metavar="H", help="give the run the length that fills this time on those GPUs")
+    add("--ladder", type=Path, metavar="DIR", help="from `did study ladder`: predict the bound, and the best size")
+    add("--arm", metavar="NAME", help="the ladder's arm, if several have the recipe's objective")
     add("--json", action="store_true", help="print the estimates as JSON")
 
 
 def run(arguments: Namespace) -> None:
     from did_megatron.estimates.scaling import Hardware
     from did_megatron.launchers.slurm.cluster import take_cluster
+    from did_megatron.scaling_laws.budget import advice, arm_for, lasting
     from did_megatron.training.forecast import forecast
     from did_megatron.training.origins import NO_DATA, resolve_recipe
 
@@ -38,6 +45,9 @@ def run(arguments: Namespace) -> None:
     for name, value in given.items():
         if not 1e-6 <= value <= _LIMITS[name]:
             raise InputError(f"--{name.replace('_', '-')} {value:g}: it must be above 0 and at most {_LIMITS[name]:,}")
+    hours = given.pop("hours", None)
+    if arguments.arm and not arguments.ladder:
+        raise InputError("--arm goes with --ladder")
     overrides = arguments.overrides
     if arguments.cluster:
         cluster, overrides = take_cluster(arguments.cluster, overrides)
@@ -51,14 +61,49 @@ def run(arguments: Namespace) -> None:
     recipe = resolve_recipe(arguments.recipe, overrides, {"data.train": NO_DATA}, say, arguments.trust)
     hardware = Hardware(**{"gpus": max(recipe.parallel.processes, recipe.parallel.tp * recipe.parallel.pp)} | given)
     check_ranks(recipe, hardware.gpus, "--gpus" if "gpus" in given else "parallel.processes")
-    figures = forecast(recipe, hardware)
-    if recipe.data.train == NO_DATA and not arguments.json:
-        assumed = f"a vocabulary of {recipe.data.assumed_vocab_size:,} and sequences of {recipe.data.seq_len:,} tokens"
-        print(f"data        no data.train, so assuming {assumed}")
-    report = json.dumps(figures) if arguments.json else _report(recipe, SimpleNamespace(**hardware._asdict() | figures))
-    print(report, flush=True)
+    arm = arm_for(recipe, arguments.ladder.expanduser(), arguments.arm) if arguments.ladder else None
+    if arm and arm.facts:
+        recipe = recipe.changed({"data.assumed_vocab_size": arm.facts.tokenizer.vocab_size})
+    if hours:
+        recipe = lasting(recipe, hardware, hours)
+    figures = forecast(recipe, hardware) | {"hours": hours}
+    if arm:
+        added = advice(recipe, hardware, hours, arm)
+        figures |= added | {"warnings": figures["warnings"] + added["warnings"]}
+    if arguments.json:
+        print(json.dumps(figures), flush=True)
+    else:
+        plan = SimpleNamespace(**hardware._asdict() | figures)
+        lines = [*_data_lines(recipe, plan), _report(recipe, plan), *_budget_lines(recipe, figures)]
+        print(printable("\n".join(lines)), flush=True)
     for warning in figures["warnings"]:
         say(f"warning: {warning}")
+
+
+def _data_lines(recipe: Recipe, plan: SimpleNamespace) -> Iterator[str]:
+    from did_megatron.training.data_use import SourceUse
+
+    if not plan.data:
+        assumed = f"a vocabulary of {recipe.data.assumed_vocab_size:,} and sequences of {recipe.data.seq_len:,} tokens"
+        yield f"data        no data.train, so assuming {assumed}"
+    for number, use in enumerate(plan.data):
+        yield f"{'' if number else 'data':<12}{SourceUse(**use)}"
+
+
+def _budget_lines(recipe: Recipe, figures: dict[str, Any]) -> Iterator[str]:
+    if figures["hours"]:
+        length = f"train.tokens={recipe.train.tokens:.0f}"
+        yield f"budget      {figures['hours']:g} hours buy {length}, if no time goes to saves, validations or restarts"
+    if bound := figures.get("predicted_bound"):
+        yield f"bound       {bound:.3f} nats a token, by the ladder"
+    if proposal := figures.get("proposal"):
+        size = f"{proposal['parameters']:,} weights in the layers and {_rounded(proposal['tokens'])} tokens"
+        yield f"best size   {size}, for a bound of {proposal['bound']:.3f}"
+        yield f"            {_as_overrides(proposal['keys'])}"
+
+
+def _as_overrides(keys: dict[str, Any]) -> str:
+    return " ".join(f"{key}={json.dumps(value)}" for key, value in keys.items())
 
 
 def _report(recipe: Recipe, plan: SimpleNamespace) -> str:
@@ -68,7 +113,7 @@ def _report(recipe: Recipe, plan: SimpleNamespace) -> str:
     verdict = "" if plan.reserved_gib <= USABLE_SHARE * plan.gpu_memory else ": too little to spare"
     suggestion = "no layout fits: use more GPUs" if plan.suggested is None else "this layout"
     if plan.suggested:
-        suggestion = " ".join(f"{key}={json.dumps(value)}" for key, value in plan.suggested.items())
+        suggestion = _as_overrides(plan.suggested)
         suggestion += f" (about {plan.suggested_reserved_gib:,.1f} GiB, and {plan.suggested_gpu_hours:,.1f} GPU-hours)"
     saves = recipe.checkpoint
     kept = min(saves.keep, math.ceil(plan.steps / saves.every)) + plan.steps // (saves.keep_every or plan.steps + 1)

@@ -5,10 +5,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from did_megatron.checkpoints.mirror.uploader import MirrorState
 from did_megatron.checkpoints.store import checkpoint_folders, newest_readable, step_of
 from did_megatron.console import printable, time_left
 from did_megatron.data_pipeline.files import is_taken
 from did_megatron.launchers.slurm.jobs import ATTEMPTS_FILE, Job, Queued, queued_jobs, runs_in
+from did_megatron.training.layer_faults import LayerWatch
 from did_megatron.training.run_folder import METRICS_FILE, read_facts, read_metrics
 
 
@@ -43,12 +45,16 @@ def _rows(run_dir: Path, job: Job | None, queued: Queued | None) -> Iterator[tup
         idle = "not training" if not total else "finished" if saved >= total else "stopped"
         yield "state", "training" if is_training else "waiting" if queued else idle
         yield "checkpoint", f"step {saved:,}" if saved else "none"
+    if mirror := MirrorState.of(run_dir):
+        yield "mirror", str(mirror)
     if lines := read_metrics(run_dir):
         last = lines[-1]
         minutes = (time.time() - (run_dir / METRICS_FILE).stat().st_mtime) / 60
         share = f" of {total:,} ({100 * last['step'] // total}%)" if total else ""
         yield "step", f"{last['step']:,}{share}, logged {minutes:,.0f} minutes ago"
         yield "loss", "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
+        if fault := LayerWatch(lines).fault:
+            yield "layers", f"{fault}; {fault.way_back(run_dir)}"
         yield "speed", f"{last['clean_tokens_per_second']:,.0f} clean tokens a second"
         if total and (left := total - (last["step"] if is_training else saved)) > 0:
             yield "time", f"{time_left(left, last['steps_per_second'])} at that speed"

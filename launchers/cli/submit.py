@@ -28,15 +28,16 @@ def run(arguments: Namespace) -> None:
     from did_megatron.launchers.slurm.evaluations import evaluation_scripts
     from did_megatron.launchers.slurm.submit import fitted_to, submit_runs
     from did_megatron.training.inputs import Inputs
-    from did_megatron.training.origins import read_in_place, resolve_recipe
+    from did_megatron.training.origins import mirror_in, read_in_place, resolve_recipe
     from did_megatron.training.start import expected_start
 
     cluster, overrides = take_cluster(arguments.cluster, arguments.overrides)
-    run_dir = read_in_place(arguments.recipe, overrides).values["run.dir"]
+    values = read_in_place(arguments.recipe, overrides).values
+    run_dir = values["run.dir"]
     check_local("run.dir", run_dir)  # an absolute path would no longer look like a URL
     folder = Path(run_dir).expanduser().absolute()
     starts = []
-    for swept in sweep_overrides(arguments.sweep, folder) if arguments.sweep else [[]]:
+    for swept in sweep_overrides(arguments.sweep, folder, mirror_in(values)) if arguments.sweep else [[]]:
         recipe = fitted_to(cluster, resolve_recipe(arguments.recipe, [*overrides, *swept], trust=arguments.trust))
         start = expected_start(Inputs.open(recipe))
         if start.is_complete:

@@ -8,7 +8,7 @@ from pathlib import Path
 from did_megatron.checkpoints.weights import is_hub_name
 from did_megatron.console import printable, say
 from did_megatron.data_pipeline.files import replace_text
-from did_megatron.data_pipeline.locations import absolute_mix
+from did_megatron.data_pipeline.locations import absolute_mix, is_url
 from did_megatron.errors import InputError
 from did_megatron.launchers.slurm.batch import QUEUE_EVALUATIONS, BatchScript, Task, require_slurm
 from did_megatron.launchers.slurm.cluster import Cluster
@@ -22,7 +22,7 @@ from did_megatron.training.preflight import Machines, preflight_check
 from did_megatron.training.run_folder import FROZEN_RECIPE_FILE, sole_writer
 from did_megatron.training.start import Start
 
-_PATH_KEYS = ("run.dir", "run.init_from", "run.branch_from", "data.cache_dir")
+_PATH_KEYS = ("run.dir", "run.init_from", "run.branch_from", "data.cache_dir", "checkpoint.mirror")
 
 
 def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
@@ -35,7 +35,8 @@ def fitted_to(cluster: Cluster, recipe: Recipe) -> Recipe:
     if recipe.run.device == "cuda" and not cluster.gpus:
         raise InputError("run.device=cuda, but cluster.gpus=0")
     values = recipe.flat()
-    changes = {key: str(Path(values[key]).expanduser().absolute()) for key in _PATH_KEYS if values[key]}
+    paths = (key for key in _PATH_KEYS if values[key] and not is_url(values[key]))
+    changes = {key: str(Path(values[key]).expanduser().absolute()) for key in paths}
     changes |= {key: absolute_mix(values[key]) for key in ("data.train", "data.valid") if values[key]}
     if is_hub_name(recipe.run.init_from or ""):
         del changes["run.init_from"]

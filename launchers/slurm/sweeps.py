@@ -13,11 +13,11 @@ from did_megatron.recipes.loading import recipe_key
 MAX_RUNS = 1000  # Slurm's default limit for an array
 
 
-def sweep_overrides(sweeps: Sequence[str], folder: Path) -> list[list[str]]:
-    """The overrides of each run. They include its `run.dir`, a subfolder that is named after the swept values."""
+def sweep_overrides(sweeps: Sequence[str], folder: Path, mirror: str | None) -> list[list[str]]:
+    """The overrides of each run. They give it a subfolder of `folder` and of the mirror, named after its values."""
     axes: dict[str, list[str]] = {}
     for key, values in map(split_override, sweeps):
-        if key.startswith("cluster.") or recipe_key(key) in ("run.dir", "parallel.processes"):
+        if key.startswith("cluster.") or recipe_key(key) in ("run.dir", "checkpoint.mirror", "parallel.processes"):
             raise InputError(f"{key} cannot be swept: the runs of a sweep share one folder and one size of job")
         if key in axes:
             raise InputError(f"{key} is swept twice")
@@ -30,4 +30,6 @@ def sweep_overrides(sweeps: Sequence[str], folder: Path) -> list[list[str]]:
         if name in runs:
             raise InputError(f"two runs of the sweep would share the folder {name}")
         runs[name] = [*point, f"run.dir={folder / name}"]
+        if mirror:
+            runs[name].append(f"checkpoint.mirror={mirror.rstrip('/')}/{name}")
     return list(runs.values())

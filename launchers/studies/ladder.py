@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from did_megatron.checkpoints.store import checkpoint_folders, folder_for, step_of
+from did_megatron.checkpoints.mirror.store import name_of
+from did_megatron.checkpoints.store import folder_for
 from did_megatron.console import say
 from did_megatron.errors import InputError
 from did_megatron.launchers.slurm.cluster import Cluster
@@ -132,15 +134,21 @@ def _rung(arm: str, name: str, recipe: Recipe, budgets: int) -> Rung:
     trunk = _checked_start(recipe.in_subfolder(name).changed(length))
     branches = []
     for factor in factors[:-1]:
-        point = folder_for(trunk.inputs.folder, fork * factor)
-        keys = {"train.steps": shortest * factor, "run.branch_from": str(point.absolute())}
-        branch = Inputs.open(recipe.in_subfolder(f"{name}-steps{shortest * factor}").changed(keys))
-        if checkpoint_folders(branch.folder) or point.exists():
-            refuse_changes(expected_start(branch), branch.folder)
-        elif trunk.step >= step_of(point):
-            raise InputError(f"{branch.folder} would start from {point}, which is gone. Change run.dir")
-        branches.append(branch)
+        branch = recipe.in_subfolder(f"{name}-steps{shortest * factor}").changed({"train.steps": shortest * factor})
+        start = _checked_start(branch)
+        origin = None if start.checkpoint else _fork_of(trunk, fork * factor)
+        branches.append(replace(start.inputs, recipe=start.inputs.recipe.changed({"run.branch_from": origin})))
     return Rung(arm, trunk, branches)
+
+
+def _fork_of(trunk: Start, step: int) -> str:
+    """Where a trunk's checkpoint is, or will be."""
+    folder = folder_for(trunk.inputs.folder.absolute(), step)
+    if folder.exists() or trunk.step < step:
+        return str(folder)
+    if mirror := trunk.inputs.recipe.checkpoint.mirror:
+        return f"{mirror}/{name_of(step)}"
+    raise InputError(f"a shorter run would start from {folder}, which is gone. Change run.dir")
 
 
 def _checked_start(recipe: Recipe) -> Start:

@@ -13,18 +13,12 @@ from did_megatron.evaluation.reports import FOLDER, read_report, report_path
 from did_megatron.evaluation.task_names import parse_tasks
 from did_megatron.launchers.studies.reading import Study, StudySettings, run_name
 from did_megatron.objectives import in_blocks, objective_class
+from did_megatron.recipes.keys import LEARNING_KEYS, changed_keys
 from did_megatron.recipes.loading import load_resolved_recipe
 from did_megatron.recipes.schema import Recipe
-from did_megatron.training.changes import changed_keys
 from did_megatron.training.inputs import Inputs
 from did_megatron.training.run_folder import RECIPE_FILE
 from did_megatron.training.start import Start, expected_start
-
-# Prefixes of the keys that change what a run learns.
-_LEARNING_KEYS = (
-    *("model.", "objective.", "optimizer.", "train.batch_", "train.precision", "train.ema_decay"),
-    *("data.skip_steps", "data.new_mix", "kernels.fp8"),
-)
 
 
 class Member(NamedTuple):
@@ -62,7 +56,7 @@ def refuse_changes(start: Start, folder: Path) -> None:
     if not checkpoint_folders(folder) or not (folder / RECIPE_FILE).is_file():
         return
     changes = changed_keys(load_resolved_recipe(folder / RECIPE_FILE), start.inputs.recipe)
-    problems = "; ".join(text for key, text in changes.items() if key.startswith(_LEARNING_KEYS))
+    problems = "; ".join(text for key, text in changes.items() if key.startswith(LEARNING_KEYS))
     if problems or start.rate_jumps:
         problems = problems or "its learning rate followed the schedule of another length"
         raise InputError(f"{folder} was trained with other settings: {problems}. Rename the run, or change run.dir")

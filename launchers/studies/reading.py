@@ -16,7 +16,7 @@ from did_megatron.recipes.keys import explain, from_text, split_override
 from did_megatron.recipes.loading import FileKeys, check_trust, cleared_origins, read_keys, read_recipe, recipe_key
 from did_megatron.recipes.schema import DISTINCT, NULLS, Recipe, Section, key
 from did_megatron.recipes.yaml_files import YamlValue, find_yaml, read_yaml, shipped_names
-from did_megatron.training.origins import with_origins_shape
+from did_megatron.training.origins import mirror_in, with_origins_shape
 
 PREFIX = "study."
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}x[1-9][0-9]{0,2}$")]
@@ -93,8 +93,11 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
         text.user_keys.update({key: place for key, place in (shared.places | places).items() if key not in dict(typed)})
         check_trust(text, overrides, trust)
         # Resolve the recipe in its first seed's folder, where a checkpoint has any shape from `run.init_from`.
+        member = run_name(run, text.values.get("run.seed", 0))
         if folder := text.values["run.dir"]:
-            text.values["run.dir"] = str(Path(folder).expanduser() / run_name(run, text.values.get("run.seed", 0)))
+            text.values["run.dir"] = str(Path(folder).expanduser() / member)
+        if mirror := mirror_in(text.values):
+            text.values["checkpoint.mirror"] = f"{mirror.rstrip('/')}/{member}"
         rival = values.get("equal_flops")
         if rival is not None and settings.sizes:
             raise InputError(
@@ -104,7 +107,7 @@ def load_study(name: str, overrides: Sequence[str], trust: bool = False) -> Stud
             raise InputError(
                 f"{places['equal_flops']}equal_flops must name a run with a length of its own, not {rival}"
             )
-        entries[run] = Entry(with_origins_shape(text).changed({"run.dir": folder}), rival)
+        entries[run] = Entry(with_origins_shape(text).changed({"run.dir": folder, "checkpoint.mirror": mirror}), rival)
     if settings.target is not None:
         named = [entry.recipe for run, entry in entries.items() if fnmatchcase(run, settings.target)]
         if not any(recipe.data.valid and objective_class(recipe).has_bound for recipe in named):

@@ -49,7 +49,7 @@ class Mlflow(Callback):
             self._lines.append((self._latest, time.time()))
 
     def on_eval(self, step: int, metrics: Metrics, samples: list[str]) -> None:
-        self._lines.append((self._latest | finite(metrics), time.time()))
+        self._lines.append((self._latest | {"step": step} | finite(metrics), time.time()))
         if samples:
             self._texts.append((f"samples/step-{step:08d}.txt", "\n\n-----\n\n".join(samples)))
 
