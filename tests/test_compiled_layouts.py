@@ -11,7 +11,8 @@ from did_megatron.ops.kernels import Kernels
 from did_megatron.parallel import tensor_parallel
 from did_megatron.training import run
 from fake_flash import give_flash_attention_a_cpu_kernel
-from helpers import assert_near, compile_once, curve, forked, saved, slow, train
+from helpers import assert_near, compile_once, curve, forked, metrics, saved, slow, train
+from test_layer_figures import figures
 from test_layouts import ALL, BASE, MODELS
 
 pytestmark = pytest.mark.rehearsal
@@ -48,6 +49,7 @@ def _compile_around_flash_attention(backend):
 def test_a_compiled_layout_has_the_gradients_of_the_eager_one(name, model, changes, backend, data, tmp_path):
     # Some packs are empty. The first step opens adaLN's gates, and the second has gradients behind them.
     settings = BASE | MODELS[model] | ALL[name][1] | changes | {"train.steps": 2, "eval.samples": 0}
+    settings |= {"log.layers_every": 1}  # its hooks must cause no second compilation
     compiled = tmp_path / "compiled"
     eager = tmp_path / "eager"
     train(eager, data, settings, 2)
@@ -55,6 +57,7 @@ def test_a_compiled_layout_has_the_gradients_of_the_eager_one(name, model, chang
     tolerance = 0.08 if "train.precision" in changes else 1e-4
     assert curve(compiled) == pytest.approx(curve(eager), rel=tolerance)
     assert_near(saved(compiled, "exp_avg"), saved(eager, "exp_avg"), tolerance)
+    assert figures(metrics(compiled)[-1]) == pytest.approx(figures(metrics(eager)[-1]), rel=tolerance)
     assert "torch.compile on" in log
 
 

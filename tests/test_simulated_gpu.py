@@ -36,6 +36,7 @@ from helpers import (
 )
 from simulated_gpu.device import GPU
 from simulated_gpu.machine import Machine
+from test_layer_figures import figures
 
 ON_GPU = {"run.device": "cuda", "kernels.compile": False, "train.micro_batch_tokens": 40}
 
@@ -102,6 +103,16 @@ def test_a_run_follows_the_cpus_with_one_wait_a_step_and_no_race(ranks, settings
     last = metrics(tmp_path / "gpu")[-1]
     assert last["reserved_memory_gib"] > last["peak_memory_gib"] > 0
     assert ("model.mlp_width is 43, and a GPU's fast products" in log) == ("model.mlp_width" in settings)
+
+
+@pytest.mark.rehearsal
+@pytest.mark.parametrize("settings", [QWEN, {"objective.block": 4}])
+def test_the_layers_figures_follow_the_cpus_with_no_race(settings, data, tmp_path):
+    settings = settings | {"train.steps": 2, "optimizer.eps": 1e-4, "log.layers_every": 1, "eval.samples": 0}
+    train(tmp_path / "cpu", data, settings)
+    log = train(tmp_path / "gpu", data, settings | ON_GPU, 2, prelude=_simulate).stderr
+    assert figures(metrics(tmp_path / "gpu")[-1]) == pytest.approx(figures(metrics(tmp_path / "cpu")[-1]), rel=1e-3)
+    assert _findings(log) == set()
 
 
 def _send_before_the_gradients_end():

@@ -106,3 +106,10 @@ def test_throughput_leaves_out_saving_and_validation(data, tmp_path):
     keys = {"checkpoint.every": 2, "eval.every": 3, "data.valid": data}
     train(tmp_path, data, keys, prelude=_saves_and_validations_take_a_day)
     assert max(1 / line["steps_per_second"] for line in metrics(tmp_path)) < 86_400
+
+
+def test_a_last_validation_that_kills_the_process_gets_one_more_try(data, tmp_path):
+    keys = {"data.valid": data, "train.steps": 1}
+    killing = partial(_in_the_first_validation, "0", _kill)
+    for status in (-signal.SIGKILL, -signal.SIGKILL, 0):
+        train(tmp_path, data, keys, 1, status, killing)

@@ -36,6 +36,7 @@ class Mlflow(Callback):
         self._store = Store(run.folder, self._recipe, run.run_id)
         # Each line keeps its time, since MLflow ignores a value that is sent again only if the time is the same.
         self._lines = [(line, time.time()) for line in run.history]
+        self._latest: Metrics = {}
         self._texts = [(RECIPE_FILE, (run.folder / RECIPE_FILE).read_text(encoding="utf-8"))]
         if self._store.server:
             run.say(f"MLflow: {without_login(self._store.uri)}, experiment {self._recipe.log.mlflow_experiment}")
