@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 
 from did_megatron.errors import InputError
 from did_megatron.recipes.loading import load_recipe
-from did_megatron.scaling_laws.ladder import Arm, Ladder
+from did_megatron.scaling_laws.ladder import Ladder, LadderArm
 from did_megatron.scaling_laws.law import Point, Undetermined, fit_law
 from did_megatron.scaling_laws.shapes import resized
 from helpers import prepared
@@ -91,8 +91,8 @@ def ladder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ladder")
     common = {"facts": None, "metric": "bound", "points": points(), "checks": []}
     arms = {
-        "did": Arm(recipe=load_recipe("1.1b", ["data.train=."]), fit=fit_law(points()), **common),
-        "masked": Arm(recipe=load_recipe("smdm-1.1b", ["data.train=."]), refusal="it is too short", **common),
+        "did": LadderArm(recipe=load_recipe("1.1b", ["data.train=."]), fit=fit_law(points()), **common),
+        "masked": LadderArm(recipe=load_recipe("smdm-1.1b", ["data.train=."]), refusal="it is too short", **common),
     }
     Ladder(arms=arms, unfinished=[], budgets=()).write(folder)
     return folder

@@ -12,7 +12,7 @@ import torch
 from did_megatron.checkpoints.huggingface.config import parse_config
 from did_megatron.errors import InputError
 from did_megatron.launchers.cli import main
-from did_megatron.launchers.studies import running
+from did_megatron.launchers.studies import pool
 from did_megatron.launchers.studies.members import members_of
 from did_megatron.launchers.studies.reading import load_study
 from did_megatron.recipes.loading import load_recipe
@@ -200,9 +200,9 @@ def test_jobs_get_gpus_of_their_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
     recipes = [load_recipe("tiny", ["data.train=x", "parallel.processes=2"])]
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running._slots(2, recipes)] == ["1,3", "5,7"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in pool._slots(2, recipes)] == ["1,3", "5,7"]
     with pytest.raises(InputError, match="needs 6 GPUs"):
-        running._slots(3, recipes)
+        pool._slots(3, recipes)
 
 
 def command_for(text, data, folder, settings=None):
@@ -218,12 +218,12 @@ def _fork_and_wait(command, variables, output):
     return SimpleNamespace(poll=lambda: result.statuses[0], wait=lambda: result.statuses[0])
 
 
-STARTS = [pytest.param(_fork_and_wait, id="forked"), pytest.param(running.start, id="real", marks=pytest.mark.slow)]
+STARTS = [pytest.param(_fork_and_wait, id="forked"), pytest.param(pool.start, id="real", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("start", STARTS)
 def test_a_study_trains_evaluates_and_compares_and_then_has_nothing_to_do(start, did, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "start", start)
+    monkeypatch.setattr(pool, "start", start)
     command = [*command_for(TWO_RUNS, data, folder := tmp_path / "a b$c"), "--jobs", "2"]
     first = did(*command)
     again = did(*command)

@@ -114,8 +114,8 @@ class Engine:
         run_schedule(self.networks, packs, loss_of, self._zero.run_pass)
 
     @torch.no_grad()
-    def read_once_more(self, packs: Sequence[MicroBatch], loss_of: LossOf, around: AroundPass) -> None:
-        """Runs the live weights on the packs, with no dropout and no compiled layer. Each pass is inside `around`."""
+    def read_once_more(self, packs: Sequence[MicroBatch], around: AroundPass) -> None:
+        """Runs the network on the packs, with no loss, dropout or compiled layer. Each pass is inside `around`."""
 
         def run_pass(work: LossOf, network: ModelStage, pack: MicroBatch) -> Tensor:
             with around(network, pack):
@@ -123,7 +123,7 @@ class Engine:
 
         self.finish_transfers()
         self._stages.eval()
-        run_schedule(self.networks, packs, loss_of, run_pass)
+        run_schedule(self.networks, packs, lambda network, pack: network(pack).hidden.new_zeros(()), run_pass)
         self._stages.train()
 
     @contextlib.contextmanager

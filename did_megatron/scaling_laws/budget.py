@@ -12,8 +12,8 @@ from did_megatron.estimates.scaling import Hardware
 from did_megatron.objectives import in_blocks
 from did_megatron.recipes.keys import LEARNING_KEYS, changed_keys
 from did_megatron.recipes.schema import Recipe
-from did_megatron.scaling_laws.ladder import Arm, Ladder
-from did_megatron.scaling_laws.law import Estimate, Fit, Undetermined
+from did_megatron.scaling_laws.ladder import Ladder, LadderArm
+from did_megatron.scaling_laws.law import Fit, Interval, Undetermined
 from did_megatron.scaling_laws.shapes import SIZE_KEYS, layer_weights, resized, width_step
 from did_megatron.training.forecast import model_of
 from did_megatron.training.inputs import Inputs
@@ -31,7 +31,7 @@ class Proposal(NamedTuple):
     keys: dict[str, Any]  # to add to the recipe
     parameters: int  # the layers' weights
     tokens: int
-    bound: Estimate
+    bound: Interval
 
 
 def lasting(recipe: Recipe, hardware: Hardware, hours: float) -> Recipe:
@@ -44,7 +44,7 @@ def lasting(recipe: Recipe, hardware: Hardware, hours: float) -> Recipe:
     return recipe.changed(length | {"train.tokens": math.floor(steps * model.step_tokens)})
 
 
-def arm_for(recipe: Recipe, folder: Path, name: str | None) -> Arm:
+def arm_for(recipe: Recipe, folder: Path, name: str | None) -> LadderArm:
     """A ladder's arm by its name, or else the one with the recipe's objective."""
     folder = folder.parent if folder.name == Ladder.FILE else folder
     if not (folder / Ladder.FILE).is_file():
@@ -66,7 +66,7 @@ def arm_for(recipe: Recipe, folder: Path, name: str | None) -> Arm:
     return arm
 
 
-def doubts(arm: Arm, recipe: Recipe, flops: float) -> Iterator[str]:
+def doubts(arm: LadderArm, recipe: Recipe, flops: float) -> Iterator[str]:
     """Reasons to trust the ladder less for this run."""
     changes = changed_keys(arm.recipe, recipe)
     keys = [key for key in changes if key.startswith((*LEARNING_KEYS, "data.mode", "data.seq_len"))]
@@ -79,7 +79,7 @@ def doubts(arm: Arm, recipe: Recipe, flops: float) -> Iterator[str]:
         yield f"the run has {ratio:.2g} times the FLOPs of the ladder's largest, so the law may bend before it"
 
 
-def fit_of(arm: Arm) -> Fit:
+def fit_of(arm: LadderArm) -> Fit:
     if not arm.fit:
         raise Undetermined(arm.refusal)
     return arm.fit
@@ -123,7 +123,7 @@ def _neighbours(multiple: int) -> list[int]:
     return [*smaller, *(max(multiple + gap, round(multiple * ratio)) for gap, ratio in enumerate(ratios, 1))]
 
 
-def advice(recipe: Recipe, hardware: Hardware, hours: float | None, arm: Arm) -> dict[str, Any]:
+def advice(recipe: Recipe, hardware: Hardware, hours: float | None, arm: LadderArm) -> dict[str, Any]:
     """What a ladder adds to a plan's figures. `recipe` has its final length."""
     model, schedule = model_of(recipe, hardware)
     warnings = list(doubts(arm, recipe, schedule.total.flops))

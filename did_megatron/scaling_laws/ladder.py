@@ -29,7 +29,7 @@ class LadderPlan(BaseModel):
     budgets: tuple[float, ...]  # the FLOPs to predict for
 
 
-class Arm(BaseModel):
+class LadderArm(BaseModel):
     """The runs of one recipe, such as DID or a baseline, at all sizes and lengths."""
 
     recipe: Recipe  # this and the facts are of its largest fitted run
@@ -48,7 +48,7 @@ class Ladder(Index):
     FORMAT = "did-megatron ladder"
     VERSION = 1
 
-    arms: dict[str, Arm]
+    arms: dict[str, LadderArm]
     unfinished: list[str]
     budgets: tuple[float, ...]
 
@@ -68,7 +68,7 @@ def fit_ladder(folder: Path, plan: LadderPlan) -> Ladder:
     for name in dict.fromkeys(run.arm for run, _ in results if not run.is_check):
         points = [point for run, point in results if run.arm == name and not run.is_check]
         largest = folder / max(points, key=lambda point: point.flops).run
-        arms[name] = arm = Arm(
+        arms[name] = arm = LadderArm(
             recipe=load_resolved_recipe(largest / RECIPE_FILE),
             facts=read_facts(largest),
             metric="bound" if "valid_bound" in read_metrics(largest)[-1] else "loss",

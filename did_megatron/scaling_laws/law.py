@@ -54,7 +54,7 @@ class Law(NamedTuple):
         return (balance * product**self.data_exponent) ** (1 / (self.size_exponent + self.data_exponent))
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     """A value with its 90% interval."""
 
     value: float
@@ -68,9 +68,9 @@ class Estimate(NamedTuple):
 class Optimum(NamedTuple):
     """The best use of some FLOPs."""
 
-    parameters: Estimate
-    tokens: Estimate
-    bound: Estimate
+    parameters: Interval
+    tokens: Interval
+    bound: Interval
 
 
 class Fit(BaseModel):
@@ -81,11 +81,11 @@ class Fit(BaseModel):
     misfit: float  # the root mean square of the points' relative errors
     flops_factor: float  # FLOPs over parameters x tokens: 6 x the share of the tokens that the network reads
 
-    def estimate(self, quantity: Callable[[Law], float]) -> Estimate:
+    def estimate(self, quantity: Callable[[Law], float]) -> Interval:
         low, high = np.quantile([quantity(law) for law in self.resampled], _QUANTILES)
-        return Estimate(float(quantity(self.law)), float(low), float(high))
+        return Interval(float(quantity(self.law)), float(low), float(high))
 
-    def bound(self, parameters: float, tokens: float) -> Estimate:
+    def bound(self, parameters: float, tokens: float) -> Interval:
         bound = self.estimate(lambda law: law.bound(parameters, tokens))
         if bound.high > _MAX_BOUND_SPREAD * bound.low:
             raise Undetermined(f"so far out, the bound could be from {bound.low:.3g} to {bound.high:.3g}")
@@ -96,7 +96,7 @@ class Fit(BaseModel):
         size = self.estimate(lambda law: law.best_parameters(product))
         if size.high > _MAX_SIZE_SPREAD * size.low:
             raise Undetermined(f"so far out, the best size could be from {size.low:.2g} to {size.high:.2g}")
-        tokens = Estimate(product / size.value, product / size.high, product / size.low)
+        tokens = Interval(product / size.value, product / size.high, product / size.low)
         return Optimum(size, tokens, self.bound(size.value, tokens.value))
 
 

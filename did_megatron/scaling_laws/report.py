@@ -14,11 +14,11 @@ from did_megatron.comparison.plots import as_svg, new_axes, plain_ticks
 from did_megatron.console import format_table, printable, say
 from did_megatron.data_pipeline.files import replace_text
 from did_megatron.outputs import write_output
-from did_megatron.scaling_laws.ladder import PAGE_FILE, Arm, Ladder, LadderPlan, fit_ladder
+from did_megatron.scaling_laws.ladder import PAGE_FILE, Ladder, LadderArm, LadderPlan, fit_ladder
 from did_megatron.scaling_laws.law import Fit, Point, Undetermined
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     rows: list[list[str]]  # the first has the columns' names
     notes: list[str]
@@ -43,14 +43,14 @@ def print_report(ladder: Ladder, folder: Path) -> None:
     say(f"wrote {folder / PAGE_FILE}; `did plan RECIPE --hours H --ladder {folder}` uses the fit")
 
 
-def tables_of(ladder: Ladder) -> Iterator[Table]:
+def tables_of(ladder: Ladder) -> Iterator[TextTable]:
     fits = {name: arm.fit for name, arm in ladder.arms.items() if arm.fit}
     rows = [["arm", "runs", "E", "A", "a", "B", "b", "misfit"]]
     for name, fit in fits.items():
         rows.append([name, str(len(ladder.arms[name].points)), *_coefficients(fit), f"{fit.misfit:.2%}"])
     notes = [f"{name}: no fit, since {arm.refusal}" for name, arm in ladder.arms.items() if arm.refusal]
     notes += [f"{name} has no bound, so this is its loss" for name in fits if ladder.arms[name].metric == "loss"]
-    yield Table("bound = E + A / parameters^a + B / tokens^b, with 90% intervals", rows, notes)
+    yield TextTable("bound = E + A / parameters^a + B / tokens^b, with 90% intervals", rows, notes)
     if any(ladder.arms[name].checks for name in fits):
         yield _checks(ladder, fits)
     if fits:
@@ -65,7 +65,7 @@ def _describe(point: Point) -> list[str]:
     return [point.run, f"{point.parameters:,}", f"{point.tokens:,}", f"{point.flops:.2g}"]
 
 
-def _checks(ladder: Ladder, fits: dict[str, Fit]) -> Table:
+def _checks(ladder: Ladder, fits: dict[str, Fit]) -> TextTable:
     rows = [["run", "parameters", "tokens", "FLOPs", "predicted", "measured", "error"]]
     notes = []
     for name, fit in fits.items():
@@ -77,10 +77,10 @@ def _checks(ladder: Ladder, fits: dict[str, Fit]) -> Table:
                 continue
             error = bound.value / point.bound - 1
             rows.append([*_describe(point), f"{bound:.3f}", f"{point.bound:.3f}", f"{error:+.1%}"])
-    return Table("runs that were left out of the fit", rows, notes)
+    return TextTable("runs that were left out of the fit", rows, notes)
 
 
-def _budgets(ladder: Ladder, fits: dict[str, Fit]) -> Table:
+def _budgets(ladder: Ladder, fits: dict[str, Fit]) -> TextTable:
     rows = [["FLOPs", "arm", "parameters", "tokens", "bound"]]
     notes = []
     for flops in ladder.budgets:
@@ -91,17 +91,17 @@ def _budgets(ladder: Ladder, fits: dict[str, Fit]) -> Table:
                 notes.append(f"{name} at {flops:.2g} FLOPs: no prediction, since {refusal}")
                 continue
             rows.append([f"{flops:.2g}", name, f"{best.parameters:.2g}", f"{best.tokens:.2g}", f"{best.bound:.3f}"])
-    return Table("the best size and tokens for a budget", rows, notes)
+    return TextTable("the best size and tokens for a budget", rows, notes)
 
 
-def _runs(ladder: Ladder) -> Table:
+def _runs(ladder: Ladder) -> TextTable:
     rows = [["run", "parameters", "tokens", "FLOPs", "bound"]]
     for point in (point for arm in ladder.arms.values() for point in (*arm.points, *arm.checks)):
         rows.append([*_describe(point), f"{point.bound:.4f}"])
-    return Table("each run", rows, [f"{name} has no result yet" for name in ladder.unfinished])
+    return TextTable("each run", rows, [f"{name} has no result yet" for name in ladder.unfinished])
 
 
-def _plot(arm: Arm) -> str:
+def _plot(arm: LadderArm) -> str:
     """Each size's runs and fitted curve against FLOPs. A star is a run that was left out of the fit."""
     axes = new_axes("FLOPs", f"validation {arm.metric}, nats a token")
     sizes = sorted({point.parameters for point in (*arm.points, *arm.checks)})

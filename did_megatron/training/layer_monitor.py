@@ -3,14 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from torch import Tensor
-
-from did_megatron.core.batch import MicroBatch
 from did_megatron.errors import Say
-from did_megatron.objectives.base import Objective
 from did_megatron.parallel.engine import Engine, Update
 from did_megatron.parallel.layer_figures import LayerFigures
-from did_megatron.parallel.model_stage import ModelStage
 from did_megatron.parallel.world import World
 from did_megatron.training.batch_planner import StepPlan
 from did_megatron.training.callbacks import Callback, Metrics, RunInfo
@@ -23,10 +18,9 @@ _STEPS_BETWEEN_SKIPS = 20  # that are measured, since each is run a second time
 class LayerMonitor(Callback):
     """Measures the layers on all ranks. On the first it is also a callback, which reads the figures as logged."""
 
-    def __init__(self, every: int | None, engine: Engine, objective: Objective, world: World) -> None:
+    def __init__(self, every: int | None, engine: Engine, world: World) -> None:
         self._every = every
         self._engine = engine
-        self._objective = objective
         self._world = world
         self._next_skip = 0  # the first step that is measured if it is skipped
         self._watch = LayerWatch()
@@ -46,11 +40,7 @@ class LayerMonitor(Callback):
         figures = LayerFigures(self._engine.networks, self._engine.state, self._world.device)
         with figures.around_step():
             update = take_step(figures)
-
-        def loss_of(network: ModelStage, pack: MicroBatch) -> Tensor:
-            return self._objective.forward(network, pack).total
-
-        self._engine.read_once_more(plan.batches, loss_of, figures.around_pass)
+        self._engine.read_once_more(plan.batches, figures.around_pass)
         return update, figures.combined(self._world, update.grad_norm)
 
     def last_words(self) -> str:

@@ -69,7 +69,7 @@ class Run:
         self.engine = engine = _engine(start, kernels, self.mesh, world)
         self.planner = BatchPlanner(recipe, self.objective, engine.networks[0], self.mesh, world.device, inputs.skipped)
         self.guard = GradientGuard(recipe, self.start.health, log.say)
-        self.layers = LayerMonitor(recipe.log.layers_every, engine, self.objective, world)
+        self.layers = LayerMonitor(recipe.log.layers_every, engine, world)
         self.stragglers = Stragglers(world.share(socket.gethostname()), recipe.parallel, world.device, log.say)
         self.callbacks = Callbacks(log)
         on_save = partial(self.callbacks.call, "on_save")

@@ -14,7 +14,7 @@ from did_megatron.launchers.slurm.cluster import Cluster
 from did_megatron.launchers.slurm.jobs import refuse_if_queued
 from did_megatron.launchers.slurm.submit import submit_runs
 from did_megatron.launchers.studies.members import refuse_changes
-from did_megatron.launchers.studies.pool import RECIPE_FILE, Work, run_here
+from did_megatron.launchers.studies.pool import RECIPE_FILE, RunWork, run_here
 from did_megatron.launchers.studies.reading import Study, StudySettings, run_name
 from did_megatron.launchers.studies.rung import MODULE, NEWEST_CHECKPOINT, PLAN_FILE, RungPlan
 from did_megatron.recipes.constraints import check_layout
@@ -162,8 +162,8 @@ def _files(rung: Rung, ladder: LadderPlan) -> dict[Path, str]:
     return recipes | {rung.folder / PLAN_FILE: RungPlan(branches=list(recipes), ladder=ladder).model_dump_json()}
 
 
-def _work_for(rung: Rung, ladder: LadderPlan) -> Work:
+def _work_for(rung: Rung, ladder: LadderPlan) -> RunWork:
     recipe = rung.trunk.inputs.recipe
     path = rung.folder.absolute() / RECIPE_FILE
     stages = [("training", [MODULE, str(path), *trust_flag(recipe)])]
-    return Work(rung.folder, recipe, _files(rung, ladder) | {path: recipe.to_yaml()}, stages)
+    return RunWork(rung.folder, recipe, _files(rung, ladder) | {path: recipe.to_yaml()}, stages)

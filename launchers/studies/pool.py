@@ -21,7 +21,7 @@ from did_megatron.training.run_folder import sole_writer, tidy_after_ranks
 RECIPE_FILE = "study-recipe.yaml"
 
 
-class Work(NamedTuple):
+class RunWork(NamedTuple):
     """What is left to do for one run's folder."""
 
     folder: Path
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     stages: list[tuple[str, list[str]]]  # what each does, and its module and arguments
 
 
-def run_here(works: list[Work], jobs: int) -> int:
+def run_here(works: list[RunWork], jobs: int) -> int:
     """Returns the status of a failure. The other runs go on after one."""
     slots = _slots(jobs, [work.recipe for work in works])
     folder = works[0].folder.parent
@@ -52,7 +52,7 @@ def run_here(works: list[Work], jobs: int) -> int:
     return status_after(request.number) if request.number else status
 
 
-def _run_stages(work: Work, variables: dict[str, str], request: StopRequest, to_file: bool) -> int:
+def _run_stages(work: RunWork, variables: dict[str, str], request: StopRequest, to_file: bool) -> int:
     """Returns the exit status of the first stage that fails, or 0."""
     log = work.folder / "study.log"
     for stage, command in work.stages:

@@ -17,7 +17,7 @@ from did_megatron.launchers.slurm.sweeps import MAX_RUNS
 from did_megatron.launchers.studies.ladder import run_ladder
 from did_megatron.launchers.studies.measuring import MODULE, PLAN_FILE, EvaluationPlan
 from did_megatron.launchers.studies.members import Member, members_of
-from did_megatron.launchers.studies.pool import RECIPE_FILE, Work, run_here
+from did_megatron.launchers.studies.pool import RECIPE_FILE, RunWork, run_here
 from did_megatron.launchers.studies.reading import load_study
 from did_megatron.recipes.constraints import check_ranks
 from did_megatron.recipes.plugins import trust_flag
@@ -83,7 +83,7 @@ def _submit(members: list[Member], plans: dict[Path, str], cluster: Cluster, pag
         say(f"each run is evaluated in a separate job when it ends, and then joins {page}")
 
 
-def _work_for(member: Member, plan: str) -> Work:
+def _work_for(member: Member, plan: str) -> RunWork:
     recipe = member.inputs.recipe
     recipe_file = member.folder / RECIPE_FILE
     stages = []
@@ -92,4 +92,4 @@ def _work_for(member: Member, plan: str) -> Work:
         stages.append(("training", command))
     if member.requests:
         stages.append(("evaluating", _evaluation_command(member)))
-    return Work(member.folder, recipe, {recipe_file: recipe.to_yaml(), member.folder / PLAN_FILE: plan}, stages)
+    return RunWork(member.folder, recipe, {recipe_file: recipe.to_yaml(), member.folder / PLAN_FILE: plan}, stages)
