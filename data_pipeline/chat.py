@@ -138,11 +138,16 @@ class ChatFormat:
 
     def answer_in(self, tokens: list[int]) -> tuple[str, bool]:
         """The message in the tokens that follow a prompt, and whether they reach a token that ends a turn."""
-        before, after, end = self._frame
-        cuts = [tokens.index(token) for token in (end, *self._tokenizer.info.stops) if token in tokens]
+        before, after, _ = self._frame
+        cuts = [tokens.index(token) for token in self.end_tokens if token in tokens]
         text = self._tokenizer.decode(tokens[: min(cuts, default=None)])
         before = self.without_markers(before)
         return "" if before.startswith(text) else text.removeprefix(before).removesuffix(after), bool(cuts)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end a turn."""
+        return [token for token in (self._frame[2], *self._tokenizer.info.stops) if token is not None]
 
     @property
     def ending(self) -> str:

@@ -165,8 +165,11 @@ class Index(BaseModel):
             (folder / self.FILE).write_text(self.to_text(), encoding="utf-8")
 
     def to_text(self) -> str:
+        return json.dumps(self.to_content(), indent=1) + "\n"
+
+    def to_content(self) -> dict[str, Any]:
         content = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
-        return json.dumps(content | {"checksum": _checksum(content)}, indent=1) + "\n"
+        return content | {"checksum": _checksum(content)}
 
     @classmethod
     def migrated(cls, content: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +185,7 @@ class Index(BaseModel):
             raise DamagedError(f"{path} is missing") from None
 
     @classmethod
-    def parse(cls, text: bytes, path: str) -> Self:
+    def parse(cls, text: bytes, path: str, verifies: bool = True) -> Self:
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -194,7 +197,7 @@ class Index(BaseModel):
                 f"{path} has format version {content.get('version')}, and this did-megatron reads "
                 f"up to version {cls.VERSION}: upgrade it"
             )
-        if content.pop("checksum", None) != _checksum(content):
+        if content.pop("checksum", None) != _checksum(content) and verifies:
             raise DamagedError(f"{path} is damaged: its checksum has changed since it was written")
         try:
             return cls.model_validate(cls.migrated(content))

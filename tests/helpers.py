@@ -77,6 +77,7 @@ QWEN = {
     "model.tied_embeddings": True,
     "model.rope_scaling": "8,1,4,16",
     "model.short_conv": True,
+    "model.head_bias": True,
     "objective.right_token": True,
 }
 GPT2 = {

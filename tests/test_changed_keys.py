@@ -35,6 +35,8 @@ REFUSED = {
     "model.rope_scaling": "8,1,4,16",
     "model.learned_positions": 32,
     "model.short_conv": True,
+    "model.head_bias": True,
+    "objective.absolute_rates": True,
     "train.batch_ramp": 3,
     "objective.prior_length": 9,
     "objective.right_token": True,

@@ -45,7 +45,15 @@ def test_an_export_stands_alone_and_names_no_path(did, tmp_path):
 
     assert (samples(out), did_megatron.load(out).score("the mat", draws=4)) == expected
     assert [name for name in sorted(contents(out)) if not name.endswith(".py")] == [
-        *("README.md", "chat_template.jinja", "config.json", "curve.png", "data_tokenizer.json", "model.safetensors"),
+        *(
+            "README.md",
+            "chat_template.jinja",
+            "config.json",
+            "curve.png",
+            "data_tokenizer.json",
+            "generation_config.json",
+            "model.safetensors",
+        ),
         *("tokenizer.json", "tokenizer_config.json"),
     ]
     did("prepare", write_jsonl(tmp_path / "b.jsonl", ["the mat"]), "--out", tmp_path / "more", "--tokenizer", out)

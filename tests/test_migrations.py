@@ -36,6 +36,8 @@ ADDED = {
     "model.short_conv": False,
     "model.norm_bias": None,
     "model.base_width": None,
+    "model.head_bias": False,
+    "objective.absolute_rates": None,
     "log.layers_every": 200,
     "checkpoint.mirror": None,
     "objective.prior_length": None,

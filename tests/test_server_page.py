@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from did_megatron.data_pipeline.chat import DEFAULT_TEMPLATE
 from did_megatron.generation.pretrained import Model
 from small_servers import held, model_of, reciter, served
 
@@ -89,3 +91,70 @@ def test_it_says_what_is_wrong_with_the_key_or_the_server(page):
                 connection.loop.call_soon_threadsafe(connection.transport.abort)
             expect(page.locator("#status.error")).to_contain_text("The server stopped before")
     fill(page, "cannot be reached")
+
+
+def say(page, message, status="seed"):
+    """By keyboard alone."""
+    page.focus("#message")
+    page.keyboard.type(message)
+    page.keyboard.press("Enter")
+    expect(page.locator("#status")).to_contain_text(re.compile(status), timeout=30_000)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    return page.locator("#turns li").all_text_contents()
+
+
+def chatting(length):
+    model = model_of(length=length)
+    return replace(model, tokenizer=model.tokenizer.with_info(chat_template=DEFAULT_TEMPLATE))
+
+
+def test_a_chat_of_two_turns_and_then_a_stopped_answer(page):
+    model = chatting(256)
+    options = {"seed": 2, "top_p": 0.9, "max_tokens": 12}
+    with served(model) as server:
+        page.goto(server.url)
+        expect(page.locator("#template")).to_be_hidden()
+        for name, value in (options | {"system": "Be brief.", "steps": 6}).items():
+            page.fill(f"#{name}", str(value))
+        page.evaluate(
+            """window.shown = 0;
+            new MutationObserver(() => window.shown += Boolean(document.querySelector("#turns .new")))
+                .observe(document.getElementById("turns"), {childList: true, subtree: true})"""
+        )
+        messages = [{"role": "system", "content": "Be brief."}]
+        for asked in ("<b>Hi</b>", "And?"):
+            messages.append({"role": "user", "content": asked})
+            reply = server.client.chat.completions.create(
+                model="small", messages=messages, extra_body={"steps": 6}, **options
+            )
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            assert say(page, asked) == [message["content"] for message in messages[1:]]
+        assert messages[2]["content"] not in ("", messages[4]["content"])
+        assert page.evaluate("[window.shown > 2, document.querySelectorAll('#turns b').length]") == [True, 0]
+
+        with held(model) as gate:
+            say(page, "More", "waiting")
+            server.wait_for(1, 0)
+            page.keyboard.press("Escape")
+            expect(page.locator("#status")).to_have_text("stopped")
+            server.wait_for(0, 0)
+            gate.set()
+        expect(page.locator("#turns li").last).to_have_attribute("data-who", "model, stopped")
+        expect(page.locator("#stop")).to_be_disabled()
+        assert len(say(page, "Again")) == 8
+        page.click("#clear")
+        assert say(page, "<b>Hi</b>") == [message["content"] for message in messages[1:3]]
+
+
+def test_a_long_chat_forgets_its_oldest_turns_and_a_refused_message_is_kept(page):
+    with served(chatting(64)) as server:
+        page.goto(server.url)
+        page.fill("#steps", "2")
+        page.fill("#max_tokens", "8")
+        say(page, "a" * 20)
+        assert len(say(page, "b" * 20)) == 4
+        expect(page.locator("#turns .forgotten")).to_have_count(2)
+        assert len(say(page, "c" * 70, "hold at most 63")) == 4
+        assert page.input_value("#message") == "c" * 70
+        page.check("[value=fill]")
+        assert fill(page, "seed", template="a___b").startswith("a")

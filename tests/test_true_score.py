@@ -16,11 +16,12 @@ import torch
 from did_megatron.core.batch import NoisyBatch, PinnedSequences
 from did_megatron.core.model import Outputs
 from did_megatron.core.plain_kernels import Vocabulary
+from did_megatron.core.process import stratified_times
 from did_megatron.data_pipeline.sequences import offsets_of
 from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.pretrained import Model
-from did_megatron.objectives.elbo import ElboEstimator, stratified_times
+from did_megatron.objectives.elbo import ElboEstimator
 from did_megatron.ops.kernels import Kernels
 from exact import chance_of, corruptions, segments, true_score
 from helpers import CPU, objective_of, slow, small_recipe

@@ -46,9 +46,10 @@ class PaperKernels(Kernels):
         targets: Any,
         mass: Tensor,
         shifts: Shifts | None = None,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         assert not shifts, "the paper has no gates"
-        log_p = _all_log_probs(hidden, weight, vocabulary)[targets.rows[targets.row_of_entry], targets.own_token]
+        log_p = _all_log_probs(hidden, weight, bias, vocabulary)[targets.rows[targets.row_of_entry], targets.own_token]
         return -(mass * log_p).sum(), log_p.detach()
 
 
@@ -56,14 +57,14 @@ class PaperSampler(TauLeaping):
     """Samples from a float64 table of every gap's scores."""
 
     def draw(self, network: Transformer, state: SamplerState, gaps: Rows, chance: Tensor) -> Tensor:
-        log_probs = _all_log_probs(state.hidden, network.token_head.weight, network.vocabulary)
+        log_probs = _all_log_probs(state.hidden, network.token_head.weight, network.token_head.bias, network.vocabulary)
         table = log_probs.double().exp_().mul_(chance[:, None])  # [gaps, vocabulary]
         return draw_tokens(table[gaps.indices].log_(), state.settings[0], state.uniform("token")[gaps.indices])
 
 
-def _all_log_probs(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+def _all_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocabulary: Vocabulary) -> Tensor:
     check_fits(12 * len(hidden) * vocabulary.rows, "logits", hidden.device)
     # The vocabulary is padded, as in our head, since 50,257 columns would slow a GPU's product.
-    bias = hidden.new_zeros(vocabulary.rows)
+    bias = hidden.new_zeros(vocabulary.rows) if bias is None else bias.clone()
     bias[vocabulary.size :] = -torch.inf
     return F.linear(hidden, weight, bias).log_softmax(-1, dtype=torch.float32)

@@ -1,12 +1,12 @@
 """Loads stored weights into a network. Weights of another objective, or of a transformers model, are converted."""
 
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from did_megatron.checkpoints.tensors import fill_shards, pretrained_shards, stored_shards
+from did_megatron.checkpoints.tensors import fill_shards
 from did_megatron.checkpoints.weights import PretrainedWeights, Weights
 from did_megatron.core.config import Architecture
 from did_megatron.core.model import Modulation, TimeEmbedding, Transformer
@@ -40,17 +40,12 @@ def load_shards(weights: Weights, network: Transformer, shards: list[TensorShard
 
 
 def has_tensor(weights: Weights, name: str) -> bool:
-    return any(_read(weights, {name}))
-
-
-def _read(weights: Weights, names: Container[str]) -> Iterator[TensorShard]:
-    if isinstance(weights, PretrainedWeights):
-        return pretrained_shards(weights.tensors, names)
-    return stored_shards(weights.folder, weights.files, names)
+    return any(weights.read({name}))
 
 
 def _fill(weights: Weights, shards: list[TensorShard]) -> None:
-    fill_shards(shards, lambda names: _read(weights, names), weights.folder, f"{weights.kind} weights")
+    stored = (shard for shard in shards if not shard.name.endswith(weights.absent))
+    fill_shards(stored, weights.read, weights.folder, f"{weights.kind} weights")
 
 
 def _convert(source: Weights, network: Transformer, shards: list[TensorShard], seed: int) -> None:
@@ -80,7 +75,7 @@ def _convert(source: Weights, network: Transformer, shards: list[TensorShard], s
 
 def _mean_row(source: Weights, name: str, width: int) -> Tensor:
     total = torch.zeros(width, dtype=torch.float64)
-    for _, row, column, values in _read(source, {name}):
+    for _, row, column, values in source.read({name}):
         for chunk in values[: max(0, source.known_ids - row)].split(4096):
             total[column : column + chunk.shape[1]] += chunk.double().sum(0)
     return total / source.known_ids

@@ -14,6 +14,7 @@ from did_megatron.data_pipeline.files import StoredFile, flush
 from did_megatron.errors import DamagedError
 from did_megatron.tensor_shards import TensorShard
 
+TRANSFORMERS_PREFIX = "network."  # what save_pretrained puts before the names in an export
 _KEY = re.compile(r"(.*?)(?:@(\d+),(\d+))?", re.DOTALL)
 
 # Yields the stored shards of the tensors with these names. They are memory-mapped, so only what is copied is read.
@@ -25,9 +26,9 @@ def write_shards(path: Path, shards: Iterable[TensorShard]) -> StoredFile:
     return write_tensors(path, tensors)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> StoredFile:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> StoredFile:
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask
@@ -40,7 +41,7 @@ def stored_shards(folder: Path, files: list[StoredFile], names: Container[str]) 
         try:
             with safe_open(stored.present_in(folder), "pt") as file:
                 for key in file.offset_keys():
-                    name, row, column = _KEY.fullmatch(key).groups("0")  # type: ignore[union-attr]
+                    name, row, column = _KEY.fullmatch(key.removeprefix(TRANSFORMERS_PREFIX)).groups("0")  # type: ignore[union-attr]
                     if name in names and (values := file.get_tensor(key)).dim() in (1, 2):
                         yield TensorShard(name, int(row), int(column), _as_matrix(values))
         except SafetensorError as error:

@@ -2,70 +2,31 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field
-
-from did_megatron.checkpoints.huggingface.config import PretrainedInfo, parse_config
-from did_megatron.checkpoints.huggingface.source import Fetch, StoredTensor, find_tensors
+from did_megatron.checkpoints import authors
+from did_megatron.checkpoints.authors import AuthorsInfo
+from did_megatron.checkpoints.exports import ExportInfo, Kind, read_config
+from did_megatron.checkpoints.huggingface.config import PretrainedInfo
+from did_megatron.checkpoints.huggingface.source import Fetch, find_tensors
 from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
-from did_megatron.checkpoints.migrations import migrate_index
 from did_megatron.checkpoints.mirror.cache import CachedCheckpoint
 from did_megatron.checkpoints.progress import Progress
 from did_megatron.checkpoints.store import CheckpointInfo, checkpoint_meant_by, run_dir_of
-from did_megatron.core.config import Grid
-from did_megatron.data_pipeline.files import Index, StoredFile, existing_file
+from did_megatron.checkpoints.tensors import Read, pretrained_shards, stored_shards
+from did_megatron.data_pipeline.files import StoredFile, existing_file
 from did_megatron.data_pipeline.locations import is_url
-from did_megatron.data_pipeline.tokenizer import Tokenizer, TokenizerInfo
+from did_megatron.data_pipeline.tokenizer import Tokenizer
 from did_megatron.errors import InputError, first_line
-from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, ObjectiveSettings, Recipe
+from did_megatron.recipes.schema import Recipe
+from did_megatron.tensor_shards import TensorShard
 
-Kind = Literal["ema", "raw"]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
-
-class ExportInfo(Index):
-    """An export's config.json. It holds only what inference needs, since a recipe names folders and servers."""
-
-    FILE = "config.json"
-    FORMAT = "did-megatron export"
-    VERSION = 1
-    migrated = staticmethod(migrate_index)
-
-    model: ModelSettings
-    objective: ObjectiveSettings
-    objective_family: str
-    mode: Literal["fixed", "variable"]
-    seq_len: int = Field(ge=2, le=MAX_SEQ_LEN)
-    long_documents: Literal["split", "truncate"]
-    precision: Literal["bf16", "fp32"]
-    sample_grid: Grid = "uniform"
-    tokenizer: TokenizerInfo
-    progress: Progress
-    weights: Kind
-    tensors: list[StoredFile]
-    source_adds_bos: bool | None = Field(default=None, exclude_if=lambda adds: adds is None)
-    averaged_steps: list[int] | None = Field(default=None, exclude_if=lambda steps: steps is None)
-
-    @property
-    def origin(self) -> str:
-        """Which checkpoints the weights are from."""
-        if steps := self.averaged_steps:
-            return f"the mean of steps {', '.join(map(str, steps[:-1]))} and {steps[-1]}"
-        return f"step {self.progress.step:,}"
-
-    @property
-    def recipe(self) -> Recipe:
-        data = {"train": ".", "mode": self.mode, "seq_len": self.seq_len, "long_documents": self.long_documents}
-        sections = {"run": {"dir": "."}, "data": data, "model": self.model, "objective": self.objective}
-        sections |= {"train": {"precision": self.precision}, "eval": {"sample_grid": self.sample_grid}}
-        return Recipe.model_validate(sections)
-
-
-ModelInfo = CheckpointInfo | ExportInfo | PretrainedInfo
+ModelInfo = CheckpointInfo | ExportInfo | PretrainedInfo | AuthorsInfo
 
 
 @dataclass(frozen=True)
@@ -83,6 +44,8 @@ class Weights:
     # Whether a transformers model reads a BOS before a text. None for a model that we trained, which always does.
     source_adds_bos: bool | None = None
     url: str | None = None  # of the mirror, if `folder` is only a copy in the cache
+    reader: Read | None = None  # for files that are not in our layout
+    absent: tuple[str, ...] = ()  # the endings of the names of tensors that such files lack, which are zero
 
     @property
     def run_dir(self) -> Path | None:
@@ -92,6 +55,10 @@ class Weights:
     def known_ids(self) -> int:
         """The number of ids that have a row in the stored embedding."""
         return self.tokenizer.info.vocab_size
+
+    def read(self, names: Container[str]) -> Iterator[TensorShard]:
+        """The stored shards of the tensors with these names."""
+        return self.reader(names) if self.reader else stored_shards(self.folder, self.files, names)
 
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks the files against their checksums, or one rank's share of the files."""
@@ -104,7 +71,6 @@ class PretrainedWeights(Weights):
     """A transformers model, described as a causal model of ours."""
 
     info: PretrainedInfo
-    tensors: list[StoredTensor]
 
     @property
     def known_ids(self) -> int:
@@ -119,16 +85,22 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", trust: bool =
     weights: Weights
     common = (folder, info.recipe.trusted() if trust else info.recipe, info.objective_family)
     if isinstance(info, PretrainedInfo):
-        tensors = find_tensors(info, fetch, str(name))
+        reader = partial(pretrained_shards, find_tensors(info, fetch, str(name)))
         tokenizer = resolve_tokenizer(str(name))
-        weights = PretrainedWeights(*common, tokenizer, source_adds_bos=tokenizer.adds_bos, info=info, tensors=tensors)
+        weights = PretrainedWeights(*common, tokenizer, source_adds_bos=tokenizer.adds_bos, reader=reader, info=info)
     elif isinstance(info, ExportInfo):
-        for stored in filter(None, [*info.tensors, info.tokenizer.file]):
-            fetch(stored.name)
-        tokenizer = Tokenizer.stored_in(folder, info.tokenizer)
-        weights = Weights(*common, tokenizer, info.progress, info.weights, info.tensors, None, info.source_adds_bos)
+        files = info.open_files(fetch, str(name))
+        tokenizer = info.open_tokenizer(folder, fetch, str(name))
+        weights = Weights(*common, tokenizer, info.progress, info.weights, files, None, info.source_adds_bos)
+        if info.native:
+            reader = partial(pretrained_shards, find_tensors(info.native, fetch, str(name)))
+            weights = replace(weights, reader=reader, absent=("pins.weight",))
+    elif isinstance(info, AuthorsInfo):
+        found: Kind = "ema" if kind != "raw" and info.has_ema else "raw"
+        weights = Weights(*common, info.open_tokenizer(), Progress(step=info.step), found)
+        weights = replace(weights, reader=partial(info.shards, found), absent=info.absent)
     else:
-        found: Kind = "ema" if kind != "raw" and "ema" in info.tensors else "raw"
+        found = "ema" if kind != "raw" and "ema" in info.tensors else "raw"
         files = info.tensors.get("ema" if found == "ema" else "weights", [])
         for stored in files:
             fetch(stored.name)
@@ -141,7 +113,7 @@ def find_weights(name: str | os.PathLike[str], kind: str = "auto", trust: bool =
 
 
 def find_model(name: str | os.PathLike[str]) -> tuple[Path, ModelInfo, Fetch]:
-    """Returns a model's folder, its index, and a function that fetches its other files. Only the index is read."""
+    """Returns a model's folder, its index, and a function that fetches its other files. No weight is read."""
     if is_url(str(name)):
         cached = CachedCheckpoint.at(str(name))
         return cached.folder, cached.info, cached.fetch
@@ -149,14 +121,18 @@ def find_model(name: str | os.PathLike[str]) -> tuple[Path, ModelInfo, Fetch]:
     if folder := checkpoint_meant_by(path):
         return folder, CheckpointInfo.read(folder), partial(existing_file, folder)
     fetch: Fetch = partial(existing_file, path)
+    if theirs := authors.local_model(path):
+        return theirs.file.parent, theirs, fetch
     if is_hub_name(name):
         path = _download(str(name), str(name).partition("@")[2] or None, ExportInfo.FILE).parent
         fetch = partial(_download, str(name), path.name)  # the folder is named after its commit
+    elif (path / "adapter_config.json").is_file() and not (path / ExportInfo.FILE).is_file():
+        raise InputError(f"{path} holds only an adapter: save what PEFT's merge_and_unload() returns")
     elif not (path / ExportInfo.FILE).is_file():
         kinds = "a checkpoint, an export, a transformers model, or a run folder with a checkpoint"
         raise InputError(f"{path} is not {kinds}" if path.exists() else f"{path} does not exist")
     text = (path / ExportInfo.FILE).read_bytes()
-    return path, parse_config(text, str(name)) or ExportInfo.parse(text, f"{name}/{ExportInfo.FILE}"), fetch
+    return path, authors.hub_model(text, fetch, str(name)) or read_config(text, str(name)), fetch
 
 
 def is_hub_name(name: str | os.PathLike[str]) -> bool:

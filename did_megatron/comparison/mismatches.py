@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from did_megatron.comparison.arms import Arm
 from did_megatron.comparison.comparison import Comparison
 from did_megatron.comparison.runs import RunRecord
 
@@ -43,6 +44,26 @@ def warnings_for(comparison: Comparison) -> Iterator[str]:
             yield f"{arm.name} has the objective {arm.recipe.objective.name}, which has no bound: compare its samples"
         elif not arm.recipe.data.valid and not comparison.evaluated:
             yield f"{arm.name} has no bound on held-out text: set data.valid, or run `did eval --data` on each run"
+
+
+def comparable_groups(comparison: Comparison) -> dict[str, list[Arm]]:
+    """Arms whose bounds measure the same thing, under a description of that. Those with no bound come last."""
+    groups: dict[tuple[Any, ...], list[Arm]] = defaultdict(list)
+    measured = [arm for arm in comparison.bounded if comparison.bound(arm)]
+    for arm in measured:
+        data = arm.recipe.data
+        text = None if comparison.evaluated else arm.facts.valid_fingerprint if arm.facts else data.valid
+        alike = (other for other in measured if other.facts and arm.facts and _same_ids(arm.runs[0], other.runs[0]))
+        cutting = data.mode, data.seq_len, data.mode == "variable" and data.long_documents
+        groups[text, next(alike, None), cutting].append(arm)
+    titles = []
+    for number, (first, *_) in enumerate(groups.values(), 1):
+        data = first.recipe.data
+        source = comparison.evaluated[first.runs[0].name].settings["data"] if comparison.evaluated else data.valid
+        tokens = f" in {first.facts.tokenizer.name}" if first.facts else ""
+        titles.append(f"Group {number}: {source}{tokens}, at {data.mode} length {data.seq_len:,}")
+    others = [arm for arm in comparison.arms if arm not in measured]
+    return dict(zip(titles, groups.values(), strict=True)) | ({"No bound to compare": others} if others else {})
 
 
 def _differ(problem: str, labels: dict[Any, Any], hashes: Iterable[str] | None = None) -> Iterator[str]:

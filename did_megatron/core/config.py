@@ -66,6 +66,7 @@ class Architecture:
     norm_bias: bool | None = None
     tanh_gelu: bool = False
     tied_embeddings: bool = False
+    head_bias: bool = False
     rope_base: float = 10_000.0
     rope_scaling: tuple[float, ...] = ()
     learned_positions: int | None = None
@@ -76,6 +77,11 @@ class Architecture:
     def __post_init__(self) -> None:
         if self.short_conv and self.spec.causal:
             raise InputError("model.short_conv shows each token the next one, so a causal model cannot have it")
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Architecture":
+        """The inverse of `dataclasses.asdict`."""
+        return cls(**{**fields, "spec": BackboneSpec(**fields["spec"])})
 
     @property
     def mup_scale(self) -> float:
@@ -150,7 +156,7 @@ class Architecture:
             layer += self.inner_width + width
         rows = self.input_vocab_size + (self.learned_positions or 0) + 2  # the last two mark pinned tokens
         rows += self.vocab_size * (not self.tied_embeddings) + self.spec.extra_logits + self.spec.right_token * width
-        others = rows * width + norm
+        others = rows * width + norm + self.head_bias * self.vocab_size
         others += self.has_length_input * LENGTH_FEATURES * width
         others += (self.spec.told_lengths * LENGTH_BUCKETS + self.spec.neighbour_gates * 7) * (width + 1)
         if self.spec.time_input:
@@ -177,6 +183,7 @@ class ProcessConfig:
     shift: bool | None = None
     length_fraction: float | None = None
     neighbour_gates: bool | None = None
+    absolute_rates: bool | None = None
     block: int | None = None
     lean: float | None = None
     block_draws: int = 1

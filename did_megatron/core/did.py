@@ -29,6 +29,7 @@ from .samplers import TauLeaping
 from .state import SamplerState
 
 MAX_LOG_RATE = 20.0  # far more tokens than any gap can take, and still safe to square
+_LEAST_ABSOLUTE_NOISE = 0.999e-3  # the lowest at which the paper's code trains
 _TINY = 1e-200  # stands for a rate or a chance of 0 that may have to be scaled up
 _RARELY = 0.02  # limits that a free sample would break at most this often do not change how it is drawn
 _SHORT = 16  # below this the belief knows each length, and judges a blank better than the rates do
@@ -137,13 +138,17 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         logit = logit.masked_fill(roles == CLOSED, -torch.inf)
         if self.fixed_length:
             return packing.log_softmax(logit) + missing.log()[packing.sequence]
-        return logit + self._log_prior(noise)[packing.sequence]
+        return self._free_log_rates(logit, noise, packing)
 
-    def _log_prior(self, noise: Tensor) -> Tensor:
-        """w(t) has a pole at 0, so the bound is finite only if the rates vanish there. This factor ensures that."""
-        if length := self.config.prior_length:  # a text of that length's lost tokens, divided by its remaining gaps
-            return noise.log() + math.log(length) - (length * (1 - noise)).log1p()
-        return noise.log()
+    def _free_log_rates(self, logit: Tensor, noise: Tensor, packing: Packing) -> Tensor:
+        """w(t) has a pole at 0, so the bound is finite only if the rates vanish there. Each prior ensures that."""
+        log_prior = noise.log()
+        if self.config.absolute_rates:
+            logit = logit.clamp(max=math.log(self.seq_len))
+            log_prior = (log_prior - math.log(_LEAST_ABSOLUTE_NOISE)).clamp(max=0)
+        elif length := self.config.prior_length:  # a text of that length's lost tokens, divided by its remaining gaps
+            log_prior = log_prior + math.log(length) - (length * (1 - noise)).log1p()
+        return logit + log_prior[packing.sequence]
 
     def _told_log_rates(
         self, logit: Tensor, roles: Tensor, packing: Packing, noise: Tensor, missing: Tensor, lacking: Tensor
@@ -157,7 +162,7 @@ class DeletionInsertion(Diffusion, InsertionProcess):
         log_rate = log_softmax_within(logit, group, count + len(noise)) + total.log()
         if self.fixed_length:
             return log_rate
-        return torch.where(is_untold, logit + self._log_prior(noise)[packing.sequence], log_rate)
+        return torch.where(is_untold, self._free_log_rates(logit, noise, packing), log_rate)
 
     def rates(self, network: Transformer, state: SamplerState) -> Tensor:
         """Runs the network, and returns each gap's expected number of missing tokens in float64: [tokens].

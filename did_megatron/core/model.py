@@ -75,6 +75,19 @@ class Linear(Component, nn.Linear):
         return self.kernels.linear(x, self.weight, self.bias)
 
 
+class Featured(Component):
+    """A matrix on features that its module makes. It is no `nn.Linear`, whose input an adapter such as LoRA reads."""
+
+    def __init__(self, inputs: int, outputs: int, role: ParameterRole, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.parameter_roles = {"weight": role, "bias": ParameterRole()}
+
+    def linear(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.weight, self.bias)
+
+
 class LayerLinear(Linear):
     """A matrix of a layer's attention or MLP."""
 
@@ -348,7 +361,7 @@ class TimeEmbedding(Component):
         return F.silu(self.second(F.silu(self.first(features))))
 
 
-class LengthEmbedding(Linear):
+class LengthEmbedding(Featured):
     """Sinusoidal features of the log of what each token's blank lacks: [tokens] to [tokens, width]. Zero if untold."""
 
     def __init__(self, width: int) -> None:
@@ -359,7 +372,7 @@ class LengthEmbedding(Linear):
         speeds = 16 * _frequencies(LENGTH_FEATURES // 2, 128, lacking.device)
         angles = lacking.clamp(min=0).log1p()[:, None] * speeds
         features = torch.cat([angles.cos(), angles.sin()], -1) * (lacking != UNTOLD)[:, None] / len(speeds) ** 0.5
-        return super().forward(features.to(self.weight.dtype))
+        return self.linear(features.to(self.weight.dtype))
 
 
 class ExtraHead(Linear):
@@ -370,17 +383,17 @@ class ExtraHead(Linear):
         return F.linear(hidden.float(), self.weight.float(), bias)
 
 
-class NeighbourGates(Linear):
+class NeighbourGates(Featured):
     """Shifts the logits of the two tokens that are already beside a gap, and the gap's rate.
 
     The token head learns only in gaps that lack a token. In a whole one it names a neighbour, which would be doubled.
     """
 
     def __init__(self, width: int, vocab_size: int, role: ParameterRole) -> None:
-        super().__init__(width, 7, role)
+        super().__init__(width, 7, role, bias=True)
         self.log_size = math.log(vocab_size)
 
-    def forward(self, hidden: Tensor, sides: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, hidden: Tensor, sides: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the shifts of the neighbours' logits [tokens, 2], and that of the rate's logit [tokens, 1].
 
         `sides` [tokens, 2, width] has the neighbours' output vectors less an average one, or zeros for no neighbour.
@@ -388,7 +401,7 @@ class NeighbourGates(Linear):
         exists = sides.any(-1)
         expected = ((hidden[:, None] * sides).sum(-1) - self.log_size) / 4 * exists  # it grows with their log p
         is_doubled = (tokens[:, :1] == tokens[:, 1:]) & exists[:, 1:]  # such a gap usually lacks something
-        shift, slope, rate_slope, if_doubled = super().forward(hidden).split(2, -1)
+        shift, slope, rate_slope, if_doubled = self.linear(hidden).split(2, -1)
         rate_shift = (rate_slope * expected).sum(1, keepdim=True) + if_doubled * is_doubled
         return (shift + slope * expected) * exists, rate_shift
 
@@ -408,10 +421,10 @@ def _without_shifts(hidden: Tensor, width: int) -> tuple[Tensor, Shifts | None]:
 
 
 class TokenHead(Linear):
-    """The output matrix [padded vocabulary, width]. `project` gets the weight, to fuse a loss with the product."""
+    """The output matrix [padded vocabulary, width]. `project` gets the parameters, to fuse a loss with the product."""
 
-    def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
-        return project(hidden, self.weight) if project else super().forward(hidden)
+    def forward(self, hidden: Tensor, project: Callable[..., Any] | None = None) -> Any:
+        return project(hidden, self.weight, bias=self.bias) if project else super().forward(hidden)
 
 
 class Transformer(Component):
@@ -463,7 +476,8 @@ class Transformer(Component):
         head_role = replace(random_head, split=0, real_rows=vocab_size)
         if architecture.tied_embeddings:
             head_role = replace(embedding_role, tied_to="embedding.weight")
-        self.token_head: Any = TokenHead(width, rows, head_role, bias=False)
+        self.token_head: Any = TokenHead(width, rows, head_role, architecture.head_bias)
+        self.token_head.parameter_roles["bias"] = ParameterRole(split=0, real_rows=vocab_size)
         if architecture.tied_embeddings:
             self.token_head.weight = self.embedding.weight
         self.use(kernels)
@@ -529,7 +543,10 @@ class Transformer(Component):
         """The output vectors of each row's token, of the next or zeros if that is unseen, and of an average token."""
         # They come from the head's matrix, since a pipeline's last stage has no other.
         spread = torch.arange(_AVERAGED, device=inputs.tokens.device) * self.vocabulary.size // _AVERAGED
-        look_up = partial(self.kernels.token_rows, vocabulary=self.vocabulary)
+
+        def look_up(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return self.kernels.token_rows(tokens, weight, self.vocabulary)
+
         own, others = self.token_head(torch.cat([inputs.tokens, spread]), look_up).tensor_split([-_AVERAGED])
         right = own.roll(-1, 0) * self._neighbours(inputs)[:, 1:]
         return [self.sharding.own_tokens(own), self.sharding.own_tokens(right), others.mean(0)]
@@ -549,7 +566,7 @@ class Transformer(Component):
     def token_log_probs(self, hidden: Tensor) -> Tensor:
         """For inference: [rows, width] to [rows, padded vocabulary]. Call it on `chunk_rows` rows at a time."""
         hidden, shifts = _without_shifts(hidden, self.architecture.width)
-        log_probs = self.kernels.token_log_probs(hidden, self.token_head.weight, self.vocabulary)
+        log_probs = self.kernels.token_log_probs(hidden, self.token_head.weight, self.vocabulary, self.token_head.bias)
         return shifts.added_to(log_probs).log_softmax(-1) if shifts else log_probs
 
     @property

@@ -138,9 +138,11 @@ class PlainKernels:
         """Each token's row of the output matrix, with no gradient: [tokens, width]."""
         return F.embedding(tokens, weight.detach())
 
-    def token_log_probs(self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
+    def token_log_probs(
+        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, bias: Tensor | None = None
+    ) -> Tensor:
         """The log-softmax over the vocabulary, in at least float32. The ids that pad it get minus infinity."""
-        logits = self.linear(hidden, weight, None).to(torch.promote_types(hidden.dtype, torch.float32))
+        logits = self.linear(hidden, weight, bias).to(torch.promote_types(hidden.dtype, torch.float32))
         logits[:, vocabulary.size :] = -torch.inf
         return logits.log_softmax(-1)
 
@@ -157,9 +159,10 @@ class PlainKernels:
         targets: Any,
         mass: Tensor,
         shifts: Shifts | None = None,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns `-sum(mass * log p)` over the targets, and each target's `log p` with no gradient."""
-        log_probs = self.token_log_probs(hidden[targets.rows], weight, vocabulary)
+        log_probs = self.token_log_probs(hidden[targets.rows], weight, vocabulary, bias)
         if shifts:
             log_probs = Shifts(*(part[targets.rows] for part in shifts)).added_to(log_probs).log_softmax(-1)
         log_p = log_probs[targets.row_of_entry, targets.tokens]
@@ -188,8 +191,9 @@ def full_table_n_ratios(
     clean: PinnedSequences, kept: PinnedSequences, device: torch.device, dtype: torch.dtype, threshold: float
 ) -> tuple[Tensor, ...]:
     """The N-ratios from whole tables of counts, as in the paper. Terms at or below `threshold` are dropped."""
-    x = _padded_segments(clean, -1, device)
-    y = _padded_segments(kept, -2, device)
+    has_text = np.diff(clean.segment_offsets) > 1  # each token of a prompt is a segment, and needs no table
+    x = _padded_segments(clean, has_text, -1, device)
+    y = _padded_segments(kept, has_text, -2, device)
     lengths = (y >= 0).sum(1)
     # Suffixes are the prefixes of the mirrored texts, in which the padding comes first.
     starts = torch.cat([torch.zeros_like(lengths), y.shape[1] - lengths])
@@ -198,18 +202,19 @@ def full_table_n_ratios(
     total = prefixes[-1].gather(1, lengths[:, None])
     terms = suffixes[:-1].flip(0, 2).add_(prefixes[:-1]).sub_(total).exp_()
     place, segment, gap = ((terms > threshold) & (x.T >= 0)[..., None]).nonzero(as_tuple=True)
-    indices = torch.stack([torch.from_numpy(kept.segment_offsets).to(device)[segment] + gap, x[segment, place]])
+    first_gaps = torch.from_numpy(kept.segment_offsets[:-1][has_text]).to(device)
+    indices = torch.stack([first_gaps[segment] + gap, x[segment, place]])
     size = len(kept.tokens), int(clean.tokens.max(initial=0)) + 1
     with torch.sparse.check_sparse_tensor_invariants(False):  # said explicitly, or torch 2.11 warns
         ratios = torch.sparse_coo_tensor(indices, terms[place, segment, gap], size).coalesce()
     return *ratios.indices(), ratios.values()
 
 
-def _padded_segments(sequences: PinnedSequences, padding: int, device: torch.device) -> Tensor:
-    """A row for each segment. Its pinned first token is left out, since that matches only itself."""
+def _padded_segments(sequences: PinnedSequences, chosen: np.ndarray, padding: int, device: torch.device) -> Tensor:
+    """A row for each chosen segment. Its pinned first token is left out, since that matches only itself."""
     lengths = np.diff(sequences.segment_offsets)
-    rows = np.full((len(lengths), lengths.max(initial=2)), padding)
-    rows[np.arange(rows.shape[1]) < lengths[:, None]] = sequences.tokens
+    rows = np.full((chosen.sum(), lengths.max(initial=2)), padding)
+    rows[np.arange(rows.shape[1]) < lengths[chosen, None]] = sequences.tokens[chosen.repeat(lengths)]
     return torch.from_numpy(rows[:, 1:]).to(device)
 
 

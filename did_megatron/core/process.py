@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import FREE, MicroBatch, NoisyBatch, Packing, PinnedSequences, Targets
+from .batch import FREE, OPEN, MicroBatch, NoisyBatch, Packing, PinnedSequences, Targets
 from .config import BackboneSpec, InputError, ProcessConfig, SamplerSettings
 from .model import Outputs, Transformer
+from .randomness import hashed_uniform
 from .state import SamplerState
 
 _Self = TypeVar("_Self", bound="Process")
 _SOFT_NOISE = 0.2  # the noise level at which the `soft` weighting halves w(t)
+_TOLD_TOGETHER = 0.5  # the share of sequences whose blanks are all told or all untold, as most requests are
 _LOG_STEP = 1e-5  # of the numerical derivative in log t
 
 
@@ -24,6 +26,11 @@ class Loss(NamedTuple):
 
     total: Tensor  # a scalar, which training minimises
     nats: Tensor  # [sequences]: this draw's estimate of each negative ELBO, or of the loss if there is no bound
+
+
+def stratified_times(count: int, rng: np.random.Generator, min_t: float) -> np.ndarray:
+    """For training: draws one time from each of `count` equal parts of (min_t, 1], in random order."""
+    return min_t + (1 - min_t) * (rng.permutation(count) + (1 - rng.random(count))) / count
 
 
 class Process(ABC):
@@ -72,6 +79,24 @@ class Process(ABC):
     @abstractmethod
     def corrupt(self, clean: PinnedSequences, t: np.ndarray, rng: np.random.Generator) -> NoisyBatch:
         """Corrupts each sequence's free tokens to its time. All randomness must come from `rng`."""
+
+    def telling_keys(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Each sequence's random key for `with_told_lengths`, or None if no length is ever told."""
+        return rng.integers(2**63, size=count) if self.config.length_fraction else None
+
+    def with_told_lengths(self, batch: NoisyBatch, keys: np.ndarray | None) -> NoisyBatch:
+        """Chooses the blanks that are told how many tokens they lack. The choice does not depend on their lengths."""
+        if keys is None:
+            return batch
+        clean = batch.clean
+        starts = np.flatnonzero(clean.roles == OPEN)
+        sequence = clean.offsets.searchsorted(starts, "right") - 1
+        key = torch.from_numpy(keys[sequence])
+        is_together = hashed_uniform(key, torch.tensor(0)) < _TOLD_TOGETHER
+        index = torch.where(is_together, 1, torch.from_numpy(2 + starts - clean.offsets[sequence]))
+        is_told = np.zeros(len(clean.tokens), bool)
+        is_told[starts] = hashed_uniform(key, index).numpy() < (self.config.length_fraction or 0)
+        return replace(batch, is_told=is_told)
 
     @abstractmethod
     def targets(self, batch: NoisyBatch, network: Transformer, device: torch.device) -> Targets:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from did_megatron.core.process import stratified_times
 from did_megatron.estimates.memory import Memory, peak_memory, value_bytes
 from did_megatron.estimates.token_cost import TokenCost
 from did_megatron.objectives.base import Objective
-from did_megatron.objectives.elbo import stratified_times
 from did_megatron.optim import optimizer_for
 from did_megatron.optim.layer_matrices import assign_matrices
 from did_megatron.optim.muon import Muon, orthogonalizing_flops

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from did_megatron.checkpoints.weights import ExportInfo, Weights, is_hub_name
+from did_megatron.checkpoints.exports import ExportInfo
+from did_megatron.checkpoints.weights import Weights, is_hub_name
 from did_megatron.data_pipeline.locations import parse_mix
 from did_megatron.evaluation.reports import FOLDER, metrics_in, read_report, report_path
 from did_megatron.objectives.base import Objective
@@ -45,6 +46,16 @@ model = did_megatron.load("OWNER/NAME"{trust})  # this repository, or a folder w
 print(model.generate(seed=0)[0].text)
 ```
 
+{in_transformers}"""
+_NATIVE = """\
+It is also one of transformers' own classes, so an engine such as vLLM needs no code of ours:
+
+```python
+from transformers import pipeline
+
+print(pipeline("text-generation", "OWNER/NAME")("The", max_new_tokens=20))
+```"""
+_REMOTE_CODE = """\
 Or with `pip install torch transformers`, which runs the Python files in this folder:
 
 ```python
@@ -67,9 +78,12 @@ def shareable(name: str) -> str:
     return name if is_hub_name(name) else PurePosixPath(name).name
 
 
-def write_card(weights: Weights, info: ExportInfo, objective: Objective, precision: str, folder: Path) -> None:
+def write_card(
+    weights: Weights, info: ExportInfo, objective: Objective, precision: str, is_native: bool, folder: Path
+) -> None:
     outside = is_outside(info.objective.name)
     header = {"library_name": "did-megatron", "pipeline_tag": "text-generation", "tags": list(objective.card.tags)}
+    sampling = "" if outside else _GENERATE + _INFILL * objective.can_infill
     text = _CARD.format(
         header=yaml.safe_dump(header),
         card=objective.card,
@@ -82,7 +96,7 @@ def write_card(weights: Weights, info: ExportInfo, objective: Objective, precisi
         told=objective.config.length_fraction or 0,
         needs=f" and `{info.objective.name}`, which is not in this folder" if outside else "",
         trust=", trust=True" if outside else "",
-        sampling="" if outside else _GENERATE + _INFILL * objective.can_infill,
+        in_transformers=_NATIVE if is_native else _REMOTE_CODE.format(sampling=sampling),
     )
     # An export or a transformers model does not record how it was trained.
     training = _training(weights, info, objective.metric, folder) if weights.run_id else ()

@@ -58,6 +58,11 @@ def chat_prompt(model: InferenceModel, chat: ChatFormat, messages: Sequence[Mess
         raise InputError(str(fault)) from None
 
 
+def room_for_answer(model: InferenceModel, max_tokens: int | None) -> int:
+    """The tokens for which a conversation forgets its oldest turns."""
+    return min(max_tokens or model.room // 4, model.room // 2)
+
+
 class Conversation:
     """Keeps the turns so far, and forgets the oldest when they leave no room for an answer."""
 
@@ -74,7 +79,7 @@ class Conversation:
         """Yields the answer as it stands after each step."""
         model = self._model
         asked = Message("user", checked_text(message, "message"))
-        wanted = min(self._settings.max_tokens or model.room // 4, model.room // 2)
+        wanted = room_for_answer(model, self._settings.max_tokens)
         for forgotten in range(0, len(self.turns) + 1, 2):
             prompt = chat_prompt(model, self._chat, [*self._system, *self.turns[forgotten:], asked])
             if len(prompt) + wanted <= model.room:

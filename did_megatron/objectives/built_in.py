@@ -14,7 +14,7 @@ from did_megatron.recipes.schema import ObjectiveSettings, Recipe, key
 
 _PAPER = '["Beyond Masks"](https://openreview.net/forum?id=VbvXjs5f72) (Ding et al., ICLR 2026)'
 _BLOCK_KEYS = ("block", "lean", "block_draws", "next_token_weight")
-_DID_KEYS = ("prior_length", "right_token", "length_fraction", "neighbour_gates", *_BLOCK_KEYS)
+_DID_KEYS = ("prior_length", "right_token", "length_fraction", "neighbour_gates", "absolute_rates", *_BLOCK_KEYS)
 _MASKED_KEYS = ("shift", *_BLOCK_KEYS)
 
 
@@ -59,6 +59,11 @@ class SharedSettings(ObjectiveSettings):
         "For `did`: a gap can lower the logits of the two tokens beside it, which [cures doubled words]"
         "(generation.md#doubled-tokens). If null, only in blocks.",
     )
+    absolute_rates: bool | None = key(
+        None,
+        "For `did` at variable length: a gap's logit is its log rate, up to `data.seq_len`, as in [the paper's code]"
+        "(converting.md#others-checkpoints). If null, only for its models.",
+    )
     block: int | None = key(
         None,
         "For `did` and `masked`: write [in blocks](blocks.md) of this many tokens, or with 0 the whole text at once. "
@@ -90,8 +95,13 @@ class SharedSettings(ObjectiveSettings):
                 raise InputError(f"objective.{leaf} is only for objective.name={' or '.join(owners)}: {unset}")
             if leaf in _BLOCK_KEYS and not self.block:
                 raise InputError(f"objective.{leaf} needs objective.block: {unset}")
-            if leaf in ("schedule", "min_t", "spans", "prior_length", "length_fraction") and self.block:
+            if (
+                leaf in ("schedule", "min_t", "spans", "prior_length", "length_fraction", "absolute_rates")
+                and self.block
+            ):
                 raise InputError(f"objective.{leaf} has no effect with objective.block: {unset}")
+        if self.absolute_rates and self.prior_length:
+            raise InputError("objective.absolute_rates leaves no place for objective.prior_length: set one to null")
         return self
 
 
@@ -107,7 +117,7 @@ class DID(Objective, DeletionInsertion):
     """Deletion-Insertion Diffusion. A subclass that changes nothing is the same model."""
 
     Settings = DidSettings
-    weight_keys = ("prior_length", "right_token", "neighbour_gates")
+    weight_keys = ("prior_length", "right_token", "neighbour_gates", "absolute_rates")
     card = ModelCard(
         "A Deletion-Insertion Diffusion language model",
         f"It writes by inserting tokens, in many places at once. The method is from\n{_PAPER}.",

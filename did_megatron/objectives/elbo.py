@@ -11,7 +11,7 @@ import torch
 
 from did_megatron.core.batch import PinnedSequences
 from did_megatron.core.model import Transformer
-from did_megatron.core.process import Process
+from did_megatron.core.process import Process, stratified_times
 from did_megatron.errors import InputError
 from did_megatron.objectives.windows import in_whole_windows
 
@@ -56,11 +56,6 @@ class Times(NamedTuple):
     t: np.ndarray
     weight: np.ndarray
     is_exact: bool = False  # whether the nats are the same at any time
-
-
-def stratified_times(count: int, rng: np.random.Generator, min_t: float) -> np.ndarray:
-    """For training: draws one time from each of `count` equal parts of (min_t, 1], in random order."""
-    return min_t + (1 - min_t) * (rng.permutation(count) + (1 - rng.random(count))) / count
 
 
 def elbo_times(count: int, draws: int, rng: np.random.Generator, min_t: float = 0.0) -> Times:

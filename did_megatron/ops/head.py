@@ -142,6 +142,7 @@ class SparseCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         vocabulary: Vocabulary,
         targets: SparseTargets,
         mass: Tensor,
@@ -160,6 +161,7 @@ class SparseCrossEntropy(torch.autograd.Function):
         if with_gradient:
             ctx.row_gradient = torch.empty_like(hidden)
             ctx.weight_gradient = _WeightGradient(weight, products)
+        ctx.bias_gradient = None if bias is None else torch.zeros_like(bias, dtype=mass.dtype)
         ctx.shifter = None if shifted is None or shifts is None else _Shifter(shifted, shifts, targets.rows, vocabulary)
         size = training_chunk_rows(weight)
         for first in range(0, len(hidden), size):
@@ -170,7 +172,7 @@ class SparseCrossEntropy(torch.autograd.Function):
             token = targets.own_token[span].clone()  # a compiled graph would copy a slice that is not aligned
             # A last chunk of one row or entry would need a graph of its own.
             is_compiled = compiles and with_gradient and min(rows.stop - first, len(entries)) > 1
-            logits = product(hidden[rows], weight, None, products)
+            logits = product(hidden[rows], weight, bias, products)
             if ctx.shifter:
                 ctx.shifter.shift(logits, rows)
             log_probs[entries], logit_gradient = (compiled_for_any_size(_chunk) if is_compiled else _chunk)(
@@ -186,6 +188,8 @@ class SparseCrossEntropy(torch.autograd.Function):
             if logit_gradient is not None:
                 if ctx.shifter:
                     ctx.shifter.note_gradient(logit_gradient, rows)
+                if bias is not None:
+                    ctx.bias_gradient += logit_gradient.sum(0, dtype=mass.dtype)
                 ctx.row_gradient[rows] = product(logit_gradient, weight.T, None, products)
                 ctx.weight_gradient.add_chunk(logit_gradient, hidden[rows], is_last=rows.stop == len(hidden))
             del logit_gradient  # before the next chunk's are made
@@ -205,7 +209,8 @@ class SparseCrossEntropy(torch.autograd.Function):
         del ctx.row_gradient, ctx.weight_gradient
         # No row comes twice, so a copy does what `index_select`'s backward pass would do with atomic additions.
         hidden_gradient = row_gradient.new_zeros(ctx.shape).index_copy_(0, ctx.rows, row_gradient)
-        gradients = hidden_gradient, weight_gradient, None, None, None, None, None, None
+        bias_gradient = None if ctx.bias_gradient is None else ctx.bias_gradient * loss_gradient
+        gradients = hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, None, None
         if not ctx.shifter:
             return gradients
         own = ctx.shifter.gradient * loss_gradient

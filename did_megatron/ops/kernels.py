@@ -108,8 +108,10 @@ class Kernels(PlainKernels):
             return super().token_rows(tokens, weight, vocabulary)
         return head.sharded_token_rows(tokens, weight, vocabulary)
 
-    def token_log_probs(self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> Tensor:
-        return head.log_softmax(product(hidden, weight, None, self.products), vocabulary)
+    def token_log_probs(
+        self, hidden: Tensor, weight: Tensor, vocabulary: Vocabulary, bias: Tensor | None = None
+    ) -> Tensor:
+        return head.log_softmax(product(hidden, weight, bias, self.products), vocabulary)
 
     def sparse_targets(self, rows: Tensor, tokens: Tensor, vocabulary: Vocabulary) -> Any:
         return head.SparseTargets.of(rows, tokens, vocabulary)
@@ -122,10 +124,11 @@ class Kernels(PlainKernels):
         targets: Any,
         mass: Tensor,
         shifts: Shifts | None = None,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         options = with_gradient, self.products, self.compile
-        return head.SparseCrossEntropy.apply(hidden, weight, vocabulary, targets, mass, *options, *shifts or ())
+        return head.SparseCrossEntropy.apply(hidden, weight, bias, vocabulary, targets, mass, *options, *shifts or ())
 
     def n_ratios(self, clean: PinnedSequences, kept: PinnedSequences, device: torch.device) -> tuple[Tensor, ...]:
         place = device if self.n_ratio == "cuda" else torch.device("cpu")

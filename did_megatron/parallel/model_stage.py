@@ -113,7 +113,8 @@ class ModelStage(Transformer):
             else:
                 del blocks[name]
         if self.stage.is_last:
-            self.token_head = ParallelTokenHead(self.token_head, self.config, tp, architecture.width, rows, bias=False)
+            sizes = architecture.width, rows
+            self.token_head = ParallelTokenHead(self.token_head, self.config, tp, *sizes, bias=architecture.head_bias)
         else:
             del self.norm, self.modulation, self.rate_head, self.length_head, self.token_head
             del self.right_token, self.neighbour_gates

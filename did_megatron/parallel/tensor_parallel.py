@@ -137,13 +137,13 @@ class ParallelEmbedding(_Split, tensor_parallel.VocabParallelEmbedding):
 class ParallelTokenHead(_Split, tensor_parallel.ColumnParallelLinear):
     """The output matrix, split by id. As in `TokenHead`, `project` may fuse its product with a loss."""
 
-    def forward(self, hidden: Tensor, project: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
+    def forward(self, hidden: Tensor, project: Callable[..., Any] | None = None) -> Any:
         if project:
-            return project(hidden, self.weight)
+            return project(hidden, self.weight, bias=self.bias)
         if self.tp.size == 1:
-            return self.kernels.linear(hidden, self.weight, None)
+            return self.kernels.linear(hidden, self.weight, self.bias)
         shared = _Exchange.apply(hidden, self.tp.group, _identity, _all_reduce)
-        own = self.kernels.linear(shared, self.weight, None)
+        own = self.kernels.linear(shared, self.weight, self.bias)
         return _Exchange.apply(own.T, self.tp.group, _all_gather, _split).T
 
 

@@ -122,6 +122,7 @@ class ModelSettings(Section):
     )
     tanh_gelu: bool = key(False, "In the `gpt` style, GELU's tanh approximation, as in GPT-2.")
     tied_embeddings: bool = key(False, "Whether the token head is the embedding's matrix.")
+    head_bias: bool = key(False, "Whether the token head has a bias, as in the paper's code and in RADD.")
     rope_base: float = key(10_000.0, "The base of RoPE's frequencies.", gt=1)
     rope_scaling: tuple[PositiveFloat, ...] = key(
         (), "Llama 3's RoPE scaling: factor, low- and high-frequency factors, and original length, as in `8,1,4,8192`."

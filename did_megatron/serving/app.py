@@ -14,10 +14,9 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from did_megatron.core.process import Process
 from did_megatron.data_pipeline.chat import ChatFormat
 from did_megatron.errors import InputError
-from did_megatron.generation.inference import TooLongError
+from did_megatron.generation.inference import InferenceModel, TooLongError
 from did_megatron.serving.access import AccessRules
 from did_megatron.serving.batcher import Batcher, Generation
 from did_megatron.serving.replies import Completion, Insertions, Json, Reply
@@ -32,7 +31,7 @@ _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inl
 def create_app(batcher: Batcher, name: str, access: AccessRules) -> FastAPI:
     service = Service(batcher.model, ChatFormat(batcher.model.tokenizer), name, batcher.places)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "did-megatron"}
-    page = _page(batcher.model.objective, "" if access.key else name)  # the page needs no key, and the name does
+    page = _page(batcher.model, "" if access.key else name)  # the page needs no key, and the name does
 
     # FastAPI's own documentation pages load scripts from elsewhere, so they are off.
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_caller)])
@@ -119,9 +118,11 @@ async def _events(chunks: AsyncIterator[list[Json]]) -> AsyncIterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def _page(objective: Process, name: str) -> str:
+def _page(model: InferenceModel, name: str) -> str:
+    objective = model.objective
     return string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).safe_substitute(
         name=html.escape(name.encode(errors="replace").decode()),  # a folder's name need not be UTF-8
+        first_mode="chat" if model.tokenizer.info.chat_template else "fill",
         example="The ___ is ___." if objective.can_infill else "The ___",
         where="wherever text should go" if objective.can_infill else "at the end, where this model goes on",
         steps="" if objective.writes_in_order or objective.writes_one_token_a_step else 64,

@@ -9,7 +9,7 @@ from typing import Any
 from did_megatron.core.samplers import Generated
 from did_megatron.generation.answers import Answer, AnswerReader
 from did_megatron.generation.trace import spans_of
-from did_megatron.serving.requests import ChatRequest, CompletionRequest, SamplingRequest, Service
+from did_megatron.serving.requests import ChatRequest, CompletionRequest, InsertionsRequest, SamplingRequest, Service
 
 Texts = dict[int, Generated]  # the latest text of each sample, by its index
 Json = dict[str, Any]
@@ -20,6 +20,7 @@ class Reply(ABC):
 
     is_streamed = True
     reads_each_step = True
+    _reader: AnswerReader
 
     def __init__(self, service: Service, request: SamplingRequest, copies: int = 1) -> None:
         model = service.model
@@ -39,6 +40,9 @@ class Reply(ABC):
     @abstractmethod
     def chunks(self, texts: Texts, is_last: bool) -> Iterator[Json]:
         """What is new since the last call. A reply that is not streamed is one chunk."""
+
+    def _answer(self, index: int, text: Generated) -> Answer:
+        return self._reader.read(self._service.model, self.templates[index], text, self.settings)
 
     def _usage(self, written: int) -> Json:
         given = self._prompt_tokens
@@ -78,9 +82,6 @@ class Completion(Reply):
         if is_last and self._request.stream_options.include_usage:
             yield self._header | {"choices": []} | usage
 
-    def _answer(self, index: int, text: Generated) -> Answer:
-        return self._reader.read(self._service.model, self.templates[index], text, self.settings)
-
     def _choice(self, index: int, answer: Answer, is_last: bool) -> Json | None:
         """The part of an answer that is final and has not been sent, if there is any."""
         text = answer.text if is_last else self._reader.final_prefix(answer)
@@ -99,7 +100,14 @@ class Completion(Reply):
 class Insertions(Reply):
     """The events of one growing sample. A client that reads slowly gets several steps in one."""
 
-    _step = -1  # the last that was sent
+    def __init__(self, service: Service, request: InsertionsRequest) -> None:
+        super().__init__(service, request)
+        self._step = -1  # the last that was sent
+        self._reader = AnswerReader(None if request.messages is None else service.chat)
+
+    def can_stop(self, index: int, text: Generated) -> bool:
+        is_in_order = self._service.model.objective.writes_in_order
+        return bool(self._reader.chat) and is_in_order and self._answer(index, text).has_ended
 
     def chunks(self, texts: Texts, is_last: bool) -> Iterator[Json]:
         model = self._service.model
@@ -116,6 +124,9 @@ class Insertions(Reply):
         self._step = latest
         if is_last:
             event |= {"text": sample.text, "fills": sample.fills, "finish_reason": _reason(sample.met_cap)}
+            if self._reader.chat:
+                answer = self._answer(0, texts[0])
+                event |= {"answer": answer.text, "finish_reason": _reason(answer.is_cut)}
             event |= self._usage(len(sample.tokens) - self._prompt_tokens)
         yield event
 

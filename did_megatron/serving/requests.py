@@ -12,7 +12,7 @@ from did_megatron.core.config import SamplerSettings
 from did_megatron.data_pipeline.chat import ChatFormat, parse_messages
 from did_megatron.data_pipeline.readers import BadRecord
 from did_megatron.errors import InputError
-from did_megatron.generation.answers import chat_prompt
+from did_megatron.generation.answers import chat_prompt, room_for_answer
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.generation.templates import BLANK, Template, checked_text
 
@@ -189,18 +189,30 @@ class ChatRequest(_OpenAiRequest):
         service.check_count(self.n)
         if self.reasoning_effort and re.search("think|reasoning", service.model.tokenizer.info.chat_template or ""):
             raise ApiError(400, "reasoning_effort: this server cannot turn a model's reasoning off", "reasoning_effort")
-        try:
-            prompt = chat_prompt(service.model, service.chat, parse_messages(self.messages))
-        except (BadRecord, InputError) as error:
-            raise ApiError(400, str(error), "messages") from None
-        return [prompt]
+        return [_chat_prompt(service, self.messages)]
+
+
+def _chat_prompt(service: Service, messages: list[Any]) -> Template:
+    try:
+        return chat_prompt(service.model, service.chat, parse_messages(messages))
+    except (BadRecord, InputError) as error:
+        raise ApiError(400, str(error), "messages") from None
 
 
 class InsertionsRequest(SamplingRequest):
     template: str = BLANK
     blank: str = Field(default=BLANK, max_length=256)
+    messages: list[Any] | None = None  # in place of a template
+    needs_room: bool = False  # refuses messages that leave little room for an answer, so that a client drops some
 
     def templates(self, service: Service) -> list[Template]:
+        if self.messages is not None:
+            if {"template", "blank"} & self.model_fields_set:
+                raise ApiError(400, "give messages or a template, and not both", "messages")
+            prompt = _chat_prompt(service, self.messages)
+            wanted = room_for_answer(service.model, self.max_tokens) if self.needs_room else 1
+            service.model.check_fits(len(prompt) + wanted, "the conversation, with room for an answer,")
+            return [prompt]
         if self.blank not in self.template:
             raise ApiError(400, f"the template has no blank: write {self.blank} where text should go", "template")
         if self.blank and self.template.count(self.blank) > MAX_BLANKS:

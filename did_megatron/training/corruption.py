@@ -1,20 +1,14 @@
 """Corrupts a training batch, or one group of ranks' share of it. A sequence gets the same noise either way."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from did_megatron.core.batch import OPEN, NoisyBatch, PinnedSequences
-from did_megatron.core.process import TokenwiseNoise
-from did_megatron.core.randomness import hashed_uniform
+from did_megatron.core.batch import NoisyBatch, PinnedSequences
+from did_megatron.core.process import TokenwiseNoise, stratified_times
 from did_megatron.data_pipeline.sequences import Batch, Body, Sequences, offsets_of
 from did_megatron.objectives.base import Objective
-from did_megatron.objectives.elbo import stratified_times
 from did_megatron.objectives.spans import Runs, given_in, pin_spans
-
-_TOLD_TOGETHER = 0.5  # the share of sequences whose blanks are all told or all untold, as most requests are
 
 
 class Share(NamedTuple):
@@ -28,7 +22,7 @@ class Share(NamedTuple):
 def corrupt_for_training(objective: Objective, batch: Batch, rng: np.random.Generator) -> NoisyBatch:
     spans, t, keys = _draw_for_sequences(objective, batch.lengths, batch.prompt_lengths, rng)
     clean = pin_spans(PinnedSequences.after_prompts(batch, batch.prompt_lengths), spans)
-    return _tell_lengths(objective, objective.corrupt(clean, t, rng), keys)
+    return objective.with_told_lengths(objective.corrupt(clean, t, rng), keys)
 
 
 def corrupt_share(
@@ -52,33 +46,18 @@ def corrupt_share(
     own_spans = {place: spans[index] for place, index in enumerate(members.tolist()) if index in spans}
     clean = pin_spans(PinnedSequences.after_prompts(own, prompts[members]), own_spans)
     uniform = _draws_of(members, offsets_of(objective.input_lengths(lengths)), rng)
-    corrupted = _tell_lengths(objective, objective.corrupt_tokens(clean, t[members], uniform), keys[members])
+    corrupted = objective.corrupt_tokens(clean, t[members], uniform)
+    corrupted = objective.with_told_lengths(corrupted, None if keys is None else keys[members])
     return Share(members, corrupted, int((lengths - pinned).sum()))
 
 
 def _draw_for_sequences(
     objective: Objective, lengths: np.ndarray, prompts: np.ndarray, rng: np.random.Generator
-) -> tuple[dict[int, Runs], np.ndarray, np.ndarray]:
-    """The pinned spans, each sequence's time, and each sequence's key for `_tell_lengths`."""
+) -> tuple[dict[int, Runs], np.ndarray, np.ndarray | None]:
+    """The pinned spans, each sequence's time, and each sequence's key for `with_told_lengths`."""
     spans = objective.spans.draw(lengths, prompts, rng)
     t = stratified_times(len(lengths), rng, objective.min_t)
-    keys = rng.integers(2**63, size=len(lengths)) if objective.config.length_fraction else np.zeros_like(lengths)
-    return spans, t, keys
-
-
-def _tell_lengths(objective: Objective, batch: NoisyBatch, keys: np.ndarray) -> NoisyBatch:
-    """Chooses the blanks that are told how many tokens they lack. The choice does not depend on their lengths."""
-    if not (fraction := objective.config.length_fraction):
-        return batch
-    clean = batch.clean
-    starts = np.flatnonzero(clean.roles == OPEN)
-    sequence = clean.offsets.searchsorted(starts, "right") - 1
-    key = torch.from_numpy(keys[sequence])
-    is_together = hashed_uniform(key, torch.tensor(0)) < _TOLD_TOGETHER
-    index = torch.where(is_together, 1, torch.from_numpy(2 + starts - clean.offsets[sequence]))
-    is_told = np.zeros(len(clean.tokens), bool)
-    is_told[starts] = hashed_uniform(key, index).numpy() < fraction
-    return replace(batch, is_told=is_told)
+    return spans, t, objective.telling_keys(len(lengths), rng)
 
 
 def _draws_of(members: np.ndarray, offsets: np.ndarray, rng: Any) -> np.ndarray:

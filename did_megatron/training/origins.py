@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from did_megatron.checkpoints.authors import AuthorsInfo
 from did_megatron.checkpoints.huggingface.config import PretrainedInfo
 from did_megatron.checkpoints.huggingface.tokenizer import resolve_tokenizer
 from did_megatron.checkpoints.mirror.cache import CachedCheckpoint
@@ -72,10 +73,7 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
         return build_recipe(text)
     info = source.info
     if text.values.get("data.train") == NO_DATA:
-        tokenizer = (
-            resolve_tokenizer(text.values["run.init_from"]).info if isinstance(info, PretrainedInfo) else info.tokenizer
-        )
-        text.values["data.assumed_vocab_size"] = str(tokenizer.vocab_size)
+        text.values["data.assumed_vocab_size"] = str(_vocab_size_of(info, text.values.get("run.init_from", "")))
     # A run that goes on keeps its rates. A new run's own base width belongs with its own optimizer.lr.
     if "model.base_width" not in (text.values if source.may_convert else text.user_keys):
         text.values["model.base_width"] = as_text(info.recipe.model.base_width)
@@ -99,6 +97,12 @@ def with_origins_shape(text: RecipeText, if_missing: Say | None = None) -> Recip
             del inherited["model.norm_bias"]
         return _for_conversion(_inheriting(text, source, inherited), source)
     return _inheriting(text, source, inherited)
+
+
+def _vocab_size_of(info: ModelInfo, name: str) -> int:
+    if isinstance(info, PretrainedInfo):
+        return resolve_tokenizer(name).info.vocab_size
+    return info.vocab_size if isinstance(info, AuthorsInfo) else info.tokenizer.vocab_size
 
 
 def needs_no_conversion(recipe: Recipe, source: Weights | ModelInfo) -> bool:

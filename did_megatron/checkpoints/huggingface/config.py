@@ -12,7 +12,7 @@ from did_megatron.recipes.schema import MAX_SEQ_LEN, ModelSettings, Recipe
 
 _MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _MAX_LAYERS = 10_000
-_LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _llama(config: dict[str, Any]) -> PretrainedInfo:
         norm_eps=config["rms_norm_eps"],
         tied_embeddings=config["tie_word_embeddings"],
         rope_base=rope["rope_theta"],
-        rope_scaling=tuple(rope[field] for field in _LLAMA3_SCALING if rope["rope_type"] == "llama3"),
+        rope_scaling=tuple(rope[field] for field in LLAMA3_SCALING if rope["rope_type"] == "llama3"),
     )
     has_window = family == "mistral" or "sliding_attention" in (config.get("layer_types") or [])
     window = config.get("sliding_window") if has_window else None

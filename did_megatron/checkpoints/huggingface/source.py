@@ -15,7 +15,7 @@ from did_megatron.recipes.schema import ModelSettings
 
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # stored in some files, but not weights
 
 # Returns the path of one of a model's files, after any download, or raises InputError.
@@ -44,10 +44,10 @@ class _ShardIndex(BaseModel):
 
 def find_tensors(info: PretrainedInfo, fetch: Fetch, name: str) -> list[StoredTensor]:
     """Finds each tensor that the config implies. An extra or missing one, or one of another shape, is refused."""
-    targets = dict(_tensor_targets(info))
+    targets = dict(tensor_targets(info))
     found = {}
-    for path in _weight_files(fetch, name):
-        for key, (dtype, shape) in _header(path).items():
+    for path in weight_files(fetch, name):
+        for key, (dtype, shape) in header_of(path).items():
             short_key = key.removeprefix("transformer.").removeprefix("model.")
             if not (target := targets.get(short_key)):
                 raise InputError(f"{name} has the tensor {key}, for which its config.json has no place")
@@ -58,12 +58,12 @@ def find_tensors(info: PretrainedInfo, fetch: Fetch, name: str) -> list[StoredTe
             found[short_key] = StoredTensor(path, key, target)
     if info.model.tied_embeddings:  # the matrix may be stored under either name, or under both
         embedding = next(key for key, target in targets.items() if target.name == "embedding.weight")
-        del targets[_HEAD]
-        if head := found.pop(_HEAD, None):
+        del targets[HEAD]
+        if head := found.pop(HEAD, None):
             found.setdefault(embedding, head._replace(target=targets[embedding]))
             if not _are_equal(head, found[embedding]):
                 raise InputError(
-                    f"{name} has tie_word_embeddings=true, and a {_HEAD} that is not its embedding: "
+                    f"{name} has tie_word_embeddings=true, and a {HEAD} that is not its embedding: "
                     "set it to false in config.json to use that head"
                 )
     if missing := [key for key in targets if key not in found]:
@@ -71,9 +71,9 @@ def find_tensors(info: PretrainedInfo, fetch: Fetch, name: str) -> list[StoredTe
     return list(found.values())
 
 
-def _tensor_targets(info: PretrainedInfo) -> Iterator[tuple[str, Target]]:
+def tensor_targets(info: PretrainedInfo) -> Iterator[tuple[str, Target]]:
     table = (info.vocab_size, info.model.width)
-    yield _HEAD, Target("token_head.weight", table)
+    yield HEAD, Target("token_head.weight", table)
     for module, target in (_gpt2_modules if info.model.style == "gpt" else _llama_modules)(info.model, table):
         yield f"{module}.weight", target._replace(name=f"{target.name}.weight")
         if target.has_bias:
@@ -88,7 +88,7 @@ def _gpt2_modules(model: ModelSettings, table: tuple[int, int]) -> Iterator[tupl
     yield "ln_f", Target("norm", (width,), has_bias=True)
     layer = {
         "ln_1": Target("attention.norm", (width,)),
-        "attn.c_attn": Target("attention.branch.qkv", (width, 3 * width), row_blocks=_qkv_blocks(model, "qkv")),
+        "attn.c_attn": Target("attention.branch.qkv", (width, 3 * width), row_blocks=qkv_blocks(model, "qkv")),
         "attn.c_proj": Target("attention.branch.out", (width, width)),
         "ln_2": Target("mlp.norm", (width,)),
         "mlp.c_fc": Target("mlp.branch.up", (width, model.inner_width)),
@@ -113,7 +113,7 @@ def _llama_modules(model: ModelSettings, table: tuple[int, int]) -> Iterator[tup
     }
     for kind, heads in (("q", model.heads), ("k", model.query_groups), ("v", model.query_groups)):
         layer[f"self_attn.{kind}_proj"] = Target(
-            "attention.branch.qkv", (heads * size, width), model.attention_bias != "none", _qkv_blocks(model, kind)
+            "attention.branch.qkv", (heads * size, width), model.attention_bias != "none", qkv_blocks(model, kind)
         )
     if model.qk_norm:
         layer["self_attn.q_norm"] = Target("attention.branch.query_norm", (size,))
@@ -127,7 +127,7 @@ def _in_each_layer(model: ModelSettings, prefix: str, layer: dict[str, Target]) 
             yield f"{prefix}.{index}.{module}", target._replace(name=f"block.layers.{index}.{target.name}")
 
 
-def _qkv_blocks(model: ModelSettings, kinds: str) -> tuple[tuple[slice, int], ...]:
+def qkv_blocks(model: ModelSettings, kinds: str) -> tuple[tuple[slice, int], ...]:
     """transformers stores all queries, then all keys, then all values. Our rows go by key-value head."""
     size = model.head_size
     queries = model.heads // model.query_groups * size
@@ -141,7 +141,7 @@ def _qkv_blocks(model: ModelSettings, kinds: str) -> tuple[tuple[slice, int], ..
     return tuple(blocks)
 
 
-def _weight_files(fetch: Fetch, name: str) -> list[Path]:
+def weight_files(fetch: Fetch, name: str) -> list[Path]:
     try:
         return [fetch(WHOLE_FILE)]
     except InputError as error:
@@ -156,12 +156,20 @@ def _weight_files(fetch: Fetch, name: str) -> list[Path]:
     return list(map(fetch, sorted(set(files))))
 
 
-def _header(path: Path) -> dict[str, tuple[str, list[int]]]:
+def header_of(path: Path) -> dict[str, tuple[str, list[int]]]:
     """The type and shape of each weight in a file."""
     try:
         with safe_open(path, "np") as file:
             slices = {key: file.get_slice(key) for key in file.offset_keys() if not key.endswith(_BUFFERS)}
             return {key: (part.get_dtype(), part.get_shape()) for key, part in slices.items()}
+    except SafetensorError as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "np") as file:
+            return file.metadata() or {}
     except SafetensorError as error:
         raise DamagedError(f"{path} is damaged: {error}") from None
 

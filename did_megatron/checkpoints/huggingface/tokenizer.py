@@ -12,10 +12,10 @@ from did_megatron.errors import InputError, first_line
 
 TEMPLATE_FILE = "chat_template.jinja"
 CONFIG_FILE = "tokenizer_config.json"
-_GENERATION_FILE = "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 _MODEL_FILE = "config.json"
 _TOKENIZER_CONFIGS = (CONFIG_FILE, TEMPLATE_FILE, "special_tokens_map.json", "added_tokens.json")
-_READ = [*_TOKENIZER_CONFIGS, _GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
+_READ = [*_TOKENIZER_CONFIGS, GENERATION_FILE, _MODEL_FILE, FILE, f"data_{FILE}", "vocab.*", "merges.txt"]
 
 
 def resolve_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
@@ -84,7 +84,7 @@ def _auto_tokenizer(name: str, folder: Path, definition: Path) -> Any:
 
 def _stops_in(folder: Path) -> list[int]:
     """The ids at which transformers' `generate` ends a text."""
-    configs = [folder / file for file in (_GENERATION_FILE, _MODEL_FILE) if (folder / file).is_file()]
+    configs = [folder / file for file in (GENERATION_FILE, _MODEL_FILE) if (folder / file).is_file()]
     ends = json.loads(configs[0].read_bytes()).get("eos_token_id") if configs else None
     return [] if ends is None else list(map(int, ends if isinstance(ends, list) else [ends]))
 
