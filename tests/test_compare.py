@@ -293,3 +293,14 @@ def test_a_phone_shows_every_name_and_bound_without_scrolling_sideways(compare, 
         )
     assert {name, "2.000 ± 0.010", "2.500 ± 0.010"} <= {text for text, _ in shown}
     assert [text for text, is_whole in shown if not is_whole] == []
+
+
+def test_the_page_groups_what_can_be_compared_and_marks_the_best(compare, no_plots, tmp_path):
+    cases = {"worse": (3.0, {}), "lowest": (2.0, {"optimizer.lr": 1}), "near": (2.01, {"optimizer.lr": 2})}
+    cases |= {"shorter": (1.0, {"data.seq_len": 9}), "boundless": (None, {"objective.name": "ilm"})}
+    runs = [write_run(tmp_path / name, *case) for name, case in cases.items()]
+    compare(*runs, write_run(tmp_path / "elsewhere", 0.5, valid_fingerprint="w"))
+    texts = (text.strip().partition(":")[0] for text in Page(tmp_path / "comparison.html").texts)
+    expected = ["Group 1", "lowest", "best", "near", "within error", "worse", "Group 2", "shorter"]
+    expected += ["Group 3", "elsewhere", "No bound to compare", "boundless"]
+    assert [text for text in texts if text in expected][: len(expected)] == expected
