@@ -18,7 +18,8 @@ CARRIED := megatron-core deepspeed hjson webdataset braceexpand backports.zstd f
 # Besides the rehearsal's own tests: enough to use each dependency at the other end of its range.
 REHEARSED := compiled_layouts full_size fake_gpu simulated_gpu fp8 flash_attn products \
 	compat kernels kernel_check bench pinned_curve released_formats \
-	tokenizer tokenizer_parity readers sources hub export tracking submit compare
+	tokenizer tokenizer_parity readers sources hub export tracking submit compare \
+	transformers_export their_checkpoints scaling_law
 
 .PHONY: demo install test test-slurm test-all rehearse wheelhouse lint docs
 .NOTPARALLEL:

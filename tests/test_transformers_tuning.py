@@ -169,6 +169,12 @@ def test_a_merge_of_two_exports_opens_and_a_bad_file_is_still_caught(done, did, 
         assert_near(load_file(tmp_path / f"{number}/model.safetensors"), mean, 0)
         assert find_weights(folder).tokenizer.same_as(find_weights(done.work / "first").tokenizer)
 
+    alone = shutil.copytree(done.work / "merged", tmp_path / "alone")
+    (alone / "data_tokenizer.json").unlink()  # as the code in an older export leaves it
+    assert "call the tokenizer's save_pretrained" in did("sample", alone, status=2).err
+    shutil.copy(done.work / "first/tokenizer.json", alone)
+    assert did("sample", alone, "--seed", 0).out == did("sample", by_hand, "--seed", 0).out
+
     def error_with(content):
         (by_hand / "model.safetensors").write_bytes(content)
         return did("sample", by_hand, status=2).err

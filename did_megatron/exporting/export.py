@@ -49,6 +49,9 @@ class _RemoteCodeConfig(ExportInfo):
     dtype: str
     tie_word_embeddings: bool
     vocab_size: int
+    bos_token_id: int
+    eos_token_id: list[int]
+    pad_token_id: int
 
 
 def export(
@@ -92,13 +95,13 @@ def export(
             tensors=_write_weights(tensors, int(min(shard_gb, 1e6) * 1e9), partial),
             names_its_writer=True,
         )
-        dtype = str(DTYPES[precision]).removeprefix("torch.")
         ids = _special_ids(tokenizer)
+        shared = ids | {"dtype": str(DTYPES[precision]).removeprefix("torch.")}
         if is_native:
-            fields = native_config(model, tokenizer.info.vocab_size, info.seq_len) | ids | {"dtype": dtype}
+            fields = native_config(model, tokenizer.info.vocab_size, info.seq_len) | shared
             _write_json(partial / info.FILE, fields | {NATIVE_KEY: info.to_content()})
         else:
-            _write_remote_code(info, objective, dtype, partial)
+            _write_remote_code(info, objective, shared, partial)
         _write_json(partial / GENERATION_FILE, ids | {"do_sample": True} | ({"top_k": 0} if is_native else {}))
         write_card(weights, info, objective, precision, is_native, partial)
         publish(partial, out)
@@ -118,14 +121,13 @@ def _whole_tensors(objective: Objective, checkpoints: list[Weights], precision: 
     return {place.name: parameter.detach()[: place.shape[0]] for parameter, place in placements_of(network)}
 
 
-def _write_remote_code(info: ExportInfo, objective: Objective, dtype: str, folder: Path) -> None:
+def _write_remote_code(info: ExportInfo, objective: Objective, shared: dict[str, Any], folder: Path) -> None:
     classes = {"AutoConfig": "DidConfig", "AutoModel": "DidModel", "AutoModelForCausalLM": "DidModel"}
     resolved = {"architecture": asdict(objective.architecture), "objective": asdict(objective.config)}
-    fields: dict[str, Any] = dict(info) | {"resolved": resolved}
+    fields: dict[str, Any] = dict(info) | shared | {"resolved": resolved}
     config = _RemoteCodeConfig(
         **fields,
         auto_map={auto: f"{_ENTRY.stem}.{name}" for auto, name in classes.items()},
-        dtype=dtype,
         tie_word_embeddings=info.model.tied_embeddings,
         vocab_size=info.tokenizer.vocab_size,
     )

@@ -29,6 +29,7 @@ class Mirror:
         check_no_login("a mirror", url)
         self.url = url.rstrip("/") if is_url(url) else str(Path(url).expanduser().absolute())
         self.last_progress = time.monotonic()  # when some bytes last got through
+        self.is_sending = False  # whether a large file is under way, of which a client reports little
         try:
             self._system, root = fsspec.url_to_fs(self.url, use_listings_cache=False, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
@@ -69,7 +70,11 @@ class Mirror:
 
     def upload(self, source: Path, name: str) -> None:
         with self._writing(name) as path:
-            self._system.put_file(str(source), path, callback=self._progress())
+            self.is_sending = True
+            try:
+                self._system.put_file(str(source), path, callback=self._progress())
+            finally:
+                self.is_sending = False
             if (size := self._system.size(path)) != source.stat().st_size:
                 raise OSError(f"it has {size:,} bytes after an upload of {source.stat().st_size:,}")
 

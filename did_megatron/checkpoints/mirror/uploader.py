@@ -16,7 +16,8 @@ from did_megatron.errors import DamagedError, InputError, OutageError, Say, firs
 
 FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60
-_LAST_TRIES = 3  # after the run's last step
+_LAST_TRIES = 3  # this and the next apply after the run's last step
+_ANSWER_SECONDS = 60
 _STATE_FILE = ".mirror-state.json"
 
 
@@ -84,7 +85,10 @@ class Uploader:
             yield self._held
 
     def finishing(self, patience: float) -> Iterator[bool]:
-        """Yields true now and then until the mirror is level, has failed a few times, or is silent for `patience`."""
+        """Yields true now and then until the mirror is level, has failed a few times, or has gone silent.
+
+        `patience` is for silence in the middle of a file.
+        """
         started = time.monotonic()
         with self._changed:
             self._failures = 0
@@ -93,8 +97,9 @@ class Uploader:
             with self._changed:
                 if self._changed.wait_for(self._has_settled, 0.2):
                     return
-            progress = self._claimed[0].last_progress if self._claimed else started
-            if time.monotonic() > max(started, progress) + patience:
+            mirror = self._claimed[0] if self._claimed else None
+            silence = time.monotonic() - max(started, mirror.last_progress if mirror else 0)
+            if silence > (patience if mirror and mirror.is_sending else min(patience, _ANSWER_SECONDS)):
                 return
             yield True
 
