@@ -103,7 +103,7 @@ def local_model(path: Path) -> AuthorsInfo | None:
             f"{file} needs the Hydra config of its run, as .hydra/config.yaml in its folder or the one above"
         )
     try:
-        fields = yaml.safe_load(config.read_bytes())
+        fields = yaml.safe_load(config.read_bytes()) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise DamagedError(f"{config} is damaged: {first_line(error)}") from None
     return _describe(fields, file, str(config), file.absolute().parents[:2])
