@@ -423,6 +423,10 @@ def _without_shifts(hidden: Tensor, width: int) -> tuple[Tensor, Shifts | None]:
 class TokenHead(Linear):
     """The output matrix [padded vocabulary, width]. `project` gets the parameters, to fuse a loss with the product."""
 
+    def __init__(self, width: int, rows: int, role: ParameterRole, bias: bool, vocab_size: int) -> None:
+        super().__init__(width, rows, role, bias)
+        self.parameter_roles = {"weight": role, "bias": ParameterRole(split=0, real_rows=vocab_size)}
+
     def forward(self, hidden: Tensor, project: Callable[..., Any] | None = None) -> Any:
         return project(hidden, self.weight, bias=self.bias) if project else super().forward(hidden)
 
@@ -476,8 +480,7 @@ class Transformer(Component):
         head_role = replace(random_head, split=0, real_rows=vocab_size)
         if architecture.tied_embeddings:
             head_role = replace(embedding_role, tied_to="embedding.weight")
-        self.token_head: Any = TokenHead(width, rows, head_role, architecture.head_bias)
-        self.token_head.parameter_roles["bias"] = ParameterRole(split=0, real_rows=vocab_size)
+        self.token_head: Any = TokenHead(width, rows, head_role, architecture.head_bias, vocab_size)
         if architecture.tied_embeddings:
             self.token_head.weight = self.embedding.weight
         self.use(kernels)
