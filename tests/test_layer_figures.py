@@ -231,9 +231,13 @@ def test_the_last_words_and_the_status_name_the_layer_and_the_checkpoint(fault, 
 
 
 def test_a_layer_whose_logits_jump_is_named_while_the_run_goes_on(data, tmp_path, did):
-    log = train(tmp_path, data, FAULTY, prelude=partial(_plant, "logits")).stderr
+    keys = {"checkpoint.keep": 2, "checkpoint.mirror": tmp_path / "mirror"}
+    tmp_path /= "run"
+    log = train(tmp_path, data, FAULTY | keys, prelude=partial(_plant, "logits")).stderr
     assert log.count("warning: layer 2 went wrong first, at step 8: its largest attention logit rose to") == 1
     assert re.search(r"layers +layer 2 went wrong first, at step 8.*step-00000006", did("status", tmp_path).out)
+    for place in (tmp_path, keys["checkpoint.mirror"]):
+        assert sorted(int(folder.name[5:]) for folder in place.glob("checkpoints/step-*")) == [6, 9, 10]
 
 
 def test_a_fault_ends_with_the_first_sound_reading_and_slow_growth_counts_only_when_huge():

@@ -212,9 +212,18 @@ def test_a_native_export_is_checked_and_is_not_forced(done, did, data, tmp_path)
     (copy / "model.safetensors").write_bytes((copy / "model.safetensors").read_bytes()[:-4] + b"oops")
     assert "its checksum has changed" in did("sample", copy, status=2).err
     did("export", done.work / "LlamaForCausalLM", "--remote-code", "--out", tmp_path / "ours")
-    train_each([(tmp_path / "run", data, LLAMA | {"eval.samples": 0})])
-    assert "through its pins" in did("export", tmp_path / "run", "--out", tmp_path / "pinned").err
-    assert (tmp_path / "ours/modeling_did.py").exists() and (tmp_path / "pinned/modeling_did.py").exists()
+    assert (tmp_path / "ours/modeling_did.py").exists()
+
+
+def test_prompts_leave_a_causal_model_native_unless_it_came_with_pins(did, data, tmp_path):
+    keys = LLAMA | {"eval.samples": 0, "objective.pinned_fraction": 0.5}
+    converted = keys | {"run.init_from": tmp_path / "masked"}
+    runs = {"prompted": keys, "masked": keys | {"objective.name": "masked"}, "converted": converted}
+    train_each([(tmp_path / name, data, own) for name, own in runs.items()])
+    did("export", tmp_path / "prompted", "--out", tmp_path / "native")
+    assert not list((tmp_path / "native").glob("*.py"))
+    assert "through its pins" in did("export", tmp_path / "converted", "--out", tmp_path / "pinned").err
+    assert (tmp_path / "pinned/modeling_did.py").exists()
 
 
 @pytest.mark.parametrize("name", ["did-fixed", "blocks"])

@@ -12,7 +12,7 @@ import torch
 from pydantic import TypeAdapter
 
 from did_megatron.checkpoints.mirror.uploader import Uploader
-from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers
+from did_megatron.checkpoints.store import CheckpointInfo, folder_for, prune, remove_leftovers, step_of
 from did_megatron.checkpoints.tensors import write_shards
 from did_megatron.data_pipeline.files import StoredFile, partial_name, publish
 from did_megatron.data_pipeline.tokenizer import Tokenizer
@@ -52,6 +52,7 @@ class Saver:
         self._saved_steps: list[int] = []  # not yet passed to `on_save`
         self._deadline = math.inf  # for the other ranks' reports
         self.uploader: Uploader | None = None  # on the first rank of a run with a mirror
+        self.spared: Callable[[], Path | None] = lambda: None  # a checkpoint that `checkpoint.keep` must not drop
 
     def start(self, info: CheckpointInfo) -> None:
         """Copies the state to the host, and starts writing it. All ranks must call this."""
@@ -96,7 +97,8 @@ class Saver:
 
     def prune(self, newest: CheckpointInfo) -> None:
         with self.uploader.pruning() if self.uploader else contextlib.nullcontext() as uploading:
-            prune(self._run_dir, newest, uploading)
+            spared = self.spared()
+            prune(self._run_dir, newest, {uploading, step_of(spared) if spared else None})
 
     def _new_buffers(self, pinned: bool) -> _Buffers:
         owned = {kind: shards for kind in self._state.kinds if (shards := list(self._state.shards(kind)))}

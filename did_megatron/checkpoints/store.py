@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import shutil
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,10 +110,10 @@ def kept_steps(run_dir: Path) -> list[int]:
     return sorted(kept)
 
 
-def prune(run_dir: Path, newest: CheckpointInfo, held: int | None = None) -> None:
-    """Renames the unwanted checkpoints to leftovers, so that a half-deleted one is never seen. Step `held` stays."""
+def prune(run_dir: Path, newest: CheckpointInfo, held: Container[int | None] = ()) -> None:
+    """Renames the unwanted checkpoints to leftovers, so that a half-deleted one is never seen. Held steps stay."""
     for folder in checkpoint_folders(run_dir)[: -newest.recipe.checkpoint.keep]:
-        if step_of(folder) != held and not newest.keeps(step_of(folder)):
+        if step_of(folder) not in held and not newest.keeps(step_of(folder)):
             folder.rename(partial_name(folder, "old"))
 
 

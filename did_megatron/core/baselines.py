@@ -134,7 +134,7 @@ class NextTokenPrediction(TokenwiseNoise):
     predicts_next = True
 
     def backbone(self) -> BackboneSpec:
-        return BackboneSpec(causal=True)
+        return BackboneSpec(causal=True, learns_pins=False)  # or transformers' own classes could not compute it
 
     def corrupt_tokens(self, clean: PinnedSequences, t: np.ndarray, uniform: np.ndarray) -> NoisyBatch:
         return NoisyBatch(clean, clean, t)

@@ -42,6 +42,7 @@ class BackboneSpec:
     length_input: bool = False  # it is told what blanks lack, and has no such belief
     neighbour_gates: bool = False  # a row can raise or lower the logits of its own token and of the next
     in_blocks: bool = False  # closed rows are causal text. Each open row starts a block, which its free rows continue
+    learns_pins: bool = True  # training changes the vectors that mark given tokens, which start at zero
 
 
 @dataclass(frozen=True, kw_only=True)

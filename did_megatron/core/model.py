@@ -509,6 +509,8 @@ class Transformer(Component):
         x = self.embedding(inputs.tokens)
         flags = torch.stack([(roles != FREE) & (positions > 0), roles == CLOSED], -1)  # [tokens, 2]
         places = self.pins(flags.to(x.dtype))
+        if not self.architecture.spec.learns_pins:
+            places = places.detach() + 0 * places  # the ranks wait for every parameter's gradient
         if self.positions is not None:
             last = self.positions.num_embeddings - 1  # only a filler sequence is longer than the table
             places = places + self.positions(positions.clamp(max=last))

@@ -29,14 +29,18 @@ class Fault(NamedTuple):
     def __str__(self) -> str:
         return f"{self.part.replace('layer-', 'layer ')} went wrong first, at step {self.step:,}: {self.finding}"
 
-    def way_back(self, run_dir: Path) -> str:
-        """Names the newest checkpoint from when the layers were known to be sound, or else the oldest there is."""
+    def checkpoint(self, run_dir: Path) -> Path | None:
+        """The newest checkpoint from when the layers were known to be sound, or else the oldest before the fault."""
         earlier = [folder for folder in checkpoint_folders(run_dir) if step_of(folder) < self.step]
-        if sound := [folder for folder in earlier if step_of(folder) <= self.last_healthy_step]:
-            return f"go back to {sound[-1]}; the layers were sound at step {self.last_healthy_step:,}"
-        if earlier:
-            return f"go back to {earlier[0]}, the oldest checkpoint; no later reading shows that it is sound"
-        return "no checkpoint from before that is left"
+        sound = (folder for folder in reversed(earlier) if step_of(folder) <= self.last_healthy_step)
+        return next(sound, earlier[0]) if earlier else None
+
+    def way_back(self, run_dir: Path) -> str:
+        if (folder := self.checkpoint(run_dir)) is None:
+            return "no checkpoint from before that is left"
+        if step_of(folder) <= self.last_healthy_step:
+            return f"go back to {folder}; the layers were sound at step {self.last_healthy_step:,}"
+        return f"go back to {folder}, the oldest checkpoint; no later reading shows that it is sound"
 
 
 class LayerWatch:

@@ -49,6 +49,11 @@ class LayerMonitor(Callback):
         words = f"Of the layers, {fault}; {fault.way_back(self._folder)}. " if fault else ""
         return self._world.share(words)[0]
 
+    def way_back(self) -> Path | None:
+        """The checkpoint to go back to, while a fault lasts."""
+        fault = self._watch.fault
+        return fault.checkpoint(self._folder) if fault else None
+
     def on_start(self, run: RunInfo) -> None:
         self._watch = LayerWatch(run.history)
         self._folder = run.folder
