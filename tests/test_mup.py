@@ -91,7 +91,8 @@ CASES = [(kind, optimizer) for kind in KINDS for optimizer in ("adamw", "muon")]
     ("kind", "optimizer", "widths"), [(*case, (32, 256)) for case in QUICK] + [slow(*case, WIDTHS) for case in CASES]
 )
 def test_activations_and_their_changes_keep_their_size_only_with_a_base_width(kind, optimizer, widths, data):
-    settings = KINDS[kind] | {"optimizer.name": optimizer}
+    # At a lower rate, the logits after ten steps are still mostly their random start, which muP shrinks with the width.
+    settings = KINDS[kind] | {"optimizer.name": optimizer, "optimizer.lr": 4e-3}
     with_base = spreads(settings | {"model.base_width": 32}, data, widths)
     without = spreads(settings, data, widths)
     print(f"{kind}, {optimizer}: {max(with_base.values()):.2f} with a base width, {max(without.values()):.1f} without")
