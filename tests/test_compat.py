@@ -24,7 +24,8 @@ USED = {
     ),
     f"{_BF16}:BF16_Optimizer": "_setup_for_real_optimizer destroy",
     f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": (
-        "_global_grad_norm clip_grad update_lp_params get_gradient_for_reduction"
+        "_global_grad_norm clip_grad update_lp_params get_gradient_for_reduction params_in_partition "
+        "scaled_global_norm complete_grad_norm_calculation_for_cpu_offload"
     ),
     "deepspeed.runtime.constants": "BFLOAT16 ds_pipe_replicated",
     f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3": (

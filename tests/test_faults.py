@@ -91,6 +91,7 @@ def test_a_skipped_step_changes_no_state(skipped_alone):
         slow("gradient", {"parallel.zero": 2}),
         ("gradient", {"parallel.zero": 3}),
         slow("gradient", {"parallel.offload": True}),
+        slow("gradient", {"parallel.offload": True, "parallel.pp": 2}),
         slow("loss", {"train.precision": "bf16"}),
         slow("gradient", {"train.precision": "bf16", "parallel.zero": 3, "parallel.offload": True}),
     ],

@@ -74,6 +74,8 @@ class DeepSpeedZero(Zero):
         self._allocate(stages, like, mesh, config)
         gated = _GatedOptimizer(optimizer, lambda: self._may_step(self._gradient_norm()))
         self.engine = start_engine(deepspeed.DeepSpeedEngine, stages, gated, mesh, config)
+        if recipe.parallel.pp > 1:
+            _reduce_the_norm_once(self.engine.optimizer)
         self.partitions = [partition for group in optimizer.param_groups for partition in group["params"]]
         self.run_pass = self.engine if recipe.parallel.zero > 1 else stages
         self.loss_scale = mesh.dp_size  # DeepSpeed's reduction is an average
@@ -142,6 +144,12 @@ def _allocated(stages: Stages, like: Tensor) -> Iterator[nn.Parameter]:
     for parameter in stages.parameters():
         parameter.data = like.new_zeros(parameter.shape)
         yield parameter
+
+
+def _reduce_the_norm_once(offloaded: Any) -> None:
+    """DeepSpeed sums each parameter group's norm over the pipeline. That hangs if its stages have unequally many."""
+    parameters = [parameter for group in offloaded.params_in_partition for parameter in group]
+    offloaded.scaled_global_norm = lambda: offloaded.complete_grad_norm_calculation_for_cpu_offload(parameters)
 
 
 def _save_references_to_weights(block: nn.Module) -> None:
