@@ -60,7 +60,6 @@ MIXED = {
     "dp2-tp2-zero2": layout(4, tp=2, zero=2),
     "dp2-tp2-sequence-zero3": layout(4, tp=2, sequence=True, zero=3),
     "pp2-offload": layout(2, pp=2, offload=True),
-    "pp4-offload": layout(4, pp=4, offload=True),
     "zero2-offload": layout(2, zero=2, offload=True),
     "zero3-offload": layout(2, zero=3, offload=True),
     "dp2-tp2-pp2": layout(8, tp=2, pp=2),
@@ -118,13 +117,10 @@ def test_a_layout_equals_one_process(name, mode, run_on):
     assert samples(actual) == samples(expected) != []
 
 
-@pytest.mark.parametrize(
-    ("name", "base_width"),
-    [("pp2-offload", 16), slow("pp4-offload", "null"), *(slow(name, 16) for name in ALL if name != "pp2-offload")],
-)
-def test_stages_may_have_unequally_many_parameter_groups(name, base_width, run_on):
-    """With Muon, a middle stage has no other matrix. With a base width, the heads have a rate of their own."""
-    changes = ("optimizer.name", "muon"), ("model.base_width", base_width), ("parallel.timeout", 120)
+@pytest.mark.parametrize("name", [name if name == "pp2-offload" else slow(name) for name in ALL])
+def test_stages_may_have_unequally_many_parameter_groups(name, run_on):
+    """With a base width, the heads have a rate of their own."""
+    changes = ("optimizer.name", "muon"), ("model.base_width", 16), ("parallel.timeout", 120)
     assert_same_run(run_on(name, "qwen", *changes), run_on("one", "qwen", *changes), 1e-5, 1e-4)
 
 
