@@ -6,6 +6,8 @@ data:
 model:
   layers: 3
   base_width: 64
+optimizer:
+  decay_fraction: 0.25  # as in the ladder
 train:
   tokens: 3e6
   batch_size: 16
