@@ -3,11 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from did_megatron.checkpoints.authors import local_model
-from did_megatron.checkpoints.exports import ExportInfo, read_config
 from did_megatron.checkpoints.huggingface.tokenizer import CONFIG_FILE, resolve_tokenizer, tokenizer_folder
 from did_megatron.checkpoints.store import checkpoint_meant_by
-from did_megatron.checkpoints.weights import find_weights
 from did_megatron.console import say
 from did_megatron.data_pipeline.dataset import Dataset
 from did_megatron.data_pipeline.files import existing_file
@@ -24,6 +21,15 @@ def find_tokenizer(name: str) -> Tokenizer:
         return Tokenizer.named(name)
     if is_url(name) or (path / Manifest.FILE).is_file():
         return Dataset(name, Access(cache_gib=0, say=say)).tokenizer
+    return _tokenizer_of_model(name, path)
+
+
+def _tokenizer_of_model(name: str, path: Path) -> Tokenizer:
+    # These import torch, which `did prepare --help` should not wait for.
+    from did_megatron.checkpoints.authors import local_model
+    from did_megatron.checkpoints.exports import ExportInfo, read_config
+    from did_megatron.checkpoints.weights import find_weights
+
     if checkpoint_meant_by(path):
         return find_weights(path).tokenizer
     if theirs := local_model(path):

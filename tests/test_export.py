@@ -10,6 +10,8 @@ import tokenizers
 from safetensors.torch import load_file
 
 import did_megatron
+from did_megatron.checkpoints.exports import WRITER
+from did_megatron.checkpoints.tensors import write_tensors
 from did_megatron.launchers.cli import main
 from helpers import assert_near, contents, evaluate, metrics, saved, train, write_jsonl
 
@@ -69,6 +71,13 @@ def test_a_new_model_is_sampled_on_the_adaptive_grid(did, export, finished_run, 
     options = "--samples", 4, "--steps", 3, "--judge", "none", "--out", tmp_path / "report", "--json"
     report = json.loads(did("eval", export, *options).out)
     assert (report["sampling_grid"], report["samples"]["network_calls"] > 3) == ("adaptive", True)
+
+
+def test_the_same_weights_are_exported_as_the_same_bytes(exported, tmp_path):
+    path = tmp_path / "model.safetensors"
+    for _ in range(16):
+        write_tensors(path, load_file(exported / path.name), WRITER)
+        assert path.read_bytes() == (exported / path.name).read_bytes()
 
 
 def test_a_run_starts_from_an_export(export, finished_run, data, tmp_path):

@@ -1,5 +1,6 @@
 """Moves shards of tensors between safetensors files and a model, whichever layout wrote the files."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -15,6 +16,7 @@ from did_megatron.errors import DamagedError
 from did_megatron.tensor_shards import TensorShard
 
 TRANSFORMERS_PREFIX = "network."  # what save_pretrained puts before the names in an export
+_HEADER_START = 8  # in a safetensors file, after the header's length
 _KEY = re.compile(r"(.*?)(?:@(\d+),(\d+))?", re.DOTALL)
 
 # Yields the stored shards of the tensors with these names. They are memory-mapped, so only what is copied is read.
@@ -31,9 +33,20 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from None
+    if metadata:
+        _order_metadata(path, metadata)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask
     flush(path)
     return StoredFile.of(path)
+
+
+def _order_metadata(path: Path, metadata: dict[str, str]) -> None:
+    """safetensors writes these entries in a random order. The same weights should give the same bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(_HEADER_START), "little")
+        header = json.loads(file.read(size)) | {"__metadata__": metadata}
+        file.seek(_HEADER_START)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
 
 
 def stored_shards(folder: Path, files: list[StoredFile], names: Container[str]) -> Iterator[TensorShard]:
