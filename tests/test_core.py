@@ -96,6 +96,7 @@ def test_parameters_declare_their_roles():
 
     matrices = {"attention.qkv", "attention.out", "mlp.gate", "mlp.up", "mlp.out"}
     assert those(lambda role: role.matrix_rows) == matrices
-    assert those(lambda role: role.split is not None) == matrices | {"embedding", "attention.qkv.bias", "token_head.bias"}
+    split_biases = {"attention.qkv.bias", "token_head.bias"}
+    assert those(lambda role: role.split is not None) == matrices | split_biases | {"embedding"}
     assert those(lambda role: role.std) == matrices | {"embedding", "rate_head", "time.first", "time.second"}
     assert all(role.decays == (weight.dim() > 1) for _, weight, role in network.declared_parameters())
