@@ -14,7 +14,8 @@ from did_megatron.evaluation.workers import Worker
 from did_megatron.generation.answers import AnswerReader
 from did_megatron.generation.pretrained import Model
 from did_megatron.generation.templates import Template
-from small_servers import model_of, reciter, served, tokenizer_of
+from small_servers import model_of, reciter, served
+from small_tokenizers import tokenizer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`
 

@@ -18,7 +18,8 @@ from did_megatron.generation.pretrained import Model
 from did_megatron.generation.templates import Template
 from examples.confident_first import ConfidentFirst
 from helpers import CPU, ROOT, saved, slow, start_of, train_each
-from small_servers import KINDS, model_of, served
+from small_servers import model_of, served
+from small_tokenizers import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's `completions`
 

@@ -14,7 +14,7 @@ from did_megatron.core.batch import FREE, OPEN, ModelInput, Packing
 from did_megatron.generation.inference import InferenceModel
 from did_megatron.launchers.tokenizers_by_name import find_tokenizer
 from helpers import CPU, UNSET, metrics, prepared, slow, train
-from small_servers import tokenizer_of
+from small_tokenizers import tokenizer_of
 from their_checkpoints import LENGTH, config_of, outputs_of, random_state, save_for_the_hub, save_run
 
 TOKENS = tokenizer_of("byte-level").info.vocab_size

@@ -9,7 +9,8 @@ from did_megatron.console import printable
 from did_megatron.generation import trace
 from did_megatron.generation.inference import Sample
 from did_megatron.generation.templates import Template
-from small_servers import KINDS, model_of, tokenizer_of
+from small_servers import model_of
+from small_tokenizers import KINDS, tokenizer_of
 
 HOSTILE = "</p><script>$last[b]\x1b[2J"
 
