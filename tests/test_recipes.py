@@ -40,7 +40,7 @@ def _take_a_step_of_each(names, folder, data):
         paths = [
             f"run.dir={folder / name}",
             f"data.train={data}",
-            *[f"run.init_from={folder}/1.1b"] * (name in ("convert", "gsm8k")),
+            *[f"run.init_from={folder}/1.1b"] * (name in ("convert", "convert-blocks", "gsm8k")),
         ]
         assert main(["train", name, *paths, *shrunk.split(), *quick.split()]) == 0
 
