@@ -53,7 +53,6 @@ def test_only_the_registries_and_the_rule_for_families_choose_by_an_objectives_n
         "did_megatron/objectives/__init__.py",
         "did_megatron/exporting/modeling_did.py",
         "did_megatron/training/origins.py",
-        "did_megatron/checkpoints/authors.py",  # their models are never subclasses
     }
 
 

@@ -68,6 +68,7 @@ class AuthorsInfo:
     vocab_size: int
     step: int
     has_ema: bool
+    is_did: bool  # or else RADD
 
     @property
     def objective_family(self) -> str:
@@ -162,7 +163,8 @@ def _describe(fields: Any, file: Path, source: str, folders: Sequence[Path]) -> 
         "train": {"precision": "fp32"},
     }
     tokenizer = _tokenizer_name(config, folders, source)
-    info = AuthorsInfo(file, Recipe.model_validate(sections), tokenizer, config.tokens, stored.step, bool(stored.ema))
+    recipe = Recipe.model_validate(sections)
+    info = AuthorsInfo(file, recipe, tokenizer, config.tokens, stored.step, bool(stored.ema), is_did)
     for kind in ("raw", "ema") if stored.ema else ("raw",):
         _check_tensors(info, stored.tensors(kind, model.tied_embeddings))
     _check_rotary(info, stored.frequencies)
@@ -292,7 +294,7 @@ def _check_rotary(info: AuthorsInfo, stored: Tensor | None) -> None:
 def _targets(info: AuthorsInfo) -> Iterator[tuple[str, Target]]:
     """Where each of their tensors goes. One of adaLN's goes to two places."""
     model = info.recipe.model
-    is_masked = info.objective_family == "masked"
+    is_masked = not info.is_did
     table = (info.vocab_size + is_masked, model.width)  # RADD's head has a row for MASK too, which it never uses
     yield _EMBEDDING, Target("embedding.weight", table)
     for module, target in _modules(info, table):
@@ -309,7 +311,7 @@ def _modules(info: AuthorsInfo, table: tuple[int, int]) -> Iterator[tuple[str, T
     has_time = info.recipe.data.mode == "variable"
     yield "output_layer.norm_final", Target("norm", (width,), not has_time)
     yield "output_layer.linear", Target("token_head", table, True, ((slice(info.vocab_size), 0),))
-    if info.objective_family == "did":  # at fixed length its bias cancels, and ours has none
+    if info.is_did:  # at fixed length its bias cancels, and ours has none
         yield _RATE_HEAD, Target("rate_head", (1, width), True)
     layer = [
         ("norm1", Target("attention.norm", (width,), not has_time)),
