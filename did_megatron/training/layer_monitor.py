@@ -49,7 +49,7 @@ class LayerMonitor(Callback):
         words = f"Of the layers, {fault}; {fault.way_back(self._folder)}. " if fault else ""
         return self._world.share(words)[0]
 
-    def way_back(self) -> Path | None:
+    def checkpoint_to_spare(self) -> Path | None:
         """The checkpoint to go back to, while a fault lasts."""
         fault = self._watch.fault
         return fault.checkpoint(self._folder) if fault else None

@@ -74,7 +74,7 @@ class Run:
         self.callbacks = Callbacks(log)
         on_save = partial(self.callbacks.call, "on_save")
         self.saver = Saver(inputs.folder, inputs.train.tokenizer, engine.state, world, log.say, on_save)
-        self.saver.spared = self.layers.way_back
+        self.saver.spared = self.layers.checkpoint_to_spare
         self.peaks, peak = _peak_speeds(start, kernels, world)
         self.meter = Meter(self.start.progress, world, peak)
 
